@@ -1,0 +1,1 @@
+"""The KV-cache layer of LLM inference."""
