@@ -1,0 +1,202 @@
+"""The reference judges every kernel, so it is checked against outside systems and hand-made cases."""
+
+import ast
+import inspect
+import math
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import numkv
+from numkv import reference
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+SCALINGS = {
+    "linear": {"rope_type": "linear", "factor": 4.0},
+    "legacy key": {"type": "linear", "factor": 2.5},
+    "llama3": {
+        "rope_type": "llama3",
+        "factor": 8.0,
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": 256,
+    },
+    "yarn": YARN,
+    "yarn betas": {**YARN, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
+    "yarn attention factor": {**YARN, "attention_factor": 1.25},
+    "yarn mscale": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.707},
+}
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+def dense_inputs(num_queries=5, length=11):
+    rng = np.random.default_rng(0)
+    return (
+        rng.standard_normal(shape).astype(np.float32)
+        for shape in [(2, 6, num_queries, 8), (2, 2, length, 8), (2, 2, length, 5)]
+    )
+
+
+def sdpa(torch, query, key, value, mask=None, **options):
+    tensors = (torch.from_numpy(array).double() for array in (query, key, value))
+    mask = torch.from_numpy(mask) if isinstance(mask, np.ndarray) else mask
+    return torch.nn.functional.scaled_dot_product_attention(*tensors, mask, enable_gqa=True, **options).numpy()
+
+
+def test_causal_attention_matches_torch_aligned_bottom_right(torch):
+    from torch.nn.attention.bias import causal_lower_right
+
+    query, key, value = dense_inputs()
+    expected = sdpa(torch, query, key, value, causal_lower_right(5, 11))
+    assert_allclose(reference.attention(query, key, value), expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+def test_masks_and_scale_match_torch(torch, boolean):
+    query, key, value = dense_inputs()
+    mask = np.random.default_rng(1).standard_normal((2, 1, 5, 11))
+    mask = mask > 0 if boolean else mask
+    result = reference.attention(query, key, value, causal=False, scale=0.7, mask=mask)
+    assert_allclose(result, sdpa(torch, query, key, value, mask, scale=0.7), atol=1e-13)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+def test_window_softcap_alibi_and_lse_match_flex_attention(torch, causal):
+    from torch.nn.attention import flex_attention as flex
+
+    query, key, value = dense_inputs()
+    slopes = torch.linspace(0.05, 0.5, 6, dtype=torch.float64)
+
+    def score_mod(score, seq, head, token, j):
+        position = token + 6
+        visible = (j > position - 4) & ((j <= position) | (not causal))
+        return torch.where(visible, 1.5 * torch.tanh(score / 1.5) - slopes[head] * (position - j).abs(), -math.inf)
+
+    tensors = (torch.from_numpy(array).double() for array in (query, key, value))
+    expected, aux = flex.flex_attention(*tensors, score_mod, enable_gqa=True, return_aux=flex.AuxRequest(lse=True))
+    result, lse = reference.attention(
+        query, key, value, causal=causal, sliding_window=4, softcap=1.5, alibi_slopes=slopes.numpy(), return_lse=True
+    )
+    assert_allclose(result, expected.numpy(), atol=1e-12)
+    assert_allclose(lse, aux.lse.numpy(), atol=1e-6)
+
+
+def test_a_sink_is_one_more_key_whose_value_is_zero(torch):
+    query, key, value = dense_inputs()
+    sinks = np.linspace(-1, 3, 6)
+    padded_key, padded_value = (np.pad(array, [(0, 0), (0, 0), (0, 1), (0, 0)]) for array in (key, value))
+    bias = np.zeros((6, 5, 12))
+    bias[..., -1] = sinks[:, None]
+    result = reference.attention(query, key, value, causal=False, sinks=sinks)
+    assert_allclose(result, sdpa(torch, query, padded_key, padded_value, bias), atol=1e-13)
+
+
+def test_rows_that_see_no_key_are_zero_and_nothing_past_the_end_is_read():
+    query, key, value = dense_inputs(num_queries=3)
+    key[:, :, 1:] = value[:, :, 1:] = np.nan
+    result, lse = reference.attention(query, key, value, [0, 1], return_lse=True)
+    assert not result[0].any()
+    assert not result[1, :, :2].any()
+    assert_array_equal(result[1, :, 2], np.repeat(value[1, :, 0], 3, axis=0))
+    assert np.isneginf(lse[0]).all()
+    assert np.isneginf(lse[1, :, :2]).all()
+
+
+def test_merged_halves_equal_the_whole():
+    query, key, value = dense_inputs()
+    parts = [
+        reference.attention(query, key[:, :, keys], value[:, :, keys], causal=False, return_lse=True)
+        for keys in (slice(0, 4), slice(4, 4), slice(4, 11))
+    ]
+    whole = reference.attention(query, key, value, causal=False, return_lse=True)
+    for merged, expected in zip(reference.merge_attention(*zip(*parts, strict=True)), whole, strict=True):
+        assert_allclose(merged, expected, atol=1e-13)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND", "NZ"])
+def test_writes_follow_the_layout_table(layout):
+    key = np.arange(1, 65, dtype=np.float32).reshape(1, 2, 32)
+    shape = {"NHD": (3, 5, 2, 32), "HND": (3, 2, 5, 32), "NZ": (3, 4, 5, 16)}[layout]
+    key_cache, value_cache, expected = np.zeros((3, *shape), np.float32)
+    for g, d in np.ndindex(2, 32):
+        f = g * 32 + d
+        expected[{"NHD": (2, 3, g, d), "HND": (2, g, 3, d), "NZ": (2, f // 16, 3, f % 16)}[layout]] = key[0, g, d]
+    reference.reshape_and_cache(key, -key, key_cache, value_cache, [13], layout=layout)
+    assert_array_equal(key_cache, expected)
+    assert_array_equal(value_cache, -expected)
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND", "NZ"])
+def test_paged_attention_and_mass_match_torch(torch, layout):
+    rng = np.random.default_rng(2)
+    query = rng.standard_normal((3, 4, 16)).astype(np.float32)
+    key, value = rng.standard_normal((2, 7, 2, 16)).astype(np.float32)
+    cache = numkv.PagedCache.allocate(4, 3, 2, 16, dtype="float32", layout=layout)
+    cache.key_cache[...] = cache.value_cache[...] = np.nan
+    reference.write_kv(key, value, cache, [9, 10, 11, 0, 1, 2, 6])
+    batch = numkv.Batch([[3, 0, 2]], [7], [3], block_size=3)
+
+    heads_first = [array.swapaxes(0, 1) for array in (query, key, value)]
+    visible = np.tri(3, 7, 4, dtype=bool)
+    expected = sdpa(torch, *heads_first, visible)
+    assert_allclose(reference.paged_attention(query, cache, batch), expected.swapaxes(0, 1), atol=1e-13)
+
+    # With one-hot values, the output is the softmax weights.
+    weights = sdpa(torch, *heads_first[:2], np.stack([np.eye(7)] * 2), visible)
+    assert_allclose(reference.attention_mass(query, cache, batch)[0], weights.reshape(2, 6, 7).sum(1), atol=1e-13)
+
+
+@pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
+def test_scaled_rope_tables_match_transformers(torch, scaling):
+    transformers = pytest.importorskip("transformers")
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    config = transformers.LlamaConfig(
+        head_dim=64, max_position_embeddings=1024, rope_parameters={**scaling, "rope_theta": 50000.0}
+    )
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
+    cos, sin = reference.rope_tables(64, 2, theta=50000.0, scaling=scaling)
+    assert_allclose(np.arctan2(sin[1], cos[1]), frequencies.numpy(), rtol=2e-6)
+    assert_allclose(np.hypot(sin, cos), amplitude, rtol=1e-12)
+
+
+def test_half_split_rope_matches_llama(torch):
+    transformers = pytest.importorskip("transformers")
+    from transformers.models.llama import modeling_llama as llama
+
+    x = torch.randn(1, 3, 4, 16, generator=torch.Generator().manual_seed(0))
+    positions = [0, 9, 2, 30]
+    tables = llama.LlamaRotaryEmbedding(transformers.LlamaConfig(head_dim=16))(x, torch.tensor([positions]))
+    expected, _ = llama.apply_rotary_pos_emb(x, x, *tables)
+    result = reference.apply_rope(x[0].numpy().swapaxes(0, 1), positions, *reference.rope_tables(16, 31))
+    assert_allclose(result, expected[0].numpy().swapaxes(0, 1), atol=1e-5)
+
+
+def test_interleaved_rope_is_complex_multiplication_and_passes_the_rest_through():
+    x = np.random.default_rng(3).standard_normal((3, 2, 11))
+    cos, sin = reference.rope_tables(8, 6)
+    result = reference.apply_rope(x, [5, 0, 2], cos, sin, interleaved=True)
+    expected = x[..., :8].copy().view(complex) * (cos + 1j * sin)[[5, 0, 2], None]
+    assert_allclose(result[..., :8], expected.view(float), atol=1e-14)
+    assert_array_equal(result[..., 8:], x[..., 8:])
+
+
+@pytest.mark.parametrize("name", reference.__all__)
+def test_reference_takes_the_same_arguments(name):
+    def parameters(function):
+        return [(p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()]
+
+    assert parameters(getattr(reference, name)) == parameters(getattr(numkv, name))
+
+
+def test_reference_imports_nothing_of_numkv_at_run_time():
+    statements = ast.parse(inspect.getsource(reference)).body
+    modules = [node.module for node in statements if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
+    assert {module.split(".")[0] for module in modules} == {"__future__", "collections", "math", "numpy", "typing"}
