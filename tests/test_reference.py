@@ -7,26 +7,10 @@ import math
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import ROPE_SCALINGS
 
 import numkv
 from numkv import reference
-
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
-SCALINGS = {
-    "linear": {"rope_type": "linear", "factor": 4.0},
-    "legacy key": {"type": "linear", "factor": 2.5},
-    "llama3": {
-        "rope_type": "llama3",
-        "factor": 8.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 256,
-    },
-    "yarn": YARN,
-    "yarn betas": {**YARN, "beta_fast": 16.0, "beta_slow": 2.0, "truncate": False},
-    "yarn attention factor": {**YARN, "attention_factor": 1.25},
-    "yarn mscale": {**YARN, "mscale": 1.0, "mscale_all_dim": 0.707},
-}
 
 
 @pytest.fixture
@@ -152,7 +136,7 @@ def test_paged_attention_and_mass_match_torch(torch, layout):
     assert_allclose(reference.attention_mass(query, cache, batch)[0], weights.reshape(2, 6, 7).sum(1), atol=1e-13)
 
 
-@pytest.mark.parametrize("scaling", SCALINGS.values(), ids=SCALINGS)
+@pytest.mark.parametrize("scaling", ROPE_SCALINGS.values(), ids=ROPE_SCALINGS)
 def test_scaled_rope_tables_match_transformers(torch, scaling):
     transformers = pytest.importorskip("transformers")
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
