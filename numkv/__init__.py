@@ -1,1 +1,56 @@
-"""The KV-cache layer of LLM inference."""
+"""The KV-cache layer of LLM inference: checked writes and fast paged attention for NumPy.
+
+The public API is what `__all__` lists. Every other module is private and may change.
+"""
+
+from numkv import reference
+from numkv.batch import Batch
+from numkv.cache import PagedCache
+from numkv.errors import (
+    BackendUnavailableError,
+    BoundsError,
+    DeviceError,
+    DTypeError,
+    FormatError,
+    InvalidArgumentError,
+    NumKVError,
+    OutOfBlocksError,
+    OverlapError,
+    ShapeError,
+)
+from numkv.ops.attention import attention, attention_mass, paged_attention
+from numkv.ops.blocks import copy_blocks
+from numkv.ops.merge import merge_attention
+from numkv.ops.rope import apply_rope, rope_tables
+from numkv.ops.shard import shard_heads
+from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendUnavailableError",
+    "Batch",
+    "BoundsError",
+    "DTypeError",
+    "DeviceError",
+    "FormatError",
+    "InvalidArgumentError",
+    "NumKVError",
+    "OutOfBlocksError",
+    "OverlapError",
+    "PagedCache",
+    "ShapeError",
+    "apply_rope",
+    "attention",
+    "attention_mass",
+    "copy_blocks",
+    "kv_cache_update",
+    "merge_attention",
+    "paged_attention",
+    "read_kv",
+    "reference",
+    "reshape_and_cache",
+    "rope_tables",
+    "shard_heads",
+    "write_kv",
+]

@@ -82,9 +82,8 @@ def write_kv(
     """Convert rows `[T, G, D]` to the cache's format and store them. A latent cache takes `value=None`."""
     slots = _slots(slots)
     kept = slots != pad_slot
-    for rows, (storage, static_scale, token_scales) in zip((key, value), _halves(cache), strict=True):
-        if rows is None:
-            continue
+    given = [key] if value is None else [key, value]
+    for rows, (storage, static_scale, token_scales) in zip(given, _halves(cache), strict=True):
         rows = rows[kept]
         if token_scales is not None:
             absmax = np.abs(rows.astype(np.float32)).max(axis=-1)
@@ -107,9 +106,8 @@ def read_kv(cache: PagedCache, slots: ArrayLike | Batch) -> tuple[np.ndarray, np
             return rows * _gather(token_scales[..., None], "HND", slots, cache.num_kv_heads)
         return rows if static_scale is None else rows * static_scale[:, None]
 
-    key_half, value_half = _halves(cache)
-    key = decode(*key_half)
-    return key, key[..., : cache.value_dim].copy() if cache.latent else decode(*value_half)
+    rows = [decode(*half) for half in _halves(cache)]
+    return rows[0], rows[0][..., : cache.value_dim].copy() if cache.latent else rows[1]
 
 
 def copy_blocks(cache: PagedCache, src: ArrayLike, dst: ArrayLike, *, target: PagedCache | None = None) -> None:
@@ -337,11 +335,9 @@ def _read_sequence(cache: PagedCache, batch: Batch, seq: int) -> tuple[np.ndarra
 
 
 def _halves(cache: PagedCache) -> list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
-    """Return the storage, static scales `[G]` and token scales `[blocks, G, block_size]` of keys, then values."""
-    return [
-        (cache.key_cache, cache.k_scale, cache._key_scales),
-        (cache.value_cache, cache.v_scale, cache._value_scales),
-    ]
+    """Return the storage, static scales `[G]` and token scales `[blocks, G, block_size]` of keys and any values."""
+    keys = (cache.key_cache, cache.k_scale, cache._key_scales)
+    return [keys] if cache.latent else [keys, (cache.value_cache, cache.v_scale, cache._value_scales)]
 
 
 def _slots(slots: Any) -> np.ndarray:

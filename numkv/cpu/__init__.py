@@ -1,0 +1,22 @@
+"""The CPU back end: `numkv.dispatch.Backend` on njit kernels."""
+
+from numkv.cpu.attention import attend, attention_mass
+from numkv.cpu.blocks import copy_blocks
+from numkv.cpu.memory import empty, from_host, zeros
+from numkv.cpu.merge import merge_attention
+from numkv.cpu.rope import apply_rope
+from numkv.cpu.write import read_kv, scatter, write_kv
+
+__all__ = [
+    "apply_rope",
+    "attend",
+    "attention_mass",
+    "copy_blocks",
+    "empty",
+    "from_host",
+    "merge_attention",
+    "read_kv",
+    "scatter",
+    "write_kv",
+    "zeros",
+]

@@ -1,0 +1,74 @@
+"""Attention and attention mass: look up the step's plan, describe the arrays, and launch."""
+
+from typing import Any
+
+import numpy as np
+
+from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.job import Side
+from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
+from numkv.cpu.attention.prefill import prefill
+from numkv.cpu.attention.sweeps import key_sweep, value_sweep
+from numkv.cpu.jit import PerCodec
+from numkv.cpu.memory import empty_aligned
+from numkv.cpu.rows import narrow, widen
+from numkv.formats import ALL_FORMATS, FLOAT32
+from numkv.operands import CHUNK, Plane, Scoring, Sequences
+
+_NO_SIDE = Side(None, None, 0, 0, 0)
+
+
+def _side(plane: Plane, sweep: PerCodec | None) -> Side:
+    rows = plane.rows
+    in_place = rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0
+    address = 0 if sweep is None else sweep[plane.format if in_place else FLOAT32]
+    return Side(rows, plane.scales, widen[plane.format], address, in_place)
+
+
+def _sides(kernel: Any, keys: Plane, values: Plane) -> tuple[Side, Side]:
+    """Only what `kernel` calls gets compiled."""
+    if kernel is prefill:
+        return _side(keys, None), _side(values, None)
+    return _side(keys, key_sweep), _side(values, value_sweep) if kernel is decode else _NO_SIDE
+
+
+def _run(
+    launches: list[Launch], query: np.ndarray, keys: Plane, values: Plane, scoring: Scoring, results: tuple[Any, ...]
+) -> None:
+    widen_mask = 0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]]
+    widen_query = widen[ALL_FORMATS[query.dtype]]
+    for kernel, work, nanoseconds, scratch_floats, partial_floats, arrivals in launches:
+        sides = keys.memo.get(kernel) or keys.memo.setdefault(kernel, _sides(kernel, keys, values))
+        splits = (
+            (empty_aligned((partial_floats,), FLOAT32.dtype), np.zeros(arrivals, np.int64))
+            if arrivals
+            else (None, None)
+        )
+        job = (work, *sides, scoring, widen_mask, query, widen_query, *results, *splits)  # a `Job`, built faster
+        kernel.launch(job, nanoseconds, scratch_floats)
+
+
+def attend(
+    query: np.ndarray,
+    keys: Plane,
+    values: Plane,
+    sequences: Sequences,
+    scoring: Scoring,
+    out: np.ndarray,
+    lse: np.ndarray | None,
+) -> None:
+    heads, key_dim = query.shape[-2:]
+    problem = heads, keys.rows.shape[2], key_dim, out.shape[-1], scoring.left, scoring.right
+    launches = sequences.memo.get(problem)
+    if launches is None:
+        launches = sequences.memo[problem] = plan_attention(sequences, Problem(*problem))
+    _run(launches, query, keys, values, scoring, (out, narrow[ALL_FORMATS[out.dtype]], lse))
+
+
+def attention_mass(query: np.ndarray, keys: Plane, sequences: Sequences, scoring: Scoring, mass: np.ndarray) -> None:
+    tokens, heads, key_dim = query.shape
+    problem = Problem(heads, keys.rows.shape[2], key_dim, 0, scoring.left, scoring.right)
+    launches = sequences.memo.get(problem)  # no attention has a value size of 0
+    if launches is None:
+        launches = sequences.memo[problem] = plan_mass(sequences, problem)
+    _run(launches, query, keys, keys, scoring, (mass[:, None], 0, np.empty((tokens, heads, 2), np.float32)))

@@ -1,0 +1,143 @@
+"""Attention for a few rows on many keys: the keys lie along the vector lanes, and the cache is read in place."""
+
+from numkv.cpu.attention.common import (
+    HIDDEN,
+    NO_PEAK,
+    ZERO,
+    finish,
+    load_mask,
+    load_query,
+    load_scales,
+    needs_shaping,
+    position_of,
+    shaped,
+    slope_of,
+    stage,
+    state_of,
+    state_pitch,
+)
+from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Side, Sweep
+from numkv.cpu.claims import Queue, claims
+from numkv.cpu.jit import call, helper, inlined
+from numkv.cpu.rows import fill, row_address, row_floats
+from numkv.cpu.simd import exp, fma, lane_numbers, load, max_lanes, maximum, splat, store, sum_lanes, zeros
+from numkv.cpu.structs import Float32, Floats, Rows, address_of, local
+from numkv.cpu.target import LANES
+from numkv.cpu.threads import Kernel
+from numkv.operands import CHUNK
+
+
+@inlined
+def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratch: Floats) -> None:
+    """Point `tile` at some rows of the piece's heads, and load their queries."""
+    tile.table, tile.scores = job.work.tables + piece.table, scratch + job.work.regions.scores
+    tile.first_head, tile.heads, tile.first_row, tile.rows = piece.first_head, piece.heads, first_row, rows
+    queries, pitch = scratch + job.work.regions.queries, row_floats(job.query.dim)
+    for index in range(piece.heads * rows):
+        load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
+
+
+@inlined
+def key_address(rows: Rows, tile: Sweep, key: int) -> int:
+    entry, token = divmod(key, rows.block_size)
+    return int(row_address(rows, tile.table[entry], token, tile.first_head))
+
+
+@helper
+def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
+    if side.in_place:
+        call(side.sweep, side.rows, tile)
+        return
+    staged, one_head = local(Rows), local(Sweep)
+    staged.address, staged.dim, staged.block_size = address_of(staging), row_floats(side.rows.dim), DECODE_KEYS
+    staged.token_stride, staged.chunk_stride = 4 * staged.dim, 4 * CHUNK
+    one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
+    one_head.stop, one_head.heads, one_head.rows = tile.stop - tile.start, 1, tile.rows
+    for head in range(tile.heads):
+        stage(side, tile.table, tile.first_head + head, tile.start, tile.stop, staging, staged.dim)
+        one_head.vectors = tile.vectors + head * tile.rows * staged.dim
+        one_head.scores = tile.scores + head * tile.rows * SCORE_PITCH
+        call(side.sweep, staged, one_head)
+
+
+@helper
+def _fold_scales(side: Side, piece: Piece, tile: Sweep, scales: Floats) -> None:
+    """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
+    scores = tile.scores
+    for head in range(tile.first_head, tile.first_head + tile.heads):
+        load_scales(side, tile.table, piece.sequence, head, tile.start, tile.stop, scales)
+        for _ in range(tile.rows):
+            for key in range(0, tile.stop - tile.start, LANES):
+                store(scores + key, load(scores + key) * load(scales + key))
+            scores = scores + SCORE_PITCH
+
+
+@helper
+def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
+    """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last vector."""
+    regions, count = job.work.regions, tile.stop - tile.start
+    tile.vectors = scratch + regions.queries
+    _sweep(job.keys, tile, scratch + regions.keys)
+    if job.keys.scales.address:
+        _fold_scales(job.keys, piece, tile, scratch + regions.per_key)
+    for index in range(tile.heads * tile.rows):
+        kv_head, row = tile.first_head + index // tile.rows, tile.first_row + index % tile.rows
+        scores, own_key = tile.scores + index * SCORE_PITCH, position_of(job, piece, row) - tile.start
+        if needs_shaping(job):
+            bias, slope = scratch + regions.bias, splat(slope_of(job, kv_head, row))
+            if job.options.mask.address:
+                load_mask(job, piece, kv_head, row, tile.start, tile.stop, bias)
+            for key in range(0, count, LANES):
+                distance = lane_numbers() + (key - own_key)
+                store(scores + key, shaped(job, load(scores + key), slope, distance, load(bias + key)))
+        for key in range(min(own_key - job.options.left, count)):
+            scores[key] = HIDDEN
+        seen = max(min(own_key + job.options.right + 1, count), 0)
+        fill(scores + seen, count + 1 - seen, HIDDEN)
+
+
+@inlined
+def absorb(scores: Floats, count: int, running: Floats) -> Float32:
+    """One step of online softmax. Turns scores into weights, and returns the factor by which older sums shrink."""
+    before = running[PEAK]
+    peaks = splat(before)
+    for key in range(0, count, LANES):
+        peaks = maximum(load(scores + key), peaks)
+    peak, totals = max_lanes(peaks), zeros(1, 1)
+    for key in range(0, count, LANES):
+        weights = exp(load(scores + key) - peak)
+        store(scores + key, weights)
+        totals += weights
+    shrink = max_lanes(exp(splat(before - peak)))
+    running[PEAK], running[TOTAL] = peak, running[TOTAL] * shrink + sum_lanes(totals)
+    return shrink
+
+
+@Kernel
+def decode(job: Job, queue: Queue, scratch: Floats) -> None:
+    regions, tile, pitch = job.work.regions, local(Sweep), state_pitch(job)
+    width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
+    for item in claims(queue, job.work.count, 1):
+        piece = job.work.pieces[item]
+        rows, state = piece.heads * piece.rows, state_of(job, piece, scratch)
+        begin(job, piece, tile, piece.first_row, piece.rows, scratch)
+        fill(state, rows * pitch, ZERO)
+        for row in range(rows):
+            state[row * pitch + width + PEAK] = NO_PEAK
+
+        for start in range(piece.start, piece.stop, DECODE_KEYS):
+            tile.start, tile.stop = start, min(start + DECODE_KEYS, piece.stop)
+            tile.following = key_address(job.values.rows, tile, start)
+            score_tile(job, piece, tile, scratch)
+            for row in range(rows):
+                shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
+            if job.values.scales.address:
+                _fold_scales(job.values, piece, tile, scratch + regions.per_key)
+            fill(sums, rows * width, ZERO)
+            tile.vectors, tile.following = sums, key_address(job.keys.rows, tile, min(tile.stop, piece.stop - 1))
+            _sweep(job.values, tile, scratch + regions.values)
+            for row in range(rows):
+                older, newer, shrink = state + row * pitch, sums + row * width, shrinks[row]
+                for at in range(0, width, LANES):
+                    store(older + at, fma(load(older + at), shrink, load(newer + at)))
+        finish(job, piece, scratch)

@@ -1,0 +1,121 @@
+"""The arguments of the attention kernels, and the sizes of their tiles.
+
+The *rows* of a sequence and a KV head are its (query, head of the group) pairs, query by query. They all read
+the same keys, so a kernel loads each key once for several rows.
+"""
+
+from typing import Annotated, Any, NamedTuple
+
+from numkv.cpu.structs import Float32, Floats, Ints, RefType, Strided
+from numkv.cpu.target import LANES, REGISTERS
+from numkv.operands import CHUNK
+
+# Both kernels sum a tile of keys from zero and then add it to the total: a running float32 sum drifts.
+DECODE_KEYS = 256
+DECODE_ROWS = 32  # a sequence with more rows takes the prefill kernel
+SCORE_PITCH = DECODE_KEYS + CHUNK  # room for a register tile's overrun; also spreads rows over cache sets
+
+PREFILL_KEYS = 128
+PANEL_VECTORS = 3
+PANEL_ROWS = PANEL_VECTORS * LANES
+PANEL_HEIGHT = REGISTERS // 4  # three quarters of the registers hold sums
+
+# A row's softmax state is its padded weighted sum of values, then a chunk with these two numbers.
+PEAK, TOTAL = 0, 1
+
+
+class Piece(NamedTuple):
+    """One item of work: some rows of some KV heads of a sequence, against the keys from `start` to `stop`.
+
+    It is number `split` of the `splits` pieces that share its rows. If there are several, their states lie one
+    after the other from `partials`, and they count themselves done at `arrival`.
+    """
+
+    sequence: int
+    table: int  # where the sequence's block table starts
+    first_token: int
+    first_position: int
+    first_head: int
+    heads: int
+    first_row: int
+    rows: int
+    start: int
+    stop: int
+    split: int = 0
+    splits: int = 1
+    partials: int = 0
+    arrival: int = 0
+
+
+class Regions(NamedTuple):
+    """Where each array starts in a thread's scratch, in floats."""
+
+    queries: int
+    state: int
+    sums: int
+    scores: int
+    bias: int
+    per_row: int
+    per_key: int
+    keys: int
+    values: int
+
+
+class Work(NamedTuple):
+    pieces: Annotated[Any, RefType(Piece)]
+    count: int
+    tables: Ints
+    group: int
+    regions: Regions
+
+
+class Side(NamedTuple):
+    """Keys or values. Rows that are not `in_place` are staged as float32, and `sweep` is the one for float32."""
+
+    rows: Strided
+    scales: Strided
+    widen: int
+    sweep: int
+    in_place: int
+
+
+class Options(NamedTuple):
+    """`numkv.operands.Scoring`, field for field."""
+
+    scale: Float32
+    left: int
+    right: int
+    softcap: Float32
+    slopes: Floats
+    sinks: Floats
+    mask: Strided
+
+
+class Job(NamedTuple):
+    work: Work
+    keys: Side
+    values: Side
+    options: Options
+    widen_mask: int
+    query: Strided
+    widen_query: int
+    out: Strided
+    narrow_out: int
+    lse: Strided
+    partials: Floats
+    arrivals: Ints
+
+
+class Sweep(NamedTuple):
+    """One tile of keys of some heads. Each row has `SCORE_PITCH` scores and a vector: its query or its sums."""
+
+    table: Ints
+    start: int
+    stop: int
+    first_head: int
+    heads: int
+    first_row: int
+    rows: int
+    vectors: Floats
+    scores: Floats
+    following: int  # the address that will be read after this tile, to prefetch

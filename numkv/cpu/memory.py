@@ -1,0 +1,32 @@
+"""Host arrays for results, caches and scratch."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+_PAGE = 4096
+
+
+def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = allocate(size + _PAGE, np.uint8)
+    start = -raw.ctypes.data % _PAGE
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return _aligned(np.empty, shape, dtype)
+
+
+def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """Page-aligned, so that no vector load straddles two cache lines."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    return np.empty(shape, dtype)
+
+
+def from_host(array: np.ndarray) -> np.ndarray:
+    return array

@@ -1,0 +1,352 @@
+"""Tiles of float32 vector registers for njit code.
+
+A tile is rows x cols vectors of LANES floats, and a vector is a 1 x 1 tile. Operators and functions work on
+every lane and broadcast scalars and single rows, as in NumPy. A function that takes a tile is compiled for its
+shape with the loops over it unrolled. The IR is portable: LLVM picks the instructions.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typing.templates import AttributeTemplate, infer_getattr
+from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model, type_callable
+
+from numkv.cpu.structs import I32, I64
+from numkv.cpu.target import LANES
+from numkv.operands import CHUNK
+
+F32 = ir.FloatType()
+VECTOR = ir.VectorType(F32, LANES)
+CHUNK_VECTORS = CHUNK // LANES
+
+Tile = Any
+
+
+class TileType(types.Type):
+    """Kernels see `rows`, `cols` and `chunks` (a row's length in chunks of channels) as constants."""
+
+    def __init__(self, rows: int, cols: int, boolean: bool = False) -> None:
+        self.rows, self.cols, self.boolean = rows, cols, boolean
+        self.chunks = cols // CHUNK_VECTORS
+        super().__init__(f"numkv.{'Mask' if boolean else 'Tile'}({rows}, {cols})")
+
+
+@register_model(TileType)
+class _TileModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, tile: TileType) -> None:
+        vector = ir.VectorType(ir.IntType(1), LANES) if tile.boolean else VECTOR
+        super().__init__(manager, tile, ir.ArrayType(vector, tile.rows * tile.cols))
+
+
+@infer_getattr
+class _TileAttributes(AttributeTemplate):
+    key = TileType
+
+    def generic_resolve(self, tile: TileType, name: str) -> Any:
+        return types.literal(getattr(tile, name))
+
+
+@lower_getattr_generic(TileType)
+def _get_size(context: Any, builder: Any, tile: TileType, value: Any, name: str) -> Any:
+    return I64(getattr(tile, name))
+
+
+def emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
+    """Adapt `emit(builder, *args)`, which returns a value, a tile's vectors or nothing, to Numba's lowering."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        tiles = [isinstance(kind, TileType) for kind in signature.args]
+        unpacked = [cgutils.unpack_tuple(builder, arg) if tile else arg for arg, tile in zip(args, tiles, strict=True)]
+        result = emit(builder, *unpacked)
+        if result is None:
+            return context.get_dummy_value()
+        return cgutils.pack_array(builder, result) if isinstance(result, list) else result
+
+    return generate
+
+
+def constant(like: Any, value: float) -> Any:
+    return ir.Constant(like.type, [value] * like.type.count)
+
+
+def retyped(like: Any, element: Any) -> Any:
+    """The type of a vector with as many lanes as `like`."""
+    return ir.VectorType(element, like.type.count)
+
+
+def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    vector = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), scalar, I32(0))
+    return shuffle(builder, vector, vector, [0] * LANES)
+
+
+def call_llvm(builder: Any, name: str, *args: Any) -> Any:
+    """An LLVM intrinsic whose result and arguments are float32 vectors of one length."""
+    kind = args[0].type
+    full_name = f"llvm.{name}.v{kind.count}f32"
+    return builder.call(
+        cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind, [kind] * len(args)), full_name), args
+    )
+
+
+def _vector_at(builder: Any, pointer: Any, offset: int, lanes: int = LANES) -> Any:
+    return builder.bitcast(builder.gep(pointer, [I64(offset)]), ir.VectorType(F32, lanes).as_pointer())
+
+
+def _row_pointers(builder: Any, pointer: Any, pitch: Any, rows: int) -> list[Any]:
+    return [builder.gep(pointer, [builder.mul(pitch, I64(row))]) for row in range(rows)]
+
+
+def _tile_pointers(builder: Any, tile: TileType, pointer: Any, pitch: Any) -> list[Any]:
+    rows = _row_pointers(builder, pointer, pitch, tile.rows)
+    return [_vector_at(builder, row, col * LANES) for row in rows for col in range(tile.cols)]
+
+
+@intrinsic(prefer_literal=True)
+def zeros(typing: Any, rows: Any, cols: Any) -> Any:
+    tile = TileType(rows.literal_value, cols.literal_value)
+    return tile(rows, cols), emitter(lambda builder, *_: [ir.Constant(VECTOR, None)] * (tile.rows * tile.cols))
+
+
+@intrinsic
+def one_chunk_wide(typing: Any, like: TileType) -> Any:
+    """Zeros with the rows of `like`."""
+    vectors = [ir.Constant(VECTOR, None)] * (like.rows * CHUNK_VECTORS)
+    return TileType(like.rows, CHUNK_VECTORS)(like), emitter(lambda builder, _: vectors)
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return TileType(1, 1)(types.float32), emitter(lambda builder, value: [_splat(builder, value)])
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Any:
+    return TileType(1, 1)(), emitter(lambda builder: [ir.Constant(VECTOR, [float(lane) for lane in range(LANES)])])
+
+
+@intrinsic
+def load(typing: Any, pointer: Any) -> Any:
+    return TileType(1, 1)(pointer), emitter(lambda builder, at: [builder.load(_vector_at(builder, at, 0), align=1)])
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, tile: TileType) -> Any:
+    """Store a tile's vectors one after the other."""
+
+    def emit(builder: Any, pointer: Any, vectors: Any) -> None:
+        for index, vector in enumerate(vectors):
+            builder.store(vector, _vector_at(builder, pointer, index * LANES), align=1)
+
+    return types.none(pointer, tile), emitter(emit)
+
+
+@intrinsic
+def load_tile(typing: Any, like: TileType, pointer: Any, pitch: Any) -> Any:
+    """A tile shaped like `like`, whose rows are `pitch` floats apart."""
+
+    def emit(builder: Any, _: Any, pointer: Any, pitch: Any) -> Any:
+        return [builder.load(at, align=1) for at in _tile_pointers(builder, like, pointer, pitch)]
+
+    return like(like, pointer, types.int64), emitter(emit)
+
+
+@intrinsic
+def store_tile(typing: Any, pointer: Any, pitch: Any, tile: TileType) -> Any:
+    def emit(builder: Any, pointer: Any, pitch: Any, vectors: Any) -> None:
+        for vector, at in zip(vectors, _tile_pointers(builder, tile, pointer, pitch), strict=True):
+            builder.store(vector, at, align=1)
+
+    return types.none(pointer, types.int64, tile), emitter(emit)
+
+
+@intrinsic
+def add_outer(typing: Any, sums: TileType, column: Any, pitch: Any, row: TileType) -> Any:
+    """sums[r] + column[r * pitch] * row, where `row` is any tile of sums.cols vectors."""
+
+    def emit(builder: Any, totals: Any, column: Any, pitch: Any, vectors: Any) -> Any:
+        result: list[Any] = []
+        for at in _row_pointers(builder, column, pitch, sums.rows):
+            weight = _splat(builder, builder.load(at))
+            for vector in vectors:
+                result.append(call_llvm(builder, "fmuladd", weight, vector, totals[len(result)]))
+        return result
+
+    return sums(sums, column, types.int64, row), emitter(emit)
+
+
+@intrinsic
+def add_products(typing: Any, sums: TileType, left: Any, pitch: Any, right: TileType) -> Any:
+    """sums[r, n] + left[r] * right[n], a vector at a time: dot products whose lanes are not yet added up."""
+
+    def emit(builder: Any, totals: Any, left: Any, pitch: Any, vectors: Any) -> Any:
+        result = list(totals)
+        rows = _row_pointers(builder, left, pitch, sums.rows)
+        for part in range(right.cols):
+            for r, row in enumerate(rows):
+                factor = builder.load(_vector_at(builder, row, part * LANES), align=1)
+                for n in range(sums.cols):
+                    at = r * sums.cols + n
+                    result[at] = call_llvm(builder, "fmuladd", factor, vectors[n * right.cols + part], result[at])
+        return result
+
+    return sums(sums, left, types.int64, right), emitter(emit)
+
+
+def _fold(builder: Any, vector: Any, lanes: int, combine: Callable[..., Any]) -> Any:
+    """Combine a vector's halves until `lanes` are left."""
+    while (count := vector.type.count) > lanes:
+        halves = (shuffle(builder, vector, vector, range(start, start + count // 2)) for start in (0, count // 2))
+        vector = combine(builder, *halves)
+    return vector
+
+
+def _add(builder: Any, first: Any, second: Any) -> Any:
+    return builder.fadd(first, second)
+
+
+def _four_sums(builder: Any, vectors: Sequence[Any]) -> Any:
+    """The sums of four vectors' lanes. Shuffles stay within 128 bits while they can: those are the cheap ones."""
+
+    def merge(first: Any, second: Any, *patterns: Sequence[int]) -> Any:
+        picks = ([base + lane for base in range(0, LANES, 4) for lane in pattern] for pattern in patterns)
+        return builder.fadd(*(shuffle(builder, first, second, pick) for pick in picks))
+
+    interleave = (0, LANES, 1, LANES + 1), (2, LANES + 2, 3, LANES + 3)
+    pairs = (merge(vectors[at], vectors[at + 1], *interleave) for at in (0, 2))
+    return _fold(
+        builder, merge(next(pairs), next(pairs), (0, 1, LANES, LANES + 1), (2, 3, LANES + 2, LANES + 3)), 4, _add
+    )
+
+
+@intrinsic
+def store_lane_sums(typing: Any, pointer: Any, pitch: Any, tile: TileType) -> Any:
+    """pointer[r * pitch + n] = the sum of the lanes of tile[r, n], for a tile of 1, 2 or 4 columns."""
+
+    def emit(builder: Any, pointer: Any, pitch: Any, vectors: Any) -> None:
+        padded = [*vectors, *vectors[-1:] * 3]
+        sums = [_four_sums(builder, padded[at : at + 4]) for at in range(0, len(vectors), 4)]
+        for r, row in enumerate(_row_pointers(builder, pointer, pitch, tile.rows)):
+            quad, first = divmod(r * tile.cols, 4)
+            part = shuffle(builder, sums[quad], sums[quad], range(first, first + tile.cols))
+            builder.store(part, _vector_at(builder, row, 0, tile.cols), align=1)
+
+    return types.none(pointer, types.int64, tile), emitter(emit)
+
+
+def larger(builder: Any, first: Any, second: Any) -> Any:
+    """`second` if either is NaN."""
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def smaller(builder: Any, first: Any, second: Any) -> Any:
+    """`second` if either is NaN."""
+    return builder.select(builder.fcmp_ordered("<", first, second), first, second)
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    def reduce_lanes(typing: Any, vector: TileType) -> Any:
+        def emit(builder: Any, vectors: Any) -> Any:
+            return builder.extract_element(_fold(builder, vectors[0], 1, combine), I32(0))
+
+        return types.float32(TileType(1, 1)), emitter(emit)
+
+    return intrinsic(reduce_lanes)
+
+
+sum_lanes = _reduction(_add)
+max_lanes = _reduction(larger)
+
+
+def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool = False) -> Any:
+    """Define `function` for tiles and scalars from `emit`, which works on one vector of each argument."""
+
+    def result_type(*args: Any) -> Any:
+        tiles = [arg for arg in args if isinstance(arg, TileType)]
+        if tiles and all(isinstance(arg, TileType | types.Float | types.Integer) for arg in args):
+            return TileType(max(tile.rows for tile in tiles), max(tile.cols for tile in tiles), boolean)
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        result = signature.return_type
+
+        def broadcast(kind: Any, value: Any) -> list[Any]:
+            if not isinstance(kind, TileType):
+                return [_splat(builder, context.cast(builder, value, kind, types.float32))] * result.rows * result.cols
+            vectors = cgutils.unpack_tuple(builder, value)
+            places = ((r % kind.rows, c % kind.cols) for r in range(result.rows) for c in range(result.cols))
+            return [vectors[r * kind.cols + c] for r, c in places]
+
+        operands = zip(*map(broadcast, signature.args, args), strict=True)
+        return cgutils.pack_array(builder, [emit(builder, *vectors) for vectors in operands])
+
+    # Numba binds arguments by the typer's parameters, so it cannot be variadic.
+    typers = lambda a: result_type(a), lambda a, b: result_type(a, b), lambda a, b, c: result_type(a, b, c)
+    type_callable(function)(lambda context: typers[arity - 1])
+    for first_tile in range(arity):
+        rest = [types.Any] * (arity - first_tile - 1)
+        lower_builtin(function, *[types.Number] * first_tile, TileType, *rest)(generate)
+    return function
+
+
+def _function(arity: int, emit: Callable[..., Any]) -> Any:
+    def only_in_kernels(*args: Tile) -> Tile:
+        raise NotImplementedError("tiles exist only in compiled code")
+
+    return _lanewise(only_in_kernels, arity, emit)
+
+
+def _exp_factors(builder: Any, x: Any) -> tuple[Any, Any, Any]:
+    """(power, fraction, slope) with exp(x) = power * (1 + fraction * slope), for x <= 88."""
+    x = larger(builder, constant(x, -88.0), x)  # there the power's exponent bits are 0, and so is exp
+    log2e = constant(x, math.log2(math.e))
+    shifter = constant(x, 1.5 * 2**23 + 127)  # leaves the biased, rounded exponent in the low bits
+    shifted = call_llvm(builder, "fmuladd", x, log2e, shifter)
+    fraction = call_llvm(builder, "fmuladd", x, log2e, builder.fsub(shifter, shifted))
+    bits = builder.bitcast(shifted, retyped(x, I32))
+    power = builder.bitcast(builder.shl(bits, constant(bits, 23)), x.type)
+    slope, *lower_terms = (constant(x, math.log(2) ** k / math.factorial(k)) for k in range(6, 0, -1))
+    for term in lower_terms:
+        slope = call_llvm(builder, "fmuladd", slope, fraction, term)
+    return power, fraction, slope
+
+
+def _exp(builder: Any, x: Any) -> Any:
+    power, fraction, slope = _exp_factors(builder, x)
+    return builder.fmul(power, call_llvm(builder, "fmuladd", fraction, slope, constant(x, 1.0)))
+
+
+def _tanh(builder: Any, x: Any) -> Any:
+    # Through expm1, which keeps the relative error small near 0, where a large softcap works.
+    power, fraction, slope = _exp_factors(builder, builder.fmul(call_llvm(builder, "fabs", x), constant(x, -2.0)))
+    expm1 = call_llvm(builder, "fmuladd", power, builder.fmul(fraction, slope), builder.fsub(power, constant(x, 1.0)))
+    return call_llvm(builder, "copysign", builder.fdiv(expm1, builder.fadd(expm1, constant(x, 2.0))), x)
+
+
+for _operators, _emit in {
+    (operator.add, operator.iadd): _add,
+    (operator.sub, operator.isub): lambda builder, a, b: builder.fsub(a, b),
+    (operator.mul, operator.imul): lambda builder, a, b: builder.fmul(a, b),
+    (operator.truediv, operator.itruediv): lambda builder, a, b: builder.fdiv(a, b),
+}.items():
+    for _operator in _operators:
+        _lanewise(_operator, 2, _emit)
+_lanewise(operator.lt, 2, lambda builder, a, b: builder.fcmp_ordered("<", a, b), boolean=True)
+_lanewise(operator.eq, 2, lambda builder, a, b: builder.fcmp_ordered("==", a, b), boolean=True)
+_lanewise(abs, 1, lambda builder, a: call_llvm(builder, "fabs", a))
+
+fma = _function(3, lambda builder, a, b, c: call_llvm(builder, "fmuladd", a, b, c))
+where = _function(3, lambda builder, mask, a, b: builder.select(mask, a, b))
+maximum = _function(2, larger)
+minimum = _function(2, smaller)
+exp = _function(1, _exp)  # exactly 0 below -88, and NaN for NaN
+tanh = _function(1, _tanh)
+swap_pairs = _function(1, lambda builder, a: shuffle(builder, a, a, [lane ^ 1 for lane in range(LANES)]))

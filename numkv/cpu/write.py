@@ -1,0 +1,45 @@
+"""Writing tokens to a cache and reading them back."""
+
+from typing import Any
+
+import numpy as np
+
+from numkv.cpu.transfer import DEQUANTISE, MEASURE_AND_QUANTISE, NO_MOVE, QUANTISE, conversion, transfer
+from numkv.formats import ALL_FORMATS, FLOAT32, FLOAT64
+from numkv.operands import Indices, Plane
+
+_COPY_BITS = NO_MOVE[2:]
+
+
+def scatter(key: np.ndarray, value: np.ndarray, key_rows: np.ndarray, value_rows: np.ndarray, slots: Indices) -> None:
+    keys, values = (key, key_rows, *_COPY_BITS), (value, value_rows, *_COPY_BITS)
+    transfer(keys, values, None, slots.values, len(slots.values), key.nbytes + value.nbytes)
+
+
+def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
+    stored = plane.format
+    if tokens.dtype == stored.dtype:
+        return (tokens, plane.rows, *_COPY_BITS)  # a plain tuple: building a Move would slow a one-token write
+    formats = ALL_FORMATS[tokens.dtype], stored
+    if stored.quantised:
+        scaling = MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
+        return conversion(tokens, plane.rows, formats, scaling, plane.scales, stored.limit)
+    if formats[0] is FLOAT64 and stored is not FLOAT32:
+        with np.errstate(all="ignore"):
+            return _into(plane, tokens.astype(stored.dtype))  # going through float32 would round twice
+    return conversion(tokens, plane.rows, formats)
+
+
+def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> None:
+    value_move = NO_MOVE if value is None else _into(values, value)
+    transfer(_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
+
+
+def _out_of(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
+    if plane.format.quantised:
+        return conversion(plane.rows, tokens, (plane.format, FLOAT32), DEQUANTISE, plane.scales)
+    return (plane.rows, tokens, *_COPY_BITS)
+
+
+def read_kv(keys: Plane, values: Plane, slots: Indices, key: np.ndarray, value: np.ndarray) -> None:
+    transfer(_out_of(keys, key), _out_of(values, value), slots.values, None, len(key), key.nbytes + value.nbytes)

@@ -1,0 +1,74 @@
+"""The one place that picks a back end."""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, Protocol, cast
+
+import numpy as np
+
+from numkv.errors import BackendUnavailableError, DeviceError
+from numkv.operands import Array, Indices, Plane, Scoring, Sequences
+
+HOST = "cpu"
+
+
+class Backend(Protocol):
+    """What a back end offers. Arrays are rows, as `numkv.operands` describes; arguments are checked and not empty."""
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
+
+    def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
+
+    def from_host(self, array: np.ndarray) -> Array:
+        """A private, contiguous host array as one of this device."""
+
+    def scatter(self, key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> None:
+        """Copy the bits of each token, in slot order, to its slot. Any dtype."""
+
+    def write_kv(self, key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> None:
+        """Convert float tokens to the planes' formats, and store them with any dynamic scales."""
+
+    def read_kv(self, keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None: ...
+
+    def copy_blocks(self, sources: Sequence[Array], targets: Sequence[Array], src: Indices, dst: Indices) -> None:
+        """Copy bits between each source and its target, whose layouts may differ."""
+
+    def attend(
+        self,
+        query: Array,
+        keys: Plane,
+        values: Plane,
+        sequences: Sequences,
+        scoring: Scoring,
+        out: Array,
+        lse: Array | None,
+    ) -> None:
+        """`out` and `lse` are shaped like the query, with the values' channels and with one."""
+
+    def attention_mass(self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
+        """`mass` is contiguous zeros, `[sequence, head, key]`."""
+
+    def merge_attention(self, outputs: Sequence[Array], lses: Sequence[Array], out: Array, lse: Array) -> None:
+        """Every lse has one channel."""
+
+    def apply_rope(self, x: Array, positions: Indices, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+        """The tables are `[position, 1, pair]`, and `out` may be `x`."""
+
+
+class _Backends(dict[str, Backend]):
+    """By device. A back end is imported when it is first used, so importing numkv does not import Numba."""
+
+    def __missing__(self, device: str) -> Backend:
+        if device != HOST:
+            raise BackendUnavailableError("this release of numkv has no CUDA back end; use arrays on the host")
+        self[device] = cast(Backend, importlib.import_module("numkv.cpu"))
+        return self[device]
+
+
+backends = _Backends()
+
+
+def parse_device(device: Any) -> str:
+    if not isinstance(device, str) or device not in (HOST, "cuda"):
+        raise DeviceError("device", f"device is {device!r}, but must be 'cpu' or 'cuda'")
+    return device

@@ -1,0 +1,62 @@
+"""Copying whole blocks."""
+
+from typing import Any
+
+import numpy as np
+
+from numkv.arrays import check_apart, starts_like
+from numkv.cache import PagedCache, check_cache
+from numkv.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.indices import as_vector, check_distinct, check_range, describe_range
+from numkv.operands import Array, Indices
+
+
+def _stored_arrays(cache: PagedCache) -> list[Array]:
+    planes = (cache._keys,) if cache._latent else (cache._keys, cache._values)
+    return [plane.rows for plane in planes] + [plane.scales for plane in planes if plane.dynamic]
+
+
+def _check_same_format(cache: PagedCache, target: PagedCache) -> None:
+    for name in "block_size", "num_kv_heads", "head_dim", "value_dim", "latent":
+        if getattr(target, name) != getattr(cache, name):
+            raise ShapeError(
+                "target", f"target has {name} {getattr(target, name)}, but cache has {getattr(cache, name)}"
+            )
+    for side, mine, theirs in ("keys", cache._keys, target._keys), ("values", cache._values, target._values):
+        if theirs.format is not mine.format:
+            raise DTypeError("target", f"target has {theirs.format.name} {side}, but cache has {mine.format.name}")
+    for name, mine_scales, their_scales in zip(("k_scale", "v_scale"), cache._static, target._static, strict=True):
+        if not np.array_equal(mine_scales, their_scales):  # type: ignore[arg-type]
+            raise InvalidArgumentError("target", f"target has {name} {their_scales}, but cache has {mine_scales}")
+
+
+def _as_blocks(arg: str, given: Any, count: int | None, holder: str, cache: PagedCache) -> np.ndarray:
+    exact = as_vector(arg, given, count, "block of src")
+    return check_range(arg, exact, cache.num_blocks, describe_range(holder, "blocks", cache.num_blocks))
+
+
+def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | None = None) -> None:
+    """Copy block `src[i]` to block `dst[i]`, scales included, within `cache` or into `target`.
+
+    `target` has the same format and static scales, and any layout and number of blocks. No block may be written
+    twice, or be both read and written.
+    """
+    check_cache("cache", cache)
+    arg, target = ("cache", cache) if target is None else ("target", target)
+    check_cache(arg, target)
+    if target is not cache:
+        _check_same_format(cache, target)
+    read = _as_blocks("src", src, None, "the cache", cache)
+    written = _as_blocks("dst", dst, len(read), f"the {arg}", target)
+    check_distinct("dst", written)
+    target._check_writable(arg)
+    sources, targets = _stored_arrays(cache), _stored_arrays(target)
+    if target is cache or (target.layout == cache.layout and all(map(starts_like, sources, targets))):
+        if both := set(read.tolist()).intersection(written.tolist()):
+            raise OverlapError("dst", f"dst writes block {min(both)}, but src reads it")
+    else:
+        for array in targets:
+            for source in sources:
+                check_apart("target", array, {"cache": source})
+    if len(read):
+        target._backend.copy_blocks(sources, targets, Indices(read), Indices(written))

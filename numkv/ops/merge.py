@@ -1,0 +1,55 @@
+"""Joining attention results over disjoint sets of keys."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from numkv.arrays import as_array, check_dtype, check_shape
+from numkv.dispatch import backends
+from numkv.errors import DTypeError, ShapeError
+from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
+from numkv.operands import Array
+
+
+def _as_parts(arg: str, given: Any, device: str | None) -> list[Array]:
+    """The arrays of a sequence, or of a stack, all on one device."""
+    if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
+        raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be a sequence of arrays")
+    parts = []
+    for part in given:
+        parts.append(as_array(arg, part, device))
+        device = parts[0].device
+    return parts
+
+
+def _as_rows(array: Array) -> Array:
+    """With the four axes of rows. Only beyond four can this copy, and the results are contiguous."""
+    if array.ndim > 4:
+        return array.reshape(-1, *array.shape[-3:])
+    return array[(None,) * (4 - array.ndim)]
+
+
+def merge_attention(outputs: Any, lses: Any) -> tuple[Any, Any]:
+    """Join the `(out, lse)` results of the same queries over disjoint sets of keys into one `(out, lse)`.
+
+    `outputs` is a sequence of arrays `[..., Dv]`, and `lses` one of float32 arrays `[...]`. A row whose lse is
+    -inf saw no key, and counts for nothing. Give sinks to one part only.
+    """
+    outputs = _as_parts("outputs", outputs, None)
+    if not outputs or outputs[0].ndim == 0 or outputs[0].shape[-1] == 0:
+        raise ShapeError("outputs", "outputs must hold at least one array, with at least one channel")
+    first = outputs[0]
+    lses = _as_parts("lses", lses, first.device)
+    if len(lses) != len(outputs):
+        raise ShapeError("lses", f"lses has {len(lses)} arrays, but outputs has {len(outputs)}")
+    dtype = result_dtype(format_of("outputs", first.dtype, FLOAT_FORMATS))
+    for output, part_lse in zip(outputs, lses, strict=True):
+        check_shape("outputs", output, first.shape, "that of outputs[0]")
+        check_dtype("outputs", output, first.dtype, "outputs[0]")
+        check_shape("lses", part_lse, first.shape[:-1], "the outputs', without their last axis")
+        check_dtype("lses", part_lse, FLOAT32.dtype, "the lse that attention returns")
+    backend = backends[first.device]
+    out, lse = backend.empty(first.shape, dtype), backend.empty(first.shape[:-1], FLOAT32.dtype)
+    if out.size:
+        part_lses = [_as_rows(each[..., None]) for each in lses]
+        backend.merge_attention(list(map(_as_rows, outputs)), part_lses, _as_rows(out), _as_rows(lse[..., None]))
+    return out, lse

@@ -1,0 +1,135 @@
+"""Rotary position embedding."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from numkv.arrays import as_array, as_out, check_axes, check_destination, check_dtype, check_shape, starts_like
+from numkv.dispatch import backends
+from numkv.errors import DTypeError, InvalidArgumentError, ShapeError
+from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
+from numkv.indices import as_vector, check_range, describe_range
+from numkv.operands import Indices
+from numkv.scalars import as_flag, as_float, as_size
+
+
+def _setting(scaling: Mapping[str, Any], name: str, default: float | None = None) -> float:
+    given = default if scaling.get(name) is None else scaling[name]
+    if given is None:
+        raise InvalidArgumentError("scaling", f"scaling needs {name!r}")
+    try:
+        return as_float(name, given, positive=True)
+    except InvalidArgumentError as error:
+        raise type(error)("scaling", error.reason) from None
+
+
+def _llama3_share(scaling: Mapping[str, Any], frequencies: np.ndarray) -> np.ndarray:
+    """How much of each frequency is left unscaled: all of those that turn often within the original context."""
+    low, high = _setting(scaling, "low_freq_factor"), _setting(scaling, "high_freq_factor")
+    if high < low:
+        raise InvalidArgumentError("scaling", f"scaling has high_freq_factor {high} below low_freq_factor {low}")
+    turns = _setting(scaling, "original_max_position_embeddings") * frequencies / (2 * math.pi)
+    return np.clip((turns - low) / (high - low), 0, 1) if high > low else (turns > low).astype(float)
+
+
+def _yarn_share(scaling: Mapping[str, Any], pairs: int, theta: float, context: float) -> np.ndarray:
+    if theta == 1:
+        raise InvalidArgumentError("theta", "theta is 1, but yarn scaling needs frequencies that differ")
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(context / (2 * math.pi * times)) / math.log(theta)
+
+    first, last = (
+        pair_that_turns(_setting(scaling, "beta_fast", 32)),
+        pair_that_turns(_setting(scaling, "beta_slow", 1)),
+    )
+    if scaling.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    return 1 - np.clip((np.arange(pairs) - first) / (last - first or 0.001), 0, 1)
+
+
+def _yarn_amplitude(scaling: Mapping[str, Any], factor: float) -> float:
+    def growth(rate: float) -> float:
+        return 1 + 0.1 * rate * math.log(max(factor, 1))
+
+    default = growth(1)
+    if scaling.get("mscale") and scaling.get("mscale_all_dim"):
+        default = growth(_setting(scaling, "mscale")) / growth(_setting(scaling, "mscale_all_dim"))
+    return _setting(scaling, "attention_factor", default)
+
+
+def _frequencies(pairs: int, max_position: int, theta: float, scaling: Any) -> tuple[np.ndarray, float]:
+    """Each pair's angle per position, and the amplitude of the tables."""
+    frequencies = theta ** (-np.arange(pairs) / pairs)
+    if scaling is None:
+        return frequencies, 1.0
+    if not isinstance(scaling, Mapping):
+        raise DTypeError("scaling", f"scaling is a {type(scaling).__name__}, but must be a dict")
+    kind = scaling.get("rope_type", scaling.get("type"))
+    if not isinstance(kind, str) or kind not in ("default", "linear", "llama3", "yarn"):
+        raise InvalidArgumentError(
+            "scaling", f"scaling has rope_type {kind!r}, but must be default, linear, llama3 or yarn"
+        )
+    if _setting(scaling, "rope_theta", theta) != theta:
+        raise InvalidArgumentError("theta", f"theta is {theta}, but scaling has rope_theta {scaling['rope_theta']}")
+    if kind == "default":
+        return frequencies, 1.0
+    factor, unscaled, amplitude = _setting(scaling, "factor"), np.zeros(pairs), 1.0
+    if kind == "llama3":
+        unscaled = _llama3_share(scaling, frequencies)
+    elif kind == "yarn":
+        context = _setting(scaling, "original_max_position_embeddings", max(max_position, 1))
+        unscaled, amplitude = _yarn_share(scaling, pairs, theta, context), _yarn_amplitude(scaling, factor)
+    return frequencies * (unscaled + (1 - unscaled) / factor), amplitude
+
+
+def rope_tables(
+    rotary_dim: int, max_position: int, *, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """`(cos, sin)` for `apply_rope`: float32 `[max_position, rotary_dim // 2]`, from float64 angles.
+
+    `scaling` is a Hugging Face `rope_scaling` dict of type linear, llama3 or yarn. Yarn's attention factor is
+    multiplied into the tables, and its original context defaults to `max_position`.
+    """
+    rotary_dim, max_position = as_size("rotary_dim", rotary_dim), as_size("max_position", max_position, least=0)
+    if rotary_dim % 2:
+        raise ShapeError("rotary_dim", f"rotary_dim is {rotary_dim}, but must be even")
+    frequencies, amplitude = _frequencies(
+        rotary_dim // 2, max_position, as_float("theta", theta, positive=True), scaling
+    )
+    angles = np.outer(np.arange(max_position), frequencies)
+    return (amplitude * np.cos(angles)).astype(np.float32), (amplitude * np.sin(angles)).astype(np.float32)
+
+
+def apply_rope(x: Any, positions: Any, cos: Any, sin: Any, *, interleaved: bool = False, out: Any = None) -> Any:
+    """Rotate each token of `x` `[T, heads, D]` by the angles of its position. `out=x` rotates in place.
+
+    Channel i is paired with `i + rotary_dim // 2`, or with its neighbour if `interleaved`; channels past
+    `rotary_dim` pass through. The result has the dtype of `x` (float32 for float64).
+    """
+    x = as_array("x", x)
+    cos, sin = as_array("cos", cos, x.device), as_array("sin", sin, x.device)
+    check_axes("x", x, "[tokens, heads, head_dim]", 3)
+    dtype = result_dtype(format_of("x", x.dtype, FLOAT_FORMATS))
+    check_axes("cos", cos, "[max_position, rotary_dim // 2]", 2)
+    format_of("cos", cos.dtype, FLOAT_FORMATS)
+    check_shape("sin", sin, cos.shape, "that of cos")
+    check_dtype("sin", sin, cos.dtype, "cos")
+    known, pairs = cos.shape
+    if 2 * pairs > x.shape[2]:
+        raise ShapeError("cos", f"cos rotates {2 * pairs} channels, but x has only {x.shape[2]}")
+    exact = as_vector("positions", positions, x.shape[0], "token")
+    checked = Indices(check_range("positions", exact, known, describe_range("the table", "positions", known)))
+    interleaved = as_flag("interleaved", interleaved)
+    backend = backends[x.device]
+    if out is None:
+        result = backend.empty(x.shape, dtype)
+    else:
+        result = as_out(out, x.shape, dtype, x.device)
+        check_destination("out", result, {"x": None if starts_like(result, x) else x, "cos": cos, "sin": sin})
+    if x.size:
+        backend.apply_rope(x, checked, cos[:, None], sin[:, None], interleaved, result)
+    return result if out is None else out

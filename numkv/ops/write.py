@@ -1,0 +1,172 @@
+"""Writing tokens to caches, and reading them back."""
+
+from typing import Any
+
+import numpy as np
+
+from numkv.arrays import as_array, check_axes, check_destination, check_dtype, check_shape, overlaps
+from numkv.batch import Batch
+from numkv.cache import PagedCache, check_cache
+from numkv.dispatch import backends
+from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of
+from numkv.indices import as_slots, as_vector, check_distinct, check_range
+from numkv.layouts import as_rows, check_layout, check_same_slots, geometry_of
+from numkv.operands import Array, Indices, Plane
+from numkv.scalars import as_flag, as_integer
+
+_TOKEN_AXES = "[tokens, kv_heads, head_dim]"
+
+
+def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
+    """`arrays` holds the key cache, the value cache, the new keys and the new values, by argument name."""
+    (first, keys), (second, values), *sources = arrays.items()
+    dtype = keys.dtype
+    if dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
+        raise DTypeError(first, f"{first} has dtype {dtype}, but must have a numeric one")
+    for arg, array in arrays.items():
+        check_dtype(arg, array, dtype, first)
+    inputs = dict(sources) | {arg: given for arg, given in indices.items() if isinstance(given, np.ndarray)}
+    check_destination(first, keys, inputs)
+    check_destination(second, values, inputs | {first: keys})
+
+
+def kv_cache_update(
+    k_cache: Any, v_cache: Any, new_k: Any, new_v: Any, position: Any, *, circular: bool = False
+) -> None:
+    """Copy new rows `[B, G, S, D]` into contiguous caches `[B, G, capacity, D]`, bit for bit, in any numeric dtype.
+
+    They are written from `position`: an integer, or one for each sequence. They must fit, unless `circular`
+    wraps them around the end.
+    """
+    k_cache = as_array("k_cache", k_cache)
+    device = k_cache.device
+    v_cache, new_k, new_v = (
+        as_array(*named, device) for named in (("v_cache", v_cache), ("new_k", new_k), ("new_v", new_v))
+    )
+    arrays = {"k_cache": k_cache, "v_cache": v_cache, "new_k": new_k, "new_v": new_v}
+    for arg, array in arrays.items():
+        check_axes(arg, array, "[sequences, kv_heads, tokens, head_dim]", 4)
+    sequences, heads, capacity, key_dim = k_cache.shape
+    tokens, value_dim = new_k.shape[2], v_cache.shape[3]
+    check_shape("v_cache", v_cache, (sequences, heads, capacity, value_dim), "k_cache's, but for the head size")
+    check_shape("new_k", new_k, (sequences, heads, tokens, key_dim), "k_cache's, but for the tokens")
+    check_shape("new_v", new_v, (sequences, heads, tokens, value_dim), "v_cache's, with new_k's tokens")
+    _check_bit_copy(arrays, {"position": position})
+    circular = as_flag("circular", circular)
+    exact = as_vector("position", position, sequences, "sequence", or_one=True)
+    if tokens > capacity:
+        raise BoundsError("new_k", f"new_k has {tokens} tokens, but the cache has room for {capacity}")
+    if circular:
+        starts = check_range("position", exact, 2**63 - tokens, "must be from 0, and end within 64 bits")
+    else:
+        allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
+        starts = check_range("position", exact, capacity - tokens + 1, allowed)
+    if new_k.size or new_v.size:
+        rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
+        slots = Indices((rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel())
+        backends[device].scatter(*(array.transpose(0, 2, 1, 3) for array in (new_k, new_v, k_cache, v_cache)), slots)
+
+
+def reshape_and_cache(
+    key: Any,
+    value: Any,
+    key_cache: Any,
+    value_cache: Any,
+    slot_mapping: Any,
+    block_size: int | None = None,
+    *,
+    layout: str = "NHD",
+    pad_slot: int | None = None,
+) -> None:
+    """Copy `key[t]` and `value[t]`, of `[T, G, D]`, to slot `slot_mapping[t]` of paged arrays, bit for bit.
+
+    A slot is `block * block_size + offset`. A negative or repeated slot is refused; tokens whose slot is exactly
+    `pad_slot` are skipped.
+    """
+    layout = check_layout(layout)
+    key_cache = as_array("key_cache", key_cache)
+    device = key_cache.device
+    value_cache = as_array("value_cache", value_cache, device)
+    key, value = as_array("key", key, device), as_array("value", value, device)
+    check_axes("key", key, _TOKEN_AXES, 3)
+    tokens, heads, _ = key.shape
+    key_rows, value_rows = (
+        as_rows("key_cache", key_cache, layout, heads),
+        as_rows("value_cache", value_cache, layout, heads),
+    )
+    check_same_slots("value_cache", value_rows, "key_cache", key_rows)
+    blocks, size, heads, key_dim = geometry_of(key_rows)
+    check_shape("key", key, (tokens, heads, key_dim), _TOKEN_AXES)
+    check_shape("value", value, (tokens, heads, geometry_of(value_rows).dim), _TOKEN_AXES)
+    if block_size is not None and as_integer("block_size", block_size) != size:
+        raise ShapeError("block_size", f"block_size is {block_size}, but the cache has blocks of {size}")
+    arrays = {"key_cache": key_cache, "value_cache": value_cache, "key": key, "value": value}
+    _check_bit_copy(arrays, {"slot_mapping": slot_mapping})
+    slots = as_slots("slot_mapping", slot_mapping, tokens, blocks * size, pad_slot)
+    check_distinct("slot_mapping", slots)
+    if tokens:
+        backends[device].scatter(key, value, key_rows, value_rows, Indices(slots))
+
+
+def _as_tokens(arg: str, given: Any, cache: PagedCache, tokens: int | None, dim: int) -> Array:
+    array = as_array(arg, given, cache._device)
+    if array.shape != (tokens, cache._geometry.heads, dim) or array.dtype not in FLOAT_FORMATS:
+        check_axes(arg, array, _TOKEN_AXES, 3)
+        check_shape(arg, array, (array.shape[0] if tokens is None else tokens, cache._geometry.heads, dim), _TOKEN_AXES)
+        format_of(arg, array.dtype, FLOAT_FORMATS)
+    if overlaps(array, cache._keys.rows) or overlaps(array, cache._values.rows):
+        raise OverlapError(arg, f"{arg} shares memory with the cache")
+    return array
+
+
+def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: int | None = None) -> None:
+    """Store `key` `[T, G, D]` and `value` `[T, G, Dv]`, of any float dtype, in the cache's format.
+
+    `slots` is a `Batch`, or one slot for each token; tokens whose slot is exactly `pad_slot` are skipped.
+    A latent cache takes `value=None`.
+    """
+    check_cache("cache", cache)
+    geometry = cache._geometry
+    if isinstance(slots, Batch):
+        if pad_slot is not None and as_integer("pad_slot", pad_slot) >= 0:
+            raise InvalidArgumentError("pad_slot", f"pad_slot is {pad_slot}, but no slot of a Batch is padding")
+        slots._check_fits("slots", geometry)
+        key = _as_tokens("key", key, cache, slots._tokens, geometry.dim)
+        checked = slots._writable_slots
+    else:
+        key = _as_tokens("key", key, cache, None, geometry.dim)
+        checked = Indices(as_slots("slots", slots, key.shape[0], geometry.blocks * geometry.block_size, pad_slot))
+        check_distinct("slots", checked.values)
+    tokens = len(checked.values)
+    if not cache._latent:
+        value = _as_tokens("value", value, cache, tokens, cache._value_dim)
+    elif value is not None:
+        raise OverlapError("value", "value must be None: a latent cache's values are its keys' leading channels")
+    cache._check_writable("cache")
+    if tokens:
+        cache._backend.write_kv(key, value, cache._keys, cache._values, checked)
+
+
+def _read_dtype(plane: Plane) -> np.dtype:
+    return FLOAT32.dtype if plane.format.quantised else plane.format.dtype
+
+
+def read_kv(cache: PagedCache, slots: Any) -> tuple[Any, Any]:
+    """Copies of the keys `[T, G, D]` and values `[T, G, Dv]` at `slots`, or at a `Batch`'s new tokens.
+
+    They have the cache's dtype, or float32 if it is quantised.
+    """
+    check_cache("cache", cache)
+    blocks, block_size, heads, key_dim = cache._geometry
+    if isinstance(slots, Batch):
+        slots._check_fits("slots", cache._geometry)
+        checked = slots._readable_slots
+    else:
+        checked = Indices(as_slots("slots", slots, None, blocks * block_size))
+    tokens, backend = len(checked.values), cache._backend
+    key = backend.empty((tokens, heads, key_dim), _read_dtype(cache._keys))
+    value = backend.empty((tokens, heads, cache._value_dim), _read_dtype(cache._values))
+    if tokens:
+        backend.read_kv(cache._keys, cache._values, checked, key, value)
+    return key, value
