@@ -210,6 +210,7 @@ bits_to_float = _pure("mov.b32 $0, $1;", _FLOAT, _WORD)
 pack_f16 = _pure("cvt.rn.f16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 pack_bf16 = _pure("cvt.rn.bf16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 unpack_f16 = _pure("{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }", _FLOAT2, _WORD)
+narrow_f64 = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 round_to_i32 = _pure("cvt.rni.s32.f32 $0, $1;", _INT, _FLOAT)  # To nearest even, saturated; NaN gives 0.
 
 # (a, b, selector): each hex digit of the selector picks a byte of the result from a (0 to 3) or b (4 to 7).

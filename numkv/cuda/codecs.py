@@ -1,0 +1,158 @@
+"""Formats to and from float32: one value by a run-time code, or a 128-bit vector by a compile-time codec.
+
+A code must be the same across a warp, so that branching on it costs no divergence. Scales are the caller's business.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from numkv import formats
+from numkv.cuda import ptx
+from numkv.cuda.jit import device, f32, i32, loop, u32
+
+Words = tuple[int, ...]
+Floats = tuple[float, ...]
+
+# A code's lowest bits are the logarithm of its item size, and the next one marks an array that must be read by bytes.
+_SIZE_BITS, UNALIGNED = 0b011, 0b100
+BOOL, INT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (
+    kind << 3 | log_size for kind, log_size in enumerate((0, 0, 1, 1, 2, 3), start=1)
+)
+CODES = {
+    formats.BOOL.dtype: BOOL,
+    formats.INT8.dtype: INT8,
+    formats.FLOAT16.dtype: FLOAT16,
+    formats.BFLOAT16.dtype: BFLOAT16,
+    formats.FLOAT32.dtype: FLOAT32,
+    formats.FLOAT64.dtype: FLOAT64,
+}
+_MINUS_INFINITY = f32("-inf")
+
+
+@device
+def item_bytes(code: int) -> int:
+    return i32(1 << (code & _SIZE_BITS))
+
+
+@device
+def is_format(code: int, wanted: int) -> bool:
+    return code & ~UNALIGNED == wanted
+
+
+@device
+def load_bits(code: int, address: int) -> Words:
+    """An item's low and high word."""
+    size = item_bytes(code)
+    if code & UNALIGNED:
+        low = high = u32(0)
+        for byte in loop(size):
+            low, high = u32(low << 8 | ptx.load8(address + size - 1 - byte)), u32(high << 8 | low >> 24)
+        return low, high
+    if size == 2:
+        return ptx.load16(address), u32(0)
+    if size == 4:
+        return ptx.load32(address), u32(0)
+    if size == 1:
+        return ptx.load8(address), u32(0)
+    return ptx.load64(address)
+
+
+@device
+def decode_value(code: int, low: int, high: int) -> float:
+    if is_format(code, FLOAT32):
+        return ptx.bits_to_float(low)
+    if is_format(code, FLOAT16):
+        return ptx.unpack_f16(low)[0]
+    if is_format(code, BFLOAT16):
+        return ptx.unpack_bf16(low)[0]
+    if is_format(code, INT8):
+        return ptx.unpack_int8(low)[0]
+    if is_format(code, BOOL):
+        return f32(0) if low else _MINUS_INFINITY
+    return ptx.narrow_f64(low, high)
+
+
+@device
+def load_value(code: int, address: int) -> float:
+    """A boolean is read as an additive mask: 0 if it is true, and otherwise minus infinity."""
+    low, high = load_bits(code, address)
+    return decode_value(code, low, high)
+
+
+@device
+def store_value(code: int, address: int, value: float) -> None:
+    """To a cache format: float64 and bool are only ever read."""
+    if is_format(code, FLOAT32):
+        bits = ptx.float_to_bits(value)
+    elif is_format(code, FLOAT16):
+        bits = ptx.pack_f16(value, value)
+    elif is_format(code, BFLOAT16):
+        bits = ptx.pack_bf16(value, value)
+    else:
+        bits = u32(ptx.round_to_int8(value))
+    size = item_bytes(code)
+    if code & UNALIGNED or size == 1:
+        for byte in loop(size):
+            ptx.store8(address + byte, bits >> 8 * byte)
+    elif size == 2:
+        ptx.store16(address, bits)
+    else:
+        ptx.store32(address, bits)
+
+
+@dataclass(frozen=True)
+class Codec:
+    """`decode` makes a tuple of `channels` floats from the four words of a vector, and `encode` does the reverse."""
+
+    name: str
+    code: int
+    channels: int
+    decode: Any
+    encode: Any
+
+
+@device
+def decode_float32(words: Words) -> Floats:
+    a, b, c, d = words
+    return ptx.bits_to_float(a), ptx.bits_to_float(b), ptx.bits_to_float(c), ptx.bits_to_float(d)
+
+
+@device
+def encode_float32(values: Floats) -> Words:
+    a, b, c, d = values
+    return ptx.float_to_bits(a), ptx.float_to_bits(b), ptx.float_to_bits(c), ptx.float_to_bits(d)
+
+
+def _decoder(unpack: Any) -> Any:
+    @device
+    def decode(words: Words) -> Floats:
+        return unpack(words[0]) + unpack(words[1]) + unpack(words[2]) + unpack(words[3])
+
+    return decode
+
+
+def _pair_encoder(pack: Any) -> Any:
+    @device
+    def encode(values: Floats) -> Words:
+        a, b, c, d, e, f, g, h = values
+        return pack(a, b), pack(c, d), pack(e, f), pack(g, h)
+
+    return encode
+
+
+@device
+def pack_int8s(values: Floats) -> int:
+    return ptx.pack_int8(values[0], values[1], values[2], values[3])
+
+
+@device
+def _encode_int8(values: Floats) -> Words:
+    return pack_int8s(values[:4]), pack_int8s(values[4:8]), pack_int8s(values[8:12]), pack_int8s(values[12:])
+
+
+CODECS = {
+    formats.FLOAT32: Codec("float32", FLOAT32, 4, decode_float32, encode_float32),
+    formats.FLOAT16: Codec("float16", FLOAT16, 8, _decoder(ptx.unpack_f16), _pair_encoder(ptx.pack_f16)),
+    formats.BFLOAT16: Codec("bfloat16", BFLOAT16, 8, _decoder(ptx.unpack_bf16), _pair_encoder(ptx.pack_bf16)),
+    formats.INT8: Codec("int8", INT8, 16, _decoder(ptx.unpack_int8), _encode_int8),
+}
