@@ -1,4 +1,4 @@
-"""The seam between the operation tests and the back ends. A new back end is one more class in `BACKENDS`."""
+"""The seam between the operation tests and the back ends. A new back end is one more parameter of `backend`."""
 
 import numpy as np
 import pytest
@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("guarded", "scenarios", "support")
 
 class CpuBackend:
     device = "cpu"
+    gpu = None  # The PTX interpreter, on the back end that runs on it.
     examples = 60  # For each Hypothesis property.
 
     def put(self, array):
@@ -32,12 +33,27 @@ class CpuBackend:
         return numkv.PagedCache.allocate(*args, device=self.device, **options)
 
 
-BACKENDS = [pytest.param(CpuBackend, id="cpu")]
-
-
-@pytest.fixture(scope="session", params=BACKENDS)
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
-    return request.param()
+    return CpuBackend() if request.param == "cpu" else request.getfixturevalue("cuda")
+
+
+@pytest.fixture
+def cuda():
+    """The CUDA back end, on a GPU if there is one and otherwise on the interpreter."""
+    from cuda_backend import cuda_backend
+
+    with cuda_backend() as backend:
+        yield backend
+
+
+@pytest.fixture
+def interpreted():
+    """The CUDA back end on the interpreter, whose `gpu` logs and profiles launches, even where there is a GPU."""
+    from cuda_backend import cuda_backend
+
+    with cuda_backend(interpreted=True) as backend:
+        yield backend
 
 
 @pytest.fixture

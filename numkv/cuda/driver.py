@@ -48,6 +48,11 @@ class Allocation:
         """Free only after the work on `stream` too. The stream must outlive this allocation."""
         self._streams.add(stream)
 
+    def last_used_on(self, stream: int) -> None:
+        """Like `used_on`, for a stream that has waited for every earlier one, so that those need not be kept."""
+        self._streams.clear()
+        self._streams.add(stream)
+
 
 @dataclasses.dataclass
 class _Function:
@@ -126,6 +131,10 @@ def device_of(address: int) -> int | None:
 def max_shared_bytes() -> int:
     """The most shared memory that a block can have on the current device."""
     return _attribute(current_device(), "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+
+
+def multiprocessors() -> int:
+    return _attribute(current_device(), "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT")
 
 
 @functools.cache

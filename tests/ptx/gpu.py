@@ -11,6 +11,7 @@ import numpy as np
 
 from numkv.cuda import driver
 from numkv.errors import BackendUnavailableError
+from numkv.ops.attention import _dense_sequences
 
 from .fault import Fault
 from .memory import GlobalMemory
@@ -24,6 +25,7 @@ REPLACED = (
     "use_device",
     "device_of",
     "max_shared_bytes",
+    "multiprocessors",
     "allocate",
     "zero",
     "upload",
@@ -33,6 +35,7 @@ REPLACED = (
     "launch",
 )
 _MAX_SHARED_BYTES = {(8, 0): 163 * 1024, (9, 0): 227 * 1024}
+_MULTIPROCESSORS = {(8, 0): 108, (9, 0): 132}
 
 decoded = functools.cache(Program)
 
@@ -98,6 +101,9 @@ class InterpretedGPU:
     def max_shared_bytes(self) -> int:
         return _MAX_SHARED_BYTES[self.capability]
 
+    def multiprocessors(self) -> int:
+        return _MULTIPROCESSORS[self.capability]
+
     def allocate(self, nbytes: int, stream: int, *, long_lived: bool = False) -> driver.Allocation:
         address = self.memory.allocate(nbytes)
         self.events.append(Event("allocate", stream, nbytes))
@@ -153,5 +159,14 @@ class InterpretedGPU:
 def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> Iterator[InterpretedGPU]:
     """Inside the block, `numkv.cuda.driver` runs on the interpreter."""
     gpu = InterpretedGPU(capability, devices)
-    with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}):
-        yield gpu
+    _forget_uploads()
+    try:
+        with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}):
+            yield gpu
+    finally:
+        _forget_uploads()
+
+
+def _forget_uploads() -> None:
+    """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
+    _dense_sequences.cache_clear()
