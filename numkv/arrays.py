@@ -72,6 +72,11 @@ def overlaps(first: Array, second: Array) -> bool:
         return True
 
 
+def host_arrays(**arguments: Any) -> dict[str, Array]:
+    """Those of some index or option arguments that are arrays, which a destination could overlap."""
+    return {arg: given for arg, given in arguments.items() if isinstance(given, np.ndarray)}
+
+
 def check_apart(arg: str, destination: Array, others: Mapping[str, Array | None]) -> None:
     for name, other in others.items():
         if other is not None and overlaps(destination, other):

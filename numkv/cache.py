@@ -173,7 +173,7 @@ class PagedCache:
 
         key_cache, key_scales = zeros(keys, formats[0], static[0])
         value_cache, value_scales = (None, key_scales) if latent else zeros(values, formats[1], static[1])
-        return _assemble(cls, (key_cache, value_cache), layout, values, static, (key_scales, value_scales))  # type: ignore[no-any-return]
+        return _assemble(cls, (key_cache, value_cache), layout, values, static, (key_scales, value_scales))
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The private views would come back as copies that no longer share the storage.

@@ -28,7 +28,7 @@ _PART_WORDS = 2 * len(Rows._fields)
 
 class Merge(NamedTuple):
     parts: Annotated[Any, RefType(Part)]
-    count: int
+    part_count: int
     widen_part: int
     merged: Part
     narrow_out: int
@@ -40,17 +40,17 @@ def _merge_row(job: Merge, block: int, token: int, head: int, scratch: Floats) -
     out = job.merged.output
     pitch = row_floats(out.dim)
     peak = np.float32(-np.inf)
-    for index in range(job.count):
+    for index in range(job.part_count):
         peak = max(peak, floats_at(row_address(job.parts[index].lse, block, token, head))[0])
     total = np.float32(0)
     fill(scratch, pitch, total)
-    for index in range(job.count):
+    for index in range(job.part_count):
         output, lse = job.parts[index].output, floats_at(row_address(job.parts[index].lse, block, token, head))[0]
         if lse != -np.inf:  # an empty part's output may hold anything
             weight = math.exp(lse - peak)
             call(job.widen_part, output, row_address(output, block, token, head), 0, 1, out.dim, scratch + pitch, 0, 0)
             add_scaled(scratch, scratch + pitch, pitch, weight)
-            total += weight  # type: ignore[assignment]
+            total += weight
     if total != 0:
         multiply(scratch, pitch, np.float32(1) / total)
     call(job.narrow_out, out, row_address(out, block, token, head), 0, 1, scratch, 0)

@@ -6,7 +6,7 @@ compilation, and a call costs a few loads instead of Numba's type dispatch.
 
 import functools
 import operator
-from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_origin, get_type_hints
 
 from llvmlite import ir
 from numba import types
@@ -49,6 +49,12 @@ class RefType(types.Type):
 Floats = Annotated[Any, PointerType(types.float32)]
 Ints = Annotated[Any, PointerType(types.int64)]
 Float32 = Annotated[Any, types.float32]
+
+# Kernels may assign to a struct's fields, which mypy would refuse for a NamedTuple.
+if TYPE_CHECKING:
+    MutableStruct = object
+else:
+    MutableStruct = NamedTuple
 
 
 class Rows(NamedTuple):

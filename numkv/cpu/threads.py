@@ -79,7 +79,7 @@ def _inherited_openmp() -> bool:
 
 
 def _start_numba_threads() -> None:
-    """Load Numba's threading layer with a brief spin, unless the user chose one, and leave the environment as it was."""
+    """Load Numba's threading layer with a brief spin, unless the user chose one. The environment is put back."""
     ours = {} if "OMP_WAIT_POLICY" in os.environ else {k: v for k, v in _BRIEF_SPIN.items() if k not in os.environ}
     os.environ.update(ours)
     try:

@@ -6,7 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, as_out, check_axes, check_destination, check_dtype, check_shape, starts_like
+from numkv.arrays import (
+    as_array,
+    as_out,
+    check_axes,
+    check_destination,
+    check_dtype,
+    check_shape,
+    host_arrays,
+    starts_like,
+)
 from numkv.dispatch import backends
 from numkv.errors import DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
@@ -129,7 +138,8 @@ def apply_rope(x: Any, positions: Any, cos: Any, sin: Any, *, interleaved: bool 
         result = backend.empty(x.shape, dtype)
     else:
         result = as_out(out, x.shape, dtype, x.device)
-        check_destination("out", result, {"x": None if starts_like(result, x) else x, "cos": cos, "sin": sin})
+        inputs = {"x": None if starts_like(result, x) else x, "cos": cos, "sin": sin}
+        check_destination("out", result, inputs | host_arrays(positions=positions))
     if x.size:
         backend.apply_rope(x, checked, cos[:, None], sin[:, None], interleaved, result)
     return result if out is None else out

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, check_destination, check_dtype, check_shape, overlaps
+from numkv.arrays import as_array, check_axes, check_destination, check_dtype, check_shape, host_arrays, overlaps
 from numkv.batch import Batch
 from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
@@ -26,7 +26,7 @@ def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
         raise DTypeError(first, f"{first} has dtype {dtype}, but must have a numeric one")
     for arg, array in arrays.items():
         check_dtype(arg, array, dtype, first)
-    inputs = dict(sources) | {arg: given for arg, given in indices.items() if isinstance(given, np.ndarray)}
+    inputs = dict(sources) | host_arrays(**indices)
     check_destination(first, keys, inputs)
     check_destination(second, values, inputs | {first: keys})
 
@@ -65,7 +65,8 @@ def kv_cache_update(
     if new_k.size or new_v.size:
         rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
         slots = Indices((rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel())
-        backends[device].scatter(*(array.transpose(0, 2, 1, 3) for array in (new_k, new_v, k_cache, v_cache)), slots)
+        key_rows, value_rows, key, value = (array.transpose(0, 2, 1, 3) for array in arrays.values())
+        backends[device].scatter(key, value, key_rows, value_rows, slots)
 
 
 def reshape_and_cache(

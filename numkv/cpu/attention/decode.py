@@ -93,7 +93,7 @@ def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
         for key in range(min(own_key - job.options.left, count)):
             scores[key] = HIDDEN
         seen = max(min(own_key + job.options.right + 1, count), 0)
-        fill(scores + seen, count + 1 - seen, HIDDEN)
+        fill(scores + seen, row_floats(count) - seen, HIDDEN)
 
 
 @inlined
@@ -117,7 +117,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, pitch = job.work.regions, local(Sweep), state_pitch(job)
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
-    for item in claims(queue, job.work.count, 1):
+    for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         rows, state = piece.heads * piece.rows, state_of(job, piece, scratch)
         begin(job, piece, tile, piece.first_row, piece.rows, scratch)

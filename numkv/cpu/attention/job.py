@@ -6,7 +6,7 @@ the same keys, so a kernel loads each key once for several rows.
 
 from typing import Annotated, Any, NamedTuple
 
-from numkv.cpu.structs import Float32, Floats, Ints, RefType, Strided
+from numkv.cpu.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
 from numkv.cpu.target import LANES, REGISTERS
 from numkv.operands import CHUNK
 
@@ -63,7 +63,7 @@ class Regions(NamedTuple):
 
 class Work(NamedTuple):
     pieces: Annotated[Any, RefType(Piece)]
-    count: int
+    piece_count: int
     tables: Ints
     group: int
     regions: Regions
@@ -106,7 +106,7 @@ class Job(NamedTuple):
     arrivals: Ints
 
 
-class Sweep(NamedTuple):
+class Sweep(MutableStruct):
     """One tile of keys of some heads. Each row has `SCORE_PITCH` scores and a vector: its query or its sums."""
 
     table: Ints

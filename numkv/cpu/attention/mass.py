@@ -27,7 +27,7 @@ def _score_from(job: Job, piece: Piece, tile: Sweep, start: int, stop: int, scra
 @Kernel
 def measure_rows(job: Job, queue: Queue, scratch: Floats) -> None:
     tile, running = local(Sweep), scratch + job.work.regions.state
-    for item in claims(queue, job.work.count, 1):
+    for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         begin(job, piece, tile, piece.first_row, piece.rows, scratch)
         for index in range(piece.rows):
@@ -45,7 +45,7 @@ def measure_rows(job: Job, queue: Queue, scratch: Floats) -> None:
 @Kernel
 def weigh_keys(job: Job, queue: Queue, scratch: Floats) -> None:
     tile, sums = local(Sweep), scratch + job.work.regions.per_key
-    for item in claims(queue, job.work.count, 1):
+    for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         mass = floats_at(row_address(job.out, piece.sequence, 0, piece.first_head))
         for first_row in range(0, piece.rows, DECODE_ROWS):

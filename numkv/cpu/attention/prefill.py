@@ -174,7 +174,7 @@ def _leave_state(job: Job, piece: Piece, scratch: Floats) -> None:
 @Kernel
 def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
     regions = job.work.regions
-    for item in claims(queue, job.work.count, 1):
+    for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         panels = (piece.rows + PANEL_ROWS - 1) // PANEL_ROWS
         _begin(job, piece, panels, scratch)
