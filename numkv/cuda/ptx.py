@@ -211,10 +211,13 @@ pack_f16 = _pure("cvt.rn.f16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 pack_bf16 = _pure("cvt.rn.bf16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 unpack_f16 = _pure("{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }", _FLOAT2, _WORD)
 narrow_f64 = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
+narrow_f64_down = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rm.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
+narrow_f64_up = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rp.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 round_to_i32 = _pure("cvt.rni.s32.f32 $0, $1;", _INT, _FLOAT)  # To nearest even, saturated; NaN gives 0.
 
 # (a, b, selector): each hex digit of the selector picks a byte of the result from a (0 to 3) or b (4 to 7).
 permute_bytes = _pure("prmt.b32 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
+multiply_high = _pure("mul.hi.u64 $0, $1, $2;", _LONG, _LONG, _LONG)  # Of the operands' bits, as unsigned.
 _max_i32 = _pure("max.s32 $0, $1, $2;", _INT, _INT, _INT)
 _min_i32 = _pure("min.s32 $0, $1, $2;", _INT, _INT, _INT)
 
