@@ -1,0 +1,29 @@
+"""The command line: `python -m numkv COMMAND`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from numkv import __version__
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m numkv", description="Checked KV-cache writes and fast paged attention for NumPy."
+    )
+    parser.add_argument("--version", action="version", version=f"numkv {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    summary = "run a paged cache, check it against the reference, and time it beside plain NumPy"
+    commands.add_parser("demo", help=summary, description=summary).set_defaults(module="numkv.demo")
+
+    options = vars(parser.parse_args(argv))
+    if "module" not in options:
+        parser.print_help()
+        return 0
+    # Imported late, so that help does not wait for Numba.
+    return importlib.import_module(options.pop("module")).main(**options)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
