@@ -95,13 +95,15 @@ def cache_specs(draw, backend, dtype):
     layout = draw(st.sampled_from([*LAYOUTS, None] if storage in ("allocated", "static") else LAYOUTS))
     dims = head_dims(backend).map(lambda dim: -(-dim // 16) * 16) if layout == "NZ" else head_dims(backend)
     head_dim = draw(dims)
-    latent = layout != "NZ" and isinstance(dtype, str) and head_dim > 1 and draw(one_of(False, False, False, True))
+    # Wrapped NZ arrays have no axis along which to slice each head's leading channels.
+    may_be_latent = isinstance(dtype, str) and (layout != "NZ" or storage in ("allocated", "static"))
+    latent = may_be_latent and draw(one_of(False, False, False, True))
     return CacheSpec(
         dtype=dtype,
         block_size=draw(one_of(16, 1, 32, 64) | st.integers(1, 64)),
         num_kv_heads=draw(st.integers(1, backend.size(3, 2))),
         head_dim=head_dim,
-        value_dim=draw(st.integers(1, head_dim - 1) if latent else st.none() | dims),
+        value_dim=min(draw(dims), head_dim) if latent else draw(st.none() | dims),
         layout=layout,
         latent=latent,
         storage=storage,

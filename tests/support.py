@@ -50,7 +50,7 @@ def property_test(test):
             max_examples=backend.examples,
             deadline=None,
             database=None,
-            report_multiple_bugs=False,
+            phases=[hypothesis.Phase.generate],  # Shrinking one failure here takes minutes.
             suppress_health_check=list(hypothesis.HealthCheck),
         )
         @hypothesis.given(st.data())

@@ -131,6 +131,13 @@ def test_every_group_ratio_in_a_mixed_batch(backend, memory, rng, dtype, group):
     check_paged_attention(memory, *step)
 
 
+@pytest.mark.parametrize("count", [3, 20, 50])
+def test_the_causal_edge_at_every_offset_within_a_vector(backend, memory, rng, count):
+    seq_lens = list(range(count, count + backend.size(33, 2)))
+    step = random_step(memory, rng, CacheSpec(num_kv_heads=1), seq_lens, [count] * len(seq_lens), group=1)
+    check_paged_attention(memory, *step)
+
+
 @single_formats
 @pytest.mark.parametrize("head_dim", [1, 2, 7, 15, 17, 31, 33, 40, 72, 96, 128, 200, 256, 513])
 def test_any_head_size(backend, memory, rng, dtype, head_dim):

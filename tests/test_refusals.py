@@ -328,7 +328,12 @@ WRITE_KV = [
     *aliases("key", "stored_keys", "stored_values"),
     *aliases("value", "stored_keys", "stored_values"),
     *cache_faults("cache"),
-    Fault("cache", "latent", lambda call: on_device("PagedCache", call.stored_keys, call.stored_keys), alone=False),
+    Fault(
+        "cache",
+        "latent",
+        lambda call: on_device("PagedCache", call.stored_keys, call.stored_keys[..., :16]),
+        alone=False,
+    ),
     Fault("cache", "head size", lambda call: call.paged((4, 4, 2, 8)), ShapeError, alone=False),
     Fault("cache", "too few blocks", lambda call: call.paged((2, 4, 2, 16)), BoundsError, alone=False),
     *index_faults("slots", [9, 0, 5], 16),
@@ -426,15 +431,15 @@ PAGED_ATTENTION = [
 
 
 def attention(call):
-    arrays = {"query": call.array(2, 4, 3, 16), "k_cache": call.array(2, 2, 8, 16), "v_cache": call.array(2, 2, 8, 16)}
-    results = {"out": call.array(2, 4, 3, 16), "return_lse": True}
-    return {**arrays, "seq_lens": [8, 5], **attention_options(call, (2, 4, 3, 8)), **results}
+    arrays = {"query": call.array(3, 4, 3, 16), "k_cache": call.array(3, 2, 8, 16), "v_cache": call.array(3, 2, 8, 16)}
+    results = {"out": call.array(3, 4, 3, 16), "return_lse": True}
+    return {**arrays, "seq_lens": [8, 0, 5], **attention_options(call, (3, 4, 3, 8)), **results}
 
 
 ATTENTION = [
     *array_faults("query", range(4), NOT_FLOATS),
     *(fault for arg in ("k_cache", "v_cache") for fault in array_faults(arg, range(4), ["float64", *NOT_FLOATS])),
-    *index_faults("seq_lens", [8, 5], 9),
+    *index_faults("seq_lens", [8, 0, 5], 9),
     *option_faults(4),
     *out_faults(4),
     *aliases("out", "query", "k_cache", "v_cache"),
