@@ -1,27 +1,23 @@
-"""The compile policy: every function is compiled for the one signature that its annotations give.
+"""The compile policy: every kernel is compiled in nopython mode for the one signature that its annotations give.
 
 Code that depends on a format is a `PerCodec` function. Kernels call it through its address, so the number
 of compiled variants is the sum, not the product, of kernels and formats.
 """
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, get_type_hints
 
-import numba
 from numba import types
+from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
-from numba.core.registry import CPUDispatcher
 from numba.extending import intrinsic
 
-from numkv.cpu import disk_cache
+from numkv.cpu import disk_cache, pipeline
 from numkv.cpu.codecs import Codec, CodecType
 from numkv.cpu.structs import numba_type
 from numkv.formats import Format
-
-# No fastmath: it assumes that there are no infinities, and masks are made of them.
-_BARE = {"nopython": True, "error_model": "numpy", "boundscheck": False, "no_cfunc_wrapper": True}
-_INTERNAL = _BARE | {"_nrt": False, "no_cpython_wrapper": True}
 
 compiled: dict[str, Any] = {}  # by variant name; also keeps the machine code alive
 
@@ -34,34 +30,42 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class _Helper(CPUDispatcher):
-    def get_call_template(self, args: Any, kws: Any) -> Any:
-        # Numba would compile a helper again for each constant that it is called with.
-        return super().get_call_template(tuple(types.unliteral(arg) for arg in args), kws)
+def _as_intrinsic(function: Callable[..., Any], inline: bool) -> Any:
+    compile_for = functools.cache(lambda signature: pipeline.compile_helper(function, signature, inline))
+
+    def typed_call(typing: Any, *args: Any) -> Any:
+        result = compile_for(tuple(map(types.unliteral, args)))
+
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            context.add_linking_libs([result.library])
+            arguments = cgutils.unpack_tuple(builder, values[0])
+            return context.call_internal(builder, result.fndesc, result.signature, arguments)
+
+        return result.signature.return_type(types.StarArgTuple.from_types(result.signature.args)), generate
+
+    typed_call.__name__ = function.__name__
+    return intrinsic(typed_call)
 
 
 def helper(function: Callable[..., Any]) -> Any:
-    """An njit function for kernels to call."""
-    return _Helper(function, targetoptions=dict(_INTERNAL))
+    """A function for kernels to call, with positional arguments. It is compiled for the types that they pass."""
+    return _as_intrinsic(function, inline=False)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that is always inlined, as one that takes or returns a tile of registers must be."""
-    return _Helper(function, targetoptions=_INTERNAL | {"forceinline": True})
+    return _as_intrinsic(function, inline=True)
 
 
-def _compile(function: Callable[..., Any], variant: str, given: dict[Any, Any], options: dict[str, Any]) -> Any:
-    """`given` replaces annotations with Numba types, and `variant` names that choice."""
+def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str = "", given: Any = None) -> Any:
+    """`given` maps annotations to the Numba types that replace them, and `variant` names that choice."""
     name = ".".join(filter(None, (function.__module__, function.__name__, variant)))
     with global_compiler_lock:
         if name not in compiled:
             result = disk_cache.load(name)
             if result is None:
-                hints = get_type_hints(function, include_extras=True)
-                signature = tuple(given.get(hint) or numba_type(hint) for arg, hint in hints.items() if arg != "return")
-                dispatcher = numba.jit(**options)(function)
-                dispatcher.compile(signature)
-                result = dispatcher.overloads[signature]
+                hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
+                result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
                 disk_cache.save(name, result)
             compiled[name] = result
         return compiled[name]
@@ -73,8 +77,7 @@ def _address(result: Any) -> int:
 
 def compile_address(function: Callable[..., None], *, parallel: bool = False) -> int:
     """The address of `function`, for `call`."""
-    options = _BARE | {"parallel": True, "no_cpython_wrapper": True} if parallel else _INTERNAL
-    return _address(_compile(function, "", {}, options))
+    return _address(_compile(function, pipeline.compile_parallel if parallel else pipeline.compile_kernel))
 
 
 def compile_entry(function: Callable[..., Any], struct: type | None = None) -> Callable[..., Any]:
@@ -82,8 +85,8 @@ def compile_entry(function: Callable[..., Any], struct: type | None = None) -> C
 
     `struct` is the type of the parameter that is annotated `Any`.
     """
-    variant, given = (struct.__name__, {Any: numba_type(struct)}) if struct else ("", {})
-    entry: Callable[..., Any] = _compile(function, variant, given, _BARE | {"_nrt": False, "nogil": True}).entry_point
+    choice = (struct.__name__, {Any: numba_type(struct)}) if struct else ()
+    entry: Callable[..., Any] = _compile(function, pipeline.compile_for_python, *choice).entry_point
     return entry
 
 
@@ -94,7 +97,7 @@ class PerCodec(dict[Format, int]):
         self._function = function
 
     def __missing__(self, stored: Format) -> int:
-        self[stored] = _address(_compile(self._function, stored.name, {Codec: CodecType(stored.name)}, _INTERNAL))
+        self[stored] = _address(_compile(self._function, pipeline.compile_kernel, stored.name, {Codec: CodecType(stored.name)}))
         return self[stored]
 
 
