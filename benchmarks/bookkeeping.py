@@ -18,8 +18,12 @@ class Batch:
         return numkv.Batch(self.tables, self.lengths, block_size=BLOCK_SIZE).slot_mapping
 
 
-def time_allocate():
-    numkv.PagedCache.allocate(1024, BLOCK_SIZE, KV_HEADS, HEAD_DIM)
+class Allocate:
+    def setup(self):
+        self.time_allocate()
+
+    def time_allocate(self):
+        numkv.PagedCache.allocate(1024, BLOCK_SIZE, KV_HEADS, HEAD_DIM)
 
 
 def time_shard_heads():

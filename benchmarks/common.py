@@ -1,5 +1,6 @@
 """One layer of a Llama-3-8B-sized model, on random data."""
 
+import numba  # noqa: F401  (with --launch-method=forkserver it then loads once, not once for each benchmark)
 import numpy as np
 
 import numkv
