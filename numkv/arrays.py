@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from numkv.dispatch import HOST, backends
-from numkv.errors import DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv import dlpack
+from numkv.dispatch import HOST
+from numkv.errors import DeviceError, DTypeError, InvalidArgumentError, NumKVError, OverlapError, ShapeError
 from numkv.operands import Array
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions; deciding overlap exactly is NP-complete
@@ -16,21 +17,46 @@ def as_array(arg: str, given: Any, device: str | None = None) -> Array:
     """A view of `given` whose shape and strides nobody else can change. It must live on `device`, if one is named."""
     if type(given) is np.ndarray and (device is HOST or device is None):
         return given.view()
-    array = given.view(np.ndarray) if isinstance(given, np.ndarray) else _foreign(arg, given)
+    array = given.view(np.ndarray) if isinstance(given, np.ndarray) else _foreign(arg, given, device)
     if device is not None and array.device != device:
         raise DeviceError(arg, f"{arg} is on {array.device}, but the call's other arrays are on {device}")
     return array
 
 
-def _foreign(arg: str, given: Any) -> Array:
-    if hasattr(given, "__cuda_array_interface__"):
-        backends["cuda"]
-    if not hasattr(given, "__dlpack__"):
-        raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be an array")
+def is_array(given: Any) -> bool:
+    return hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")
+
+
+def is_on_gpu(given: Any) -> bool:
+    if (is_cuda := getattr(given, "is_cuda", None)) is not None:  # torch's, and much quicker than its DLPack device
+        return bool(is_cuda)
+    if hasattr(given, "__dlpack_device__"):
+        return given.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+    return hasattr(given, "__cuda_array_interface__")
+
+
+def _foreign(arg: str, given: Any, device: str | None) -> Array:
+    if getattr(given, "requires_grad", False):
+        raise DTypeError(arg, f"{arg} requires a gradient, which numkv does not compute: pass {arg}.detach()")
     try:
-        return np.from_dlpack(given)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise DTypeError(arg, f"{arg} cannot be shared through DLPack: {error}") from error
+        if is_on_gpu(given):
+            if device == HOST:
+                raise DeviceError(arg, f"{arg} is on a GPU, but the call's other arrays are on {HOST}")
+            from numkv.cuda.interop import as_device_array
+
+            return as_device_array(arg, given, device)
+        if hasattr(given, "__dlpack__"):
+            return dlpack.host_view(given)
+    except NumKVError:
+        raise
+    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise DTypeError(arg, f"{arg} cannot be shared without a copy: {error}") from error
+    raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be an array")
+
+
+def on_host(array: Array) -> np.ndarray:
+    """A checked array itself, or a copy of it from its GPU, which waits for the work that produces it."""
+    return array if type(array) is np.ndarray else array.copy_to_host()
 
 
 def check_axes(arg: str, array: Array, axes: str, count: int) -> None:
@@ -72,8 +98,10 @@ def overlaps(first: Array, second: Array) -> bool:
         return True
 
 
-def host_arrays(**arguments: Any) -> dict[str, Array]:
-    """Those of some index or option arguments that are arrays, which a destination could overlap."""
+def arrays_among(device: str, **arguments: Any) -> dict[str, Array]:
+    """Those of some index or option arguments that are arrays, which a destination on `device` could overlap."""
+    if device != HOST:
+        return {arg: as_array(arg, given) for arg, given in arguments.items() if is_on_gpu(given)}
     return {arg: given for arg, given in arguments.items() if isinstance(given, np.ndarray)}
 
 
@@ -91,7 +119,7 @@ def check_destination(arg: str, destination: Array, others: Mapping[str, Array |
 
 
 def _address(array: Array) -> int:
-    return int(array.__array_interface__["data"][0])
+    return int(array.__array_interface__["data"][0] if type(array) is np.ndarray else array.address)
 
 
 def starts_like(first: Array, second: Array) -> bool:

@@ -6,8 +6,8 @@ from typing import Any, Self
 import numpy as np
 
 from numkv.arrays import as_array, check_distinct_elements, check_writable, overlaps, starts_like
-from numkv.dispatch import Backend, backends, parse_device
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.dispatch import HOST, Backend, backends, parse_device
+from numkv.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.formats import CACHE_FORMATS, FLOAT32, Format, format_of, parse_cache_formats
 from numkv.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of, storage_shape
 from numkv.operands import CHUNK, Array, Plane
@@ -150,6 +150,7 @@ class PagedCache:
 
         `dtype` is a format, or a pair of them for keys and values. A quantised format without a static scale
         keeps one for each token and head. With `latent`, the values are the keys' first `value_dim` channels.
+        `device` is "cpu", "cuda" for the current GPU, or "cuda:N".
         """
         keys = Geometry(
             as_size("num_blocks", num_blocks, least=0),
@@ -176,6 +177,9 @@ class PagedCache:
         return _assemble(cls, (key_cache, value_cache), layout, values, static, (key_scales, value_scales))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._device != HOST:
+            reason = f"a cache on {self._device} cannot be pickled or copied: use copy_blocks with a target on the host"
+            raise DeviceError("cache", reason)
         # The private views would come back as copies that no longer share the storage.
         storage = self._key_cache, None if self._latent else self._value_cache
         parts = self._layout, geometry_of(self._values.rows), self._static, (self._key_scales, self._value_scales)
@@ -184,9 +188,10 @@ class PagedCache:
     def _check_writable(self, arg: str) -> None:
         if self._self_overlap:
             raise OverlapError(arg, self._self_overlap.reason)
-        # The caller's arrays too: they may have been made read-only since they were wrapped.
-        for array in self._keys.rows, self._values.rows, self._key_cache, self._value_cache:
-            if hasattr(array, "flags"):
+        check_writable(arg, self._keys.rows)
+        check_writable(arg, self._values.rows)
+        for array in self._key_cache, self._value_cache:  # they may have been made read-only since they were wrapped
+            if isinstance(array, np.ndarray):
                 check_writable(arg, array)
 
     @property

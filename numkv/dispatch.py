@@ -1,12 +1,13 @@
 """The one place that picks a back end."""
 
 import importlib
+import re
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
-from numkv.errors import BackendUnavailableError, DeviceError
+from numkv.errors import DeviceError
 from numkv.operands import Array, Indices, Plane, Scoring, Sequences
 
 HOST = "cpu"
@@ -59,9 +60,12 @@ class _Backends(dict[str, Backend]):
     """By device. A back end is imported when it is first used, so importing numkv does not import Numba."""
 
     def __missing__(self, device: str) -> Backend:
-        if device != HOST:
-            raise BackendUnavailableError("this release of numkv has no CUDA back end; use arrays on the host")
-        self[device] = cast(Backend, importlib.import_module("numkv.cpu"))
+        if device == HOST:
+            self[device] = cast(Backend, importlib.import_module("numkv.cpu"))
+        else:
+            from numkv.cuda.backend import CudaBackend
+
+            self[device] = cast(Backend, CudaBackend(int(device.removeprefix("cuda:"))))
         return self[device]
 
 
@@ -69,6 +73,12 @@ backends = _Backends()
 
 
 def parse_device(device: Any) -> str:
-    if not isinstance(device, str) or device not in (HOST, "cuda"):
-        raise DeviceError("device", f"device is {device!r}, but must be 'cpu' or 'cuda'")
-    return device
+    """The name that arrays of that device have: "cpu" or "cuda:N". A plain "cuda" is the current GPU."""
+    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]{0,3}))?", device):
+        raise DeviceError("device", f"device is {device!r}, but must be 'cpu', 'cuda' or a GPU such as 'cuda:1'")
+    if device != "cuda":
+        return device
+    from numkv.cuda import driver
+
+    driver.require()
+    return f"cuda:{driver.current_device()}"

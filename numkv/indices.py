@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array
+from numkv.arrays import as_array, is_array, on_host
 from numkv.errors import BoundsError, DTypeError, OverlapError, ShapeError
 from numkv.scalars import as_integer
 
@@ -23,14 +23,14 @@ def as_integers(arg: str, given: Any) -> np.ndarray:
             return np.array(exact, np.int64)
         except OverflowError:
             return np.array(exact, object)
-    if not isinstance(given, np.ndarray) and not hasattr(given, "__dlpack__"):
+    if not isinstance(given, np.ndarray) and not is_array(given):
         return as_integers(arg, [as_integer(arg, given)]).reshape(())
     array: np.ndarray = as_array(arg, given)
     if array.dtype.kind not in "iu":
         if array.size:
             raise DTypeError(arg, f"{arg} has dtype {array.dtype}, but must be integers")
         return np.zeros(array.shape, np.int64)
-    return array.copy()
+    return array.copy() if type(array) is np.ndarray else on_host(array)
 
 
 def _element(arg: str, index: int, given: Any) -> int:

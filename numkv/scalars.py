@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from numkv.arrays import as_array, is_array, on_host
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError
 
 INT64_MAX = 2**63 - 1
@@ -62,7 +63,9 @@ _SMALLEST, _LARGEST = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 
 def as_floats(arg: str, given: Any) -> np.ndarray:
-    """A private float32 copy of a few numbers on the host."""
+    """A private float32 copy of a few numbers, on the host wherever they were."""
+    if not isinstance(given, np.ndarray) and is_array(given):
+        given = on_host(as_array(arg, given))
     try:
         array = np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:

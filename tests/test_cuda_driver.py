@@ -17,6 +17,8 @@ from numkv.cuda import driver, ptx
 from numkv.cuda.jit import Address, Float32, Int32, kernel
 from numkv.errors import BackendUnavailableError
 
+pytestmark = pytest.mark.cuda
+
 Status = bindings.CUresult
 OK = Status.CUDA_SUCCESS
 MAX_SHARED_BYTES = 163 * 1024
@@ -45,6 +47,7 @@ class FakeCuda:
         values = {
             "COMPUTE_CAPABILITY_MAJOR": self.majors[int(dev)],
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": MAX_SHARED_BYTES,
+            "MULTIPROCESSOR_COUNT": 108,
         }
         return OK, values[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
@@ -320,7 +323,10 @@ def test_memory_is_freed_on_its_own_device_after_every_stream_that_used_it(fake)
     assert driver.current_device() == 0
 
 
-def test_long_lived_memory_does_not_need_its_stream_to_be_freed(fake):
-    driver.allocate(8, 5, long_lived=True)
+def test_memory_used_on_an_unknown_stream_is_freed_once_the_device_is_idle(fake):
+    memory = driver.allocate(8, 5)
+    memory.used_on(driver.ANY_STREAM)
+    memory.last_used_on(7)
+    del memory
     driver.synchronize(6)
-    assert fake.calls == [(0, "synchronize device"), (0, "free", 0), (0, "synchronize", 6)]
+    assert fake.calls == [(0, "synchronize device"), (0, "free", 5), (0, "synchronize", 6)]

@@ -1,1 +1,1 @@
-"""The CUDA back end. Only `driver` imports without numba-cuda: call `driver.require()` before importing the rest."""
+"""The CUDA back end. The kernels' modules need numba-cuda: call `driver.require()` before importing them."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from numkv import dlpack
 from numkv.cuda.streams import Memory
 
 Shape = tuple[int, ...]
@@ -198,6 +199,22 @@ class DeviceArray:
         from numkv.cuda.memory import to_host
 
         return to_host(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        from numkv.cuda.interop import to_interface
+
+        return to_interface(self)
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        from numkv.cuda.interop import to_capsule
+
+        return to_capsule(self, stream, max_version, dl_device, copy)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self.memory.ordinal
 
 
 def _as_tuple(args: tuple[Any, ...]) -> Shape:

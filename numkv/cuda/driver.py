@@ -1,7 +1,7 @@
 """Every use of the CUDA driver. This module imports without numba-cuda.
 
 Addresses and streams are plain integers; stream 0 is the default stream. Calls act on the calling thread's current
-device. Only `download`, `synchronize` and dropping a long-lived allocation wait for the GPU.
+device. Only `download`, `synchronize` and dropping an allocation that was used on `ANY_STREAM` wait for the GPU.
 """
 
 import contextlib
@@ -20,6 +20,8 @@ from numkv.errors import BackendUnavailableError, NumKVError
 
 if TYPE_CHECKING:
     from numkv.cuda.jit import Kernel
+
+ANY_STREAM = -1
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
 _POOL_RESERVE_BYTES = 256 << 20  # Kept across synchronisations, so that a step's scratch is not mapped anew each time.
@@ -45,12 +47,12 @@ class Allocation:
         weakref.finalize(self, release, self._streams).atexit = False
 
     def used_on(self, stream: int) -> None:
-        """Free only after the work on `stream` too. The stream must outlive this allocation."""
+        """Free only after the work on `stream` too. It must outlive this allocation, unless it is `ANY_STREAM`."""
         self._streams.add(stream)
 
     def last_used_on(self, stream: int) -> None:
         """Like `used_on`, for a stream that has waited for every earlier one, so that those need not be kept."""
-        self._streams.clear()
+        self._streams &= {ANY_STREAM}
         self._streams.add(stream)
 
 
@@ -187,23 +189,22 @@ def _pool(ordinal: int) -> Any:
     return pool
 
 
-def allocate(nbytes: int, stream: int, *, long_lived: bool = False) -> Allocation:
+def allocate(nbytes: int, stream: int) -> Allocation:
     """Uninitialised memory, aligned to 256 bytes, for work queued on `stream` from now on.
 
-    It is freed in the order of `stream`, which must outlive it. A `long_lived` allocation may instead be used on any
-    stream and outlive them all, because freeing it waits for the whole device.
+    It is freed in the order of `stream`, which must outlive it.
     """
     api, context, device = _api(), _context(), current_device()
     address = int(_checked(api.cuMemAllocFromPoolAsync(max(nbytes, 1), _pool(device), stream)))
 
     def release(other_streams: set[int]) -> None:
         with _entered(context):  # The last reference may be dropped on any thread.
-            if long_lived:
+            if ANY_STREAM in other_streams:
                 _checked(api.cuCtxSynchronize())
             else:
                 for other in other_streams:
                     wait_for(stream, other)
-            _checked(api.cuMemFreeAsync(address, 0 if long_lived else stream))
+            _checked(api.cuMemFreeAsync(address, stream))
 
     return Allocation(address, nbytes, device, release)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from numkv.cuda import driver
 
-LEGACY_DEFAULT = 1  # DLPack and the CUDA array interface forbid 0, and call the default stream this.
+_LEGACY_DEFAULT = 1
 
 
 class Stream(int):
@@ -15,9 +15,14 @@ class Stream(int):
     owner: Any
 
     def __new__(cls, handle: int, owner: Any = None) -> Self:
-        stream = super().__new__(cls, 0 if handle == LEGACY_DEFAULT else handle)
+        stream = super().__new__(cls, 0 if handle == _LEGACY_DEFAULT else handle)
         stream.owner = owner
         return stream
+
+    @property
+    def exported(self) -> int:
+        """The handle as DLPack and the CUDA array interface write it. Both forbid 0."""
+        return int(self) or _LEGACY_DEFAULT
 
 
 DEFAULT = Stream(0)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, as_out, check_axes, check_destination, check_shape, host_arrays
+from numkv.arrays import arrays_among, as_array, as_out, check_axes, check_destination, check_shape
 from numkv.batch import Batch, check_batch
 from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
@@ -86,7 +86,7 @@ def paged_attention(
     keys, values = cache._keys, cache._values
     inputs = {"query": query, "the cache's keys": keys.rows, "the cache's values": values.rows, "mask": scoring.mask}
     if alibi_slopes is not None or sinks is not None:
-        inputs |= host_arrays(alibi_slopes=alibi_slopes, sinks=sinks)
+        inputs |= arrays_among(query.device, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, cache._value_dim, out, return_lse, inputs)
     if batch._tokens:
         cache._backend.attend(
@@ -150,7 +150,7 @@ def attention(
         lengths = check_range("seq_lens", exact, capacity + 1, f"the cache holds 0 to {capacity} tokens").tolist()
     scoring = check_scoring(query, capacity, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask)
     inputs = {"query": query, "k_cache": k_cache, "v_cache": v_cache, "mask": scoring.mask}
-    inputs |= host_arrays(seq_lens=seq_lens, alibi_slopes=alibi_slopes, sinks=sinks)
+    inputs |= arrays_among(query.device, seq_lens=seq_lens, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, value_dim, out, return_lse, inputs)
     if result.size:
         backends[query.device].attend(

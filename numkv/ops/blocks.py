@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import check_apart, starts_like
+from numkv.arrays import check_apart, on_host, starts_like
 from numkv.cache import PagedCache, check_cache
 from numkv.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.indices import as_vector, check_distinct, check_range, describe_range
@@ -35,11 +35,20 @@ def _as_blocks(arg: str, given: Any, count: int | None, holder: str, cache: Page
     return check_range(arg, exact, cache.num_blocks, describe_range(holder, "blocks", cache.num_blocks))
 
 
+def _copy_across(cache: PagedCache, target: PagedCache, src: Indices, dst: Indices) -> None:
+    """Gather on one device and scatter on the other, once everything has arrived."""
+    sources, staging = _stored_arrays(cache), Indices(np.arange(len(src.values), dtype=np.int64))
+    gathered = [cache._backend.empty((len(src.values), *array.shape[1:]), array.dtype) for array in sources]
+    cache._backend.copy_blocks(sources, gathered, src, staging)
+    arrived = [target._backend.from_host(on_host(array)) for array in gathered]
+    target._backend.copy_blocks(arrived, _stored_arrays(target), staging, dst)
+
+
 def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | None = None) -> None:
     """Copy block `src[i]` to block `dst[i]`, scales included, within `cache` or into `target`.
 
-    `target` has the same format and static scales, and any layout and number of blocks. No block may be written
-    twice, or be both read and written.
+    `target` has the same format and static scales, and any device, layout and number of blocks. No block may be
+    written twice, or be both read and written. A copy out of a GPU waits for it.
     """
     check_cache("cache", cache)
     arg, target = ("cache", cache) if target is None else ("target", target)
@@ -50,6 +59,10 @@ def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | N
     written = _as_blocks("dst", dst, len(read), f"the {arg}", target)
     check_distinct("dst", written)
     target._check_writable(arg)
+    if target._device != cache._device:
+        if len(read):
+            _copy_across(cache, target, Indices(read), Indices(written))
+        return
     sources, targets = _stored_arrays(cache), _stored_arrays(target)
     if target is cache or (target.layout == cache.layout and all(map(starts_like, sources, targets))):
         if both := set(read.tolist()).intersection(written.tolist()):

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from numkv.arrays import as_array, check_dtype, check_shape
-from numkv.dispatch import backends
+from numkv.arrays import as_array, check_dtype, check_shape, is_array
+from numkv.dispatch import Backend, backends
 from numkv.errors import DTypeError, ShapeError
 from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.operands import Array
@@ -12,6 +12,8 @@ from numkv.operands import Array
 
 def _as_parts(arg: str, given: Any, device: str | None) -> list[Array]:
     """The arrays of a sequence, or of a stack, all on one device."""
+    if not isinstance(given, list | tuple) and is_array(given):
+        given = as_array(arg, given, device)
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be a sequence of arrays")
     parts = []
@@ -26,6 +28,16 @@ def _as_rows(array: Array) -> Array:
     if array.ndim > 4:
         return array.reshape(-1, *array.shape[-3:])
     return array[(None,) * (4 - array.ndim)]
+
+
+def _merge(backend: Backend, outputs: list[Array], lses: list[Array], out: Array, lse: Array) -> None:
+    try:
+        output_rows, lse_rows = list(map(_as_rows, outputs)), [_as_rows(each[..., None]) for each in lses]
+    except ValueError:  # A device array does not copy to join axes.
+        for at in range(len(out)):
+            _merge(backend, [each[at] for each in outputs], [each[at] for each in lses], out[at], lse[at])
+    else:
+        backend.merge_attention(output_rows, lse_rows, _as_rows(out), _as_rows(lse[..., None]))
 
 
 def merge_attention(outputs: Any, lses: Any) -> tuple[Any, Any]:
@@ -50,6 +62,5 @@ def merge_attention(outputs: Any, lses: Any) -> tuple[Any, Any]:
     backend = backends[first.device]
     out, lse = backend.empty(first.shape, dtype), backend.empty(first.shape[:-1], FLOAT32.dtype)
     if out.size:
-        part_lses = [_as_rows(each[..., None]) for each in lses]
-        backend.merge_attention(list(map(_as_rows, outputs)), part_lses, _as_rows(out), _as_rows(lse[..., None]))
+        _merge(backend, outputs, lses, out, lse)
     return out, lse

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from numkv.arrays import (
+    arrays_among,
     as_array,
     as_out,
     check_axes,
     check_destination,
     check_dtype,
     check_shape,
-    host_arrays,
     starts_like,
 )
 from numkv.dispatch import backends
@@ -139,7 +139,7 @@ def apply_rope(x: Any, positions: Any, cos: Any, sin: Any, *, interleaved: bool 
     else:
         result = as_out(out, x.shape, dtype, x.device)
         inputs = {"x": None if starts_like(result, x) else x, "cos": cos, "sin": sin}
-        check_destination("out", result, inputs | host_arrays(positions=positions))
+        check_destination("out", result, inputs | arrays_among(x.device, positions=positions))
     if x.size:
         backend.apply_rope(x, checked, cos[:, None], sin[:, None], interleaved, result)
     return result if out is None else out

@@ -1,26 +1,50 @@
 """The options that attention and attention mass share."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array
-from numkv.dispatch import backends
+from numkv.arrays import as_array, is_on_gpu
+from numkv.dispatch import HOST, backends
 from numkv.errors import ShapeError
-from numkv.formats import MASK_FORMATS, format_of
-from numkv.operands import UNBOUNDED, Array, Scoring
+from numkv.formats import FLOAT32, FLOAT_FORMATS, MASK_FORMATS, format_of
+from numkv.operands import UNBOUNDED, Array, Indices, Plane, Scoring
 from numkv.scalars import as_flag, as_float, as_floats, as_integer, as_size, check_each
+
+_ONLY_SLOT = Indices(np.zeros(1, np.int64))
+
+
+@functools.lru_cache(maxsize=512)
+def _uploaded(device: str, floats: bytes) -> Array:
+    """Remembered by value, with room for a model whose every layer has its own."""
+    return backends[device].from_host(np.frombuffer(floats, np.float32))
+
+
+def _as_float32(array: Array) -> Array:
+    """A vector on a GPU as contiguous float32. Any other is converted there, by writing it to a cache of one row."""
+    if array.dtype == FLOAT32.dtype and array.flags.c_contiguous and array.address % array.itemsize == 0:
+        return array
+    backend = backends[array.device]
+    floats = backend.empty(array.shape, FLOAT32.dtype)
+    plane = Plane(floats[None, None, None], FLOAT32)
+    backend.write_kv(array[None, None], None, plane, plane, _ONLY_SLOT)
+    return floats
 
 
 def _per_head(arg: str, given: Any, heads: int, device: str, *, may_be_off: bool = False) -> Array:
-    floats = as_floats(arg, given)
+    on_gpu = type(given) is not np.ndarray and is_on_gpu(given)
+    floats = as_array(arg, given, device) if on_gpu else as_floats(arg, given)
     if floats.shape != (heads,):
         raise ShapeError(arg, f"{arg} has shape {floats.shape}, but must have ({heads},): one for each query head")
+    if on_gpu:  # Checking the values would wait for the GPU; they decide no address.
+        format_of(arg, floats.dtype, FLOAT_FORMATS)
+        return _as_float32(floats)
     if may_be_off:
         check_each(arg, floats, floats < np.inf, "a finite float32, or -inf for none")
     else:
         check_each(arg, floats, np.isfinite(floats), "a finite float32")
-    return backends[device].from_host(floats)
+    return floats if device == HOST else _uploaded(device, floats.tobytes())
 
 
 def _as_mask(given: Any, shape: tuple[int, ...], device: str) -> Array:

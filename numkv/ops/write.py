@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, check_destination, check_dtype, check_shape, host_arrays, overlaps
+from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape, overlaps
 from numkv.batch import Batch
 from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
@@ -26,7 +26,7 @@ def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
         raise DTypeError(first, f"{first} has dtype {dtype}, but must have a numeric one")
     for arg, array in arrays.items():
         check_dtype(arg, array, dtype, first)
-    inputs = dict(sources) | host_arrays(**indices)
+    inputs = dict(sources) | arrays_among(keys.device, **indices)
     check_destination(first, keys, inputs)
     check_destination(second, values, inputs | {first: keys})
 

@@ -10,8 +10,10 @@ from unittest import mock
 import numpy as np
 
 from numkv.cuda import driver
+from numkv.dispatch import HOST, backends
 from numkv.errors import BackendUnavailableError
 from numkv.ops.attention import _dense_sequences
+from numkv.ops.scoring import _ONLY_SLOT, _uploaded
 
 from .fault import Fault
 from .memory import GlobalMemory
@@ -104,13 +106,13 @@ class InterpretedGPU:
     def multiprocessors(self) -> int:
         return _MULTIPROCESSORS[self.capability]
 
-    def allocate(self, nbytes: int, stream: int, *, long_lived: bool = False) -> driver.Allocation:
+    def allocate(self, nbytes: int, stream: int) -> driver.Allocation:
         address = self.memory.allocate(nbytes)
         self.events.append(Event("allocate", stream, nbytes))
 
         def release(other_streams: set[int]) -> None:
-            if long_lived:
-                self.synchronize(0)
+            if driver.ANY_STREAM in other_streams:
+                self.synchronize(driver.ANY_STREAM)
             else:
                 for other in other_streams:
                     self.wait_for(stream, other)
@@ -170,3 +172,7 @@ def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> I
 def _forget_uploads() -> None:
     """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
     _dense_sequences.cache_clear()
+    _uploaded.cache_clear()
+    _ONLY_SLOT.memo.clear()
+    for device in backends.keys() - {HOST}:
+        del backends[device]

@@ -1,0 +1,36 @@
+"""`numkv.dispatch.Backend` for one GPU."""
+
+import functools
+import importlib
+from typing import Any
+
+from numkv.cuda import driver, memory
+
+_MODULES = {
+    "scatter": "write",
+    "write_kv": "write",
+    "read_kv": "write",
+    "copy_blocks": "blocks",
+    "attend": "attention",
+    "attention_mass": "attention",
+    "merge_attention": "merge",
+    "apply_rope": "rope",
+}
+
+
+class CudaBackend:
+    """New arrays are made on this GPU. An operation runs where its arrays are, and is imported when first used."""
+
+    def __init__(self, ordinal: int) -> None:
+        driver.require()
+        with driver.use_device(ordinal):  # Refuses a GPU that is missing or too old.
+            self.empty = functools.partial(memory.empty, ordinal=ordinal)
+            self.zeros = functools.partial(memory.zeros, ordinal=ordinal)
+            self.from_host = functools.partial(memory.from_host, ordinal=ordinal)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _MODULES:
+            raise AttributeError(name)
+        operation = getattr(importlib.import_module(f"numkv.cuda.{_MODULES[name]}"), name)
+        setattr(self, name, operation)
+        return operation
