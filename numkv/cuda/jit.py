@@ -46,7 +46,9 @@ _STRUCT_CODES = {types.int32: "i", types.int64: "q", types.float32: "f"}
 class Kernel:
     """A kernel function with its launch bounds. It compiles on first use, and needs no driver to do so."""
 
-    def __init__(self, function: Callable[..., None], name: str, threads: int, min_blocks: int | None) -> None:
+    def __init__(
+        self, function: Callable[..., None], name: str, threads: int, min_blocks: int | None, shared_bytes: int = 0
+    ) -> None:
         if threads % WARP or not 0 < threads <= 1024:
             raise ValueError(f"threads is {threads}, but a block is 1 to 32 whole warps")
         if not (name.isascii() and name.isidentifier()):
@@ -54,6 +56,7 @@ class Kernel:
         self.function = function
         self.name = name
         self.threads = threads
+        self.shared_bytes = shared_bytes
         self.launch_bounds = (threads,) if min_blocks is None else (threads, min_blocks)
         hints = get_type_hints(function, include_extras=True)
         self.signature = tuple(_numba_type(hints.get(arg), arg) for arg in inspect.signature(function).parameters)
@@ -95,9 +98,14 @@ class Kernel:
         return Path(root, "numkv", "ptx", f"{self.name}-{digest[:32]}.ptx")
 
 
-def kernel(*, threads: int, name: str | None = None, min_blocks: int | None = None) -> Callable[[Any], Kernel]:
-    """Declare a kernel of `threads` threads a block. `min_blocks` per multiprocessor caps its registers."""
-    return lambda function: Kernel(function, name or function.__name__, threads, min_blocks)
+def kernel(
+    *, threads: int, name: str | None = None, min_blocks: int | None = None, shared_bytes: int = 0
+) -> Callable[[Any], Kernel]:
+    """Declare a kernel of `threads` threads a block. `min_blocks` per multiprocessor caps its registers.
+
+    `shared_bytes` is the most dynamic shared memory that a launch gives it.
+    """
+    return lambda function: Kernel(function, name or function.__name__, threads, min_blocks, shared_bytes)
 
 
 def device(function: Callable[..., Any]) -> Any:

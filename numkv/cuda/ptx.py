@@ -218,6 +218,7 @@ round_to_i32 = _pure("cvt.rni.s32.f32 $0, $1;", _INT, _FLOAT)  # To nearest even
 # (a, b, selector): each hex digit of the selector picks a byte of the result from a (0 to 3) or b (4 to 7).
 permute_bytes = _pure("prmt.b32 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
 multiply_high = _pure("mul.hi.u64 $0, $1, $2;", _LONG, _LONG, _LONG)  # Of the operands' bits, as unsigned.
+and_or = _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _WORD, _WORD, _WORD, _WORD)  # a & b | c, even with two constants
 _max_i32 = _pure("max.s32 $0, $1, $2;", _INT, _INT, _INT)
 _min_i32 = _pure("min.s32 $0, $1, $2;", _INT, _INT, _INT)
 
