@@ -113,8 +113,10 @@ def borrow(producer: Any, **options: Any) -> Tensor:
 def host_view(producer: Any) -> np.ndarray:
     """NumPy's own reader takes a third of the time, but lacks dtypes, and makes every legacy capsule read-only."""
     try:
-        if (array := np.from_dlpack(producer, copy=False)).flags.writeable:
-            return array
+        if not str(getattr(producer, "dtype", "")).endswith("bfloat16"):  # A refusal is slow, and this one common.
+            array = np.from_dlpack(producer, copy=False)
+            if array.flags.writeable:
+                return array
     except (BufferError, RuntimeError, TypeError):
         pass
     owner, address, shape, strides, dtype, writeable, (device_type, _) = borrow(producer)

@@ -37,7 +37,7 @@ class CudaBackend:
 
     def __init__(self, gpu):
         self.gpu = gpu
-        self.examples = 3 if gpu else 30
+        self.examples = 8 if gpu else 30
         self._uploaded = {}
 
     def put(self, array):

@@ -9,12 +9,16 @@ import types
 import numpy as np
 import pytest
 from cuda.bindings import driver as bindings
+from cuda_producers import Torch
 from ptx import Launch
+from ptx.gpu import forget_uploads
 from ptx.memory import GlobalMemory
 from ptx.scheduler import Program
 
+import numkv
 from numkv.cuda import driver, ptx
 from numkv.cuda.jit import Address, Float32, Int32, kernel
+from numkv.cuda.memory import from_host
 from numkv.errors import BackendUnavailableError
 
 pytestmark = pytest.mark.cuda
@@ -99,6 +103,7 @@ class FakeCuda:
         return OK, bindings.CUdeviceptr(self.memory.allocate(bytesize))
 
     def cuMemFreeAsync(self, dptr, hStream):
+        assert int(bindings.CUstream(hStream)) == hStream
         self.memory.free(dptr)
         return self._log("free", hStream)
 
@@ -178,6 +183,7 @@ FAKED = [name for name in vars(FakeCuda) if name.startswith("cu")]
 
 
 def forget_driver_state():
+    forget_uploads()
     for value in vars(driver).values():
         if hasattr(value, "cache_clear"):
             value.cache_clear()
@@ -330,3 +336,18 @@ def test_memory_used_on_an_unknown_stream_is_freed_once_the_device_is_idle(fake)
     del memory
     driver.synchronize(6)
     assert fake.calls == [(0, "synchronize device"), (0, "free", 5), (0, "synchronize", 6)]
+
+
+def test_public_calls_stay_on_their_device_and_stream_and_leave_the_context_alone(fake, monkeypatch):
+    torch, values = Torch(monkeypatch), np.arange(16, dtype=np.float32).reshape(2, 1, 8)
+    torch.current = 5
+    cache = numkv.PagedCache.allocate(1, 2, 1, 8, dtype="float32", device="cuda:1")
+    rows, batch = torch.Tensor(from_host(values, 1)), numkv.Batch([[0]], [2], [2], block_size=2)
+    numkv.write_kv(rows, rows, cache, batch)
+    out = numkv.paged_attention(rows, cache, batch, sliding_window=1)
+    assert {call[1] for call in fake.calls} <= {"fill", "upload", "opt in", "launch", "free"}
+    np.testing.assert_allclose(out.copy_to_host(), values, rtol=1e-5)
+    del cache, rows, batch, out
+    assert {(call[0], call[2]) for call in fake.calls if call[1] != "opt in"} == {(1, 5)}
+    assert fake.contexts == []
+    assert fake.memory._regions == {}

@@ -73,8 +73,8 @@ class Queue:
 def call(*arrays: DeviceArray | None) -> Iterator[Queue]:
     """Work on every array that an operation reads or writes, all of one device, inputs before caches.
 
-    It runs on the first stream but the default one that an array's library is using. It comes after earlier work on
-    the arrays, and before their libraries' later work.
+    It runs on a stream that the arrays' libraries are using: the first that is not the default one, if there is one.
+    It comes after earlier work on the arrays, and before their libraries' later work.
     """
     memories = dict.fromkeys(array.memory for array in arrays if array is not None)
     ordinal = next(iter(memories)).ordinal

@@ -161,15 +161,15 @@ class InterpretedGPU:
 def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> Iterator[InterpretedGPU]:
     """Inside the block, `numkv.cuda.driver` runs on the interpreter."""
     gpu = InterpretedGPU(capability, devices)
-    _forget_uploads()
+    forget_uploads()
     try:
         with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}):
             yield gpu
     finally:
-        _forget_uploads()
+        forget_uploads()
 
 
-def _forget_uploads() -> None:
+def forget_uploads() -> None:
     """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
     _dense_sequences.cache_clear()
     _uploaded.cache_clear()
