@@ -26,6 +26,7 @@ CODES = {
     formats.FLOAT32.dtype: FLOAT32,
     formats.FLOAT64.dtype: FLOAT64,
 }
+ITEM_BYTES = {code: dtype.itemsize for dtype, code in CODES.items()}
 _MINUS_INFINITY = f32("-inf")
 
 

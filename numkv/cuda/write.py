@@ -1,0 +1,94 @@
+"""Writing tokens to a cache and reading them back: keys, values and scales in one launch."""
+
+from typing import NamedTuple
+
+from numkv.cuda.calls import Queue, call
+from numkv.cuda.convert import (
+    DEQUANTISE,
+    MEASURE_AND_QUANTISE,
+    QUANTISE,
+    UNSCALED,
+    Conversion,
+    converter,
+    converting_move,
+)
+from numkv.cuda.packs import ROUND_TO_ODD, Pack, widest_pack
+from numkv.cuda.rows import describe
+from numkv.cuda.transfer import NO_MOVE, Move, Side, bit_copy, copy_tokens, grid_for, resident, side
+from numkv.formats import FLOAT64
+from numkv.operands import Array, Indices, Plane
+
+
+class _Leg(NamedTuple):
+    """The keys or the values of a call. `tokens` is the array on the side that is not the cache."""
+
+    source: Side
+    target: Side
+    tokens: Array
+    plane: Plane
+    scaling: int
+
+    @property
+    def converts(self) -> bool:
+        return bool(self.tokens.dtype != self.plane.format.dtype)
+
+
+def _copy(source: Side, target: Side, tokens: Array) -> Move:
+    *blocks, count, heads, channels = tokens.shape
+    return bit_copy(source, target, count * blocks[0] if blocks else count, heads, channels, tokens.itemsize)
+
+
+def _conversion(leg: _Leg, pack: Pack) -> Conversion:
+    source, target, tokens, plane, scaling = leg
+    if not leg.converts:
+        return Conversion(_copy(source, target, tokens))
+    if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
+        source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
+    count, heads, channels = tokens.shape
+    move = converting_move(source, target, count, heads, channels, pack)
+    return Conversion(move, channels, scaling, describe(plane.scales), plane.format.limit)
+
+
+def _launch_copies(queue: Queue, moves: list[Move]) -> None:
+    keys, values, *_ = *(move for move in moves if move.tokens), NO_MOVE, NO_MOVE
+    queue.launch(copy_tokens, grid_for(keys, values), 0, keys, values)
+
+
+def _launch(queue: Queue, legs: list[_Leg]) -> None:
+    packs = [widest_pack(leg.tokens.shape[2], leg.source.rows, leg.target.rows) for leg in legs if leg.converts]
+    if not packs:
+        _launch_copies(queue, [_copy(leg.source, leg.target, leg.tokens) for leg in legs])
+        return
+    pack = min(packs, key=lambda each: each.channels)
+    keys, values, *_ = *(_conversion(leg, pack) for leg in legs), Conversion(NO_MOVE)
+    queue.launch(converter(pack), grid_for(keys.move, values.move), 0, keys, values)
+
+
+def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> None:
+    with call(key, value, key_rows, value_rows) as queue:
+        address = resident(queue, slots)
+        pairs = (key, key_rows), (value, value_rows)
+        _launch_copies(queue, [_copy(side(tokens), side(rows, address), tokens) for tokens, rows in pairs])
+
+
+def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
+    scaling = MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE if plane.format.quantised else UNSCALED
+    return _Leg(side(tokens), side(plane.rows, slots), tokens, plane, scaling)
+
+
+def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> None:
+    with call(key, value, keys.rows, values.rows, keys.scales, values.scales) as queue:
+        address = resident(queue, slots)
+        pairs = (keys, key), (values, value)
+        _launch(queue, [_into(plane, tokens, address) for plane, tokens in pairs if tokens is not None])
+
+
+def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:
+    scaling = DEQUANTISE if plane.format.quantised else UNSCALED
+    return _Leg(side(plane.rows, slots), side(tokens), tokens, plane, scaling)
+
+
+def read_kv(keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
+    with call(keys.rows, values.rows, keys.scales, values.scales, key, value) as queue:
+        address = resident(queue, slots)
+        _launch(queue, [_out_of(keys, key, address), _out_of(values, value, address)])
