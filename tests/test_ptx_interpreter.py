@@ -13,6 +13,8 @@ from ptx.scheduler import Program
 from numkv.cuda import driver, ptx
 from numkv.cuda.jit import Address, Int32, device, kernel, loop
 
+pytestmark = pytest.mark.cuda
+
 THREADS = 64
 NAN, INFINITY = "0f7FC00000", "0f7F800000"
 
