@@ -9,12 +9,23 @@ from typing import Any, NamedTuple, NewType
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from numkv.cpu.simd import CHUNK_VECTORS, F32, TileType, call_llvm, constant, emitter, larger, retyped, smaller
-from numkv.cpu.structs import BYTE_POINTER, I8, I32, I64
+from numkv.cpu.simd import (
+    CHUNK_VECTORS,
+    F32,
+    TileType,
+    call_llvm,
+    constant,
+    emit_prefetch,
+    emitter,
+    larger,
+    retyped,
+    smaller,
+)
+from numkv.cpu.structs import I8, I32, I64
 from numkv.cpu.target import CONVERTS_HALF, LANES
+from numkv.operands import CHUNK
 
 I16 = ir.IntType(16)
 
@@ -157,18 +168,16 @@ def load_chunks(typing: Any, codec: CodecType, address: Any, stride: Any, count:
 
 
 @intrinsic(prefer_literal=True)
-def prefetch_chunks(typing: Any, codec: CodecType, address: Any, stride: Any, count: Any) -> Any:
-    """Start to fetch what `load_chunks` would read. Any address is safe."""
+def prefetch_chunks(typing: Any, codec: CodecType, address: Any, count: Any) -> Any:
+    """Start to fetch `count` (a constant) adjacent chunks, and return the address after them."""
 
-    def emit(builder: Any, _: Any, address: Any, stride: Any, __: Any) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
-        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        read, into_level_two, data = I32(0), I32(2), I32(1)
-        for row in range(count.literal_value):
-            start = builder.add(address, builder.mul(stride, I64(row)))
-            builder.call(prefetch, [builder.inttoptr(start, BYTE_POINTER), read, into_level_two, data])
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        size = count.literal_value * CHUNK * context.get_abi_sizeof(_CODECS[codec.format_name].element)
+        for line in range(0, size, 64):
+            emit_prefetch(builder, builder.add(args[1], I64(line)))
+        return builder.add(args[1], I64(size))
 
-    return types.none(codec, types.int64, types.int64, count), emitter(emit)
+    return types.int64(codec, types.int64, count), generate
 
 
 @intrinsic

@@ -97,7 +97,8 @@ class PerCodec(dict[Format, int]):
         self._function = function
 
     def __missing__(self, stored: Format) -> int:
-        self[stored] = _address(_compile(self._function, pipeline.compile_kernel, stored.name, {Codec: CodecType(stored.name)}))
+        codec = {Codec: CodecType(stored.name)}
+        self[stored] = _address(_compile(self._function, pipeline.compile_kernel, stored.name, codec))
         return self[stored]
 
 

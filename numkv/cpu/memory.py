@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 import numpy as np
 
-_PAGE = 4096
+_PAGE, _HUGE_PAGE = 2**12, 2**21
 
 
 def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     size = math.prod(shape) * dtype.itemsize
-    raw = allocate(size + _PAGE, np.uint8)
-    start = -raw.ctypes.data % _PAGE
+    page = _HUGE_PAGE if size >= _HUGE_PAGE else _PAGE  # the spare pages are never touched, so they take no memory
+    raw = allocate(size + page, np.uint8)
+    start = -raw.ctypes.data % page
     return raw[start : start + size].view(dtype).reshape(shape)
 
 

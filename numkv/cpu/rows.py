@@ -58,7 +58,7 @@ def widen(
     for _ in range(count):
         source = address
         for channel in range(0, whole, CHUNK):
-            prefetch_chunks(codec, source + ahead, 0, 1)
+            prefetch_chunks(codec, source + ahead, 1)
             store(floats + channel, load_chunks(codec, source, 0, 1))
             source += chunk_stride
         if whole < dim:

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, lower_builtin, lower_getattr_generic, models, register_model, type_callable
 
-from numkv.cpu.structs import I32, I64
+from numkv.cpu.structs import BYTE_POINTER, I32, I64
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
 
@@ -264,6 +264,14 @@ def _reduction(combine: Callable[..., Any]) -> Any:
 
 sum_lanes = _reduction(_add)
 max_lanes = _reduction(larger)
+
+
+def emit_prefetch(builder: Any, address: Any) -> None:
+    """Start to fetch a cache line. Any address is safe."""
+    kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    read, into_level_two, data = I32(0), I32(2), I32(1)
+    builder.call(function, [builder.inttoptr(address, BYTE_POINTER), read, into_level_two, data])
 
 
 def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool = False) -> Any:

@@ -50,7 +50,7 @@ def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
         return
     staged, one_head = local(Rows), local(Sweep)
     staged.address, staged.dim, staged.block_size = address_of(staging), row_floats(side.rows.dim), DECODE_KEYS
-    staged.token_stride, staged.chunk_stride = 4 * staged.dim, 4 * CHUNK
+    staged.itemsize, staged.token_stride, staged.chunk_stride = 4, 4 * staged.dim, 4 * CHUNK
     one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
     one_head.stop, one_head.heads, one_head.rows = tile.stop - tile.start, 1, tile.rows
     for head in range(tile.heads):

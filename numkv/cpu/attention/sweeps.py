@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from numkv.cpu.attention.job import SCORE_PITCH, Sweep
+from numkv.cpu.attention.lookahead import Lookahead, advance, aim
 from numkv.cpu.codecs import Codec, load_chunks, prefetch_chunks
 from numkv.cpu.jit import PerCodec, inlined
 from numkv.cpu.rows import row_address
@@ -17,7 +18,7 @@ from numkv.cpu.simd import (
     store_tile,
     zeros,
 )
-from numkv.cpu.structs import Floats, Rows
+from numkv.cpu.structs import Floats, Rows, local
 from numkv.cpu.target import REGISTERS
 from numkv.operands import CHUNK
 
@@ -28,7 +29,7 @@ _SUMS = REGISTERS // 2
 
 @inlined
 def score_keys(
-    codec: Codec, blank: Tile, keys: Rows, address: int, count: int, ahead: int, queries: Floats, scores: Floats
+    codec: Codec, blank: Tile, keys: Rows, address: int, count: int, ahead: Lookahead, queries: Floats, scores: Floats
 ) -> None:
     """scores[r, j] = queries[r] . keys[j], for blank.rows queries and blank.cols keys at a time."""
     dim, token_stride, chunk_stride = keys.dim, keys.token_stride, keys.chunk_stride
@@ -37,9 +38,10 @@ def score_keys(
         # The last few keys each fill a tile alone, so nothing beyond them is read.
         taken, stride = (blank.cols, token_stride) if key + blank.cols <= count else (1, 0)
         chunk = address + key * token_stride
+        fetched = advance(ahead, taken * dim * keys.itemsize, chunk)
         sums = blank
         for channel in range(0, dim, CHUNK):
-            prefetch_chunks(codec, chunk + ahead, stride, blank.cols)
+            fetched = prefetch_chunks(codec, fetched, blank.cols)
             sums = add_products(sums, queries + channel, dim, load_chunks(codec, chunk, stride, blank.cols))
             chunk += chunk_stride
         store_lane_sums(scores + key, SCORE_PITCH, sums)
@@ -48,11 +50,12 @@ def score_keys(
 
 @inlined
 def _weigh_channels(
-    codec: Codec, sums: Tile, values: Rows, address: int, count: int, ahead: int, weights: Floats
+    codec: Codec, sums: Tile, values: Rows, address: int, count: int, ahead: Lookahead, weights: Floats
 ) -> Tile:
     token_stride, chunk_stride = values.token_stride, values.chunk_stride
+    fetched = advance(ahead, count * sums.chunks * CHUNK * values.itemsize, address)
     for key in range(count):
-        prefetch_chunks(codec, address + ahead, chunk_stride, sums.chunks)
+        fetched = prefetch_chunks(codec, fetched, sums.chunks)
         sums = add_outer(sums, weights + key, SCORE_PITCH, load_chunks(codec, address, chunk_stride, sums.chunks))
         address += token_stride
     return sums
@@ -60,7 +63,7 @@ def _weigh_channels(
 
 @inlined
 def weigh_values(
-    codec: Codec, blank: Tile, values: Rows, address: int, count: int, ahead: int, sums: Floats, weights: Floats
+    codec: Codec, blank: Tile, values: Rows, address: int, count: int, ahead: Lookahead, sums: Floats, weights: Floats
 ) -> None:
     """sums[r] += weights[r, j] * values[j], for blank.rows rows and blank.chunks chunks at a time."""
     dim, channel = values.dim, 0
@@ -83,7 +86,7 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
     def sweep(codec: Codec, plane: Rows, tile: Sweep) -> None:
         entry, token = divmod(tile.start, plane.block_size)
         run = row_address(plane, tile.table[entry], token, tile.first_head)
-        done, keys = 0, tile.stop - tile.start
+        done, keys, ahead = 0, tile.stop - tile.start, local(Lookahead)
         while done < keys:
             count = min(min(_RUN, plane.block_size - token), keys - done)
             token += count
@@ -92,7 +95,7 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
             following = tile.following
             if done + count < keys:
                 following = row_address(plane, tile.table[entry], token, tile.first_head)
-            ahead = following - run
+            aim(ahead, plane, following, min(_RUN, plane.block_size - token), tile.heads)
             vectors, scores = tile.vectors, tile.scores + done
             for _ in range(tile.heads):
                 for first in range(0, tile.rows, 4):

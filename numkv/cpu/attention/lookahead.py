@@ -1,0 +1,48 @@
+"""Prefetching the next run of keys while this one is computed on.
+
+Its lines are asked for in the order of their addresses, whatever order the arithmetic will take them in: that
+keeps the hardware's stream prefetcher engaged, and reads half as fast again as prefetching down the columns.
+"""
+
+from numkv.cpu.jit import inlined
+from numkv.cpu.structs import MutableStruct, Rows
+from numkv.operands import CHUNK
+
+
+class Lookahead(MutableStruct):
+    """A place in some contiguous segments of memory that are `stride` bytes apart."""
+
+    address: int
+    segment: int
+    segment_bytes: int
+    stride: int
+    segments_left: int
+
+
+@inlined
+def aim(ahead: Lookahead, rows: Rows, address: int, tokens: int, heads: int) -> None:
+    """Point at the rows of some tokens and heads, of which the first is at `address`."""
+    row_bytes = rows.dim * rows.itemsize
+    if rows.dim > CHUNK and rows.chunk_stride != CHUNK * rows.itemsize:
+        size, stride, segments = tokens * CHUNK * rows.itemsize, rows.chunk_stride, heads * rows.dim // CHUNK
+    elif rows.token_stride == row_bytes:
+        size, stride, segments = tokens * row_bytes, rows.head_stride, heads
+    else:
+        size, stride, segments = heads * row_bytes, rows.token_stride, tokens
+    if stride == size:
+        size, segments = size * segments, 1
+    ahead.address, ahead.segment = address, address
+    ahead.segment_bytes, ahead.stride, ahead.segments_left = size, stride, segments
+
+
+@inlined
+def advance(ahead: Lookahead, nbytes: int, spent: int) -> int:
+    """The address of the next `nbytes` to prefetch; once there are none, `spent`."""
+    address = ahead.address
+    if not ahead.segments_left:
+        return spent
+    ahead.address = address + nbytes
+    if ahead.address >= ahead.segment + ahead.segment_bytes:
+        ahead.address = ahead.segment = ahead.segment + ahead.stride
+        ahead.segments_left -= 1
+    return address
