@@ -45,9 +45,8 @@ def _largest_magnitude(earlier: float, values: Floats) -> float:
 @device
 def _row_scale(lanes_largest: float, lanes: int, limit: float) -> float:
     largest = i32(ptx.float_to_bits(lanes_largest))
-    for step in unroll(5):
-        if 1 << step < lanes:
-            largest = max(largest, ptx.shuffle_xor_i32(largest, 1 << step))
+    for step in unroll(5):  # A step beyond the row's lanes is masked to 0, and a lane meets itself.
+        largest = max(largest, ptx.shuffle_xor_i32(largest, 1 << step & lanes - 1))
     return ptx.divide(ptx.bits_to_float(largest), limit) if largest < _INFINITY_BITS else _NAN
 
 
