@@ -1,0 +1,15 @@
+"""Every kernel that a public call can launch."""
+
+from numkv.cuda import attention
+from numkv.cuda.blocks import copy_planes
+from numkv.cuda.convert import converter
+from numkv.cuda.jit import Kernel
+from numkv.cuda.merge import merger
+from numkv.cuda.packs import PACKS
+from numkv.cuda.rope import rotator
+from numkv.cuda.transfer import copy_tokens
+
+
+def variants() -> list[Kernel]:
+    by_pack = [factory(pack) for factory in (converter, rotator, merger) for pack in PACKS]
+    return [copy_tokens, copy_planes, *by_pack, *attention.variants()]
