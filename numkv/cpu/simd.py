@@ -315,13 +315,14 @@ def _function(arity: int, emit: Callable[..., Any]) -> Any:
 def _exp_factors(builder: Any, x: Any) -> tuple[Any, Any, Any]:
     """(power, fraction, slope) with exp(x) = power * (1 + fraction * slope), for x <= 88."""
     x = larger(builder, constant(x, -88.0), x)  # there the power's exponent bits are 0, and so is exp
-    log2e = constant(x, math.log2(math.e))
     shifter = constant(x, 1.5 * 2**23 + 127)  # leaves the biased, rounded exponent in the low bits
-    shifted = call_llvm(builder, "fmuladd", x, log2e, shifter)
-    fraction = call_llvm(builder, "fmuladd", x, log2e, builder.fsub(shifter, shifted))
+    shifted = call_llvm(builder, "fmuladd", x, constant(x, 1 / math.log(2)), shifter)
+    doublings, fraction = builder.fsub(shifted, shifter), x
+    for part_of_ln2 in 355 / 512, math.log(2) - 355 / 512:  # the first product is exact, even without FMA
+        fraction = call_llvm(builder, "fmuladd", doublings, constant(x, -part_of_ln2), fraction)
     bits = builder.bitcast(shifted, retyped(x, I32))
     power = builder.bitcast(builder.shl(bits, constant(bits, 23)), x.type)
-    slope, *lower_terms = (constant(x, math.log(2) ** k / math.factorial(k)) for k in range(6, 0, -1))
+    slope, *lower_terms = (constant(x, 1 / math.factorial(k)) for k in range(6, 0, -1))
     for term in lower_terms:
         slope = call_llvm(builder, "fmuladd", slope, fraction, term)
     return power, fraction, slope
