@@ -1,0 +1,179 @@
+"""What an attention kernel is given, and how it finds its rows and keys.
+
+A *row* is one query of one head. The rows that share a KV head are numbered by query, and then by head of the group.
+A thread block takes one *piece* (some rows of a sequence, and a range of its keys) for one KV head.
+"""
+
+from typing import Any, NamedTuple
+
+from numkv.cuda import ptx
+from numkv.cuda.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, load_value
+from numkv.cuda.jit import Address, Float32, Int32, Int64, device, f32, i32, i64, loop, u32, unroll
+from numkv.cuda.rows import Rows, row_address
+
+Tile = Any
+VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the others values.
+
+
+class Side(NamedTuple):
+    """The keys or the values."""
+
+    rows: Rows
+    scales: Rows
+    dim: Int32
+
+
+class Job(NamedTuple):
+    """Whatever is absent has address 0. `zeros` is 16 zero bytes, read in place of all that must not be read."""
+
+    query: Rows
+    keys: Side
+    values: Side
+    out: Rows
+    lse: Rows
+    mask: Rows
+    slopes: Address
+    sinks: Address
+    scale: Float32
+    softcap: Float32
+    left: Int32
+    right: Int32
+    tables: Address
+    table_stride: Int64
+    block_size: Int32
+    kv_heads: Int32
+    group: Int32
+    zeros: Address
+    partials: Address
+
+
+class Piece(NamedTuple):
+    """A plan holds every field but the last. `partial` is the first row of partial results, or -1 if not split."""
+
+    sequence: int
+    first_token: int
+    first_position: int
+    first_row: int
+    rows: int
+    start: int
+    stop: int
+    partial: int
+    kv_head: int
+
+
+PIECE_BYTES = 4 * (len(Piece._fields) - 1)
+
+
+class Slot(NamedTuple):
+    """Where a key is cached. The token is negative for a key outside the piece."""
+
+    block: int
+    token: int
+
+
+@device
+def load_piece(job: Job, pieces: int, item: int) -> Piece:
+    index, kv_head = ptx.divmod32(item, job.kv_heads)
+    a, b, c, d = ptx.load128_nc(pieces + index * PIECE_BYTES)
+    e, f, g, h = ptx.load128_nc(pieces + index * PIECE_BYTES + 16)
+    return Piece(i32(a), i32(b), i32(c), i32(d), i32(e), i32(f), i32(g), i32(h), kv_head)
+
+
+@device
+def with_rows(piece: Piece, first_row: int, rows: int) -> Piece:
+    sequence, first_token, first_position, _, _, start, stop, partial, kv_head = piece
+    return Piece(sequence, first_token, first_position, i32(first_row), i32(rows), start, stop, partial, kv_head)
+
+
+@device
+def query_and_head(job: Job, piece: Piece, row: int) -> tuple[int, int]:
+    query, member = ptx.divmod32(piece.first_row + row, job.group)
+    return query, i32(piece.kv_head * job.group + member)
+
+
+@device
+def position_of(job: Job, piece: Piece, row: int) -> int:
+    return i32(piece.first_position + query_and_head(job, piece, row)[0])
+
+
+@device
+def row_in(array: Rows, job: Job, piece: Piece, row: int) -> int:
+    """A row's address in an array that is shaped like the query."""
+    query, head = query_and_head(job, piece, row)
+    return row_address(array, piece.sequence, i32(piece.first_token + query), head)
+
+
+@device
+def query_address(job: Job, piece: Piece, row: int) -> int:
+    return row_in(job.query, job, piece, row) if row < piece.rows else 0
+
+
+@device
+def or_zeros(job: Job, address: int, wanted: bool) -> int:
+    """Choosing the address, where a branch would skip the load, keeps many loads in flight."""
+    return address if wanted else job.zeros
+
+
+@device
+def look_up(job: Job, piece: Piece, key: int) -> Slot:
+    entry, token = ptx.divmod32(key, job.block_size)
+    inside = i32(key) < piece.stop
+    address = job.tables + piece.sequence * job.table_stride + entry * 8
+    return Slot(ptx.load_i64_nc(or_zeros(job, address, inside)), token if inside else i32(-1))
+
+
+@device
+def _address_on_side(keys: Rows, values: Rows, piece: Piece, slot: Slot) -> int:
+    key = row_address(keys, slot.block, slot.token, piece.kv_head)
+    value = row_address(values, slot.block, slot.token, piece.kv_head)
+    return key if ptx.lane_index() < VALUE_LANE else value
+
+
+@device
+def locate(job: Job, piece: Piece, slot: Slot) -> int:
+    """The address of the slot's key or, from `VALUE_LANE` on, of its value; 0 outside the piece."""
+    address = _address_on_side(job.keys.rows, job.values.rows, piece, slot)
+    return address if slot.token >= 0 else 0
+
+
+@device
+def load_scale(job: Job, piece: Piece, slot: Slot) -> float:
+    """The scale of what `locate` finds; 0 outside the piece."""
+    scales = job.keys.scales if ptx.lane_index() < VALUE_LANE else job.values.scales
+    address = _address_on_side(job.keys.scales, job.values.scales, piece, slot) + piece.sequence * scales.channel_stride
+    scale = ptx.load_f32_nc(or_zeros(job, address, (slot.token >= 0) & (scales.address != 0)))
+    return scale if scales.address else f32(1)
+
+
+@device
+def address_from(address: int, lane: int) -> int:
+    """Another lane's address."""
+    return i64(ptx.shuffle_from_i32(address >> 32, lane)) << 32 | i64(u32(ptx.shuffle_from_i32(address, lane)))
+
+
+@device
+def _load_each(code: int, addresses: Tile, values: Tile) -> None:
+    for i in unroll(len(values[()])):
+        values[i] = load_value(code, addresses[i])
+
+
+@device
+def gather(code: int, addresses: Tile, values: Tile) -> None:
+    """Load a value from each address, which this spoils. One branch on the format lets the loads overlap."""
+    if code == FLOAT16:
+        _load_each(FLOAT16, addresses, values)
+    elif code == BFLOAT16:
+        _load_each(BFLOAT16, addresses, values)
+    elif code == FLOAT32:
+        _load_each(FLOAT32, addresses, values)
+    elif code == INT8:
+        _load_each(INT8, addresses, values)
+    elif code == BOOL:
+        _load_each(BOOL, addresses, values)
+    else:  # The rare formats share one copy of the code. Registers cannot be indexed, so they move past it.
+        last = len(values[()]) - 1
+        for _ in loop(last + 1):
+            value = load_value(code, addresses[0])
+            for i in unroll(last):
+                addresses[i], values[i] = addresses[i + 1], values[i + 1]
+            values[last] = value

@@ -1,0 +1,185 @@
+"""Cutting a step's attention into pieces, each the work of a thread block for every KV head.
+
+Which kernel a sequence takes, and where its keys are split, depend on that sequence alone, because they change its
+rounding. A plan is made once and serves every layer.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from numkv.cuda.attention import decode, general, prefill
+from numkv.cuda.attention.job import PIECE_BYTES
+from numkv.cuda.attention.mass import weigh_keys
+from numkv.cuda.attention.softmax import partial_bytes
+from numkv.cuda.jit import Kernel
+from numkv.errors import BoundsError
+from numkv.operands import Sequences
+
+LONGEST = 2**29  # Positions are int32, and a bound of twice this is added to them.
+_MOST_PARTIAL_BYTES = 2**27  # More are made and merged in several launches.
+_KEY_TILE = 64  # Splits are a multiple of every kernel's tile.
+_SEQUENCE, _FIRST_TOKEN, _FIRST_POSITION, _FIRST_ROW, _ROWS, _START, _STOP, _PARTIAL = range(PIECE_BYTES // 4)
+
+
+class Tiling(NamedTuple):
+    """A sequence's keys are split until it has about `blocks` thread blocks, enough to fill a GPU by itself.
+
+    The shortest split repays its partial results. The longest keeps a running sum short enough to be accurate.
+    """
+
+    rows: int
+    blocks: int
+    shortest: int
+    longest: int
+
+
+_GENERAL = Tiling(general.ROWS, 512, 256, 2**13)
+_DECODE = Tiling(decode.ROWS, 512, 256, 2**13)
+_PREFILL = Tiling(prefill.ROWS, 256, 1024, 2**16)
+_MOST_SPLITS = 128  # for the sake of parallelism: the merge goes through them in turn
+
+
+class Problem(NamedTuple):
+    """All that a plan depends on, beside the sequences. The fast kernels are None where they do not apply."""
+
+    group: int
+    kv_heads: int
+    value_dim: int
+    left: int
+    right: int
+    decode: Kernel | None = None
+    prefill: Kernel | None = None
+
+
+class Launch(NamedTuple):
+    """A kernel's pieces, and then those that merge its splits, as ranges of the plan's table."""
+
+    kernel: Kernel
+    shared_bytes: int
+    pieces: range
+    merges: range = range(0)
+    most_merged_rows: int = 0
+
+
+class Plan:
+    """The table's first row is zeros, for `Job.zeros`."""
+
+    def __init__(self) -> None:
+        self.launches: list[Launch] = []
+        self.partial_bytes = 0
+        self._parts = [np.zeros((1, PIECE_BYTES // 4), np.int64)]
+
+    def add(self, pieces: np.ndarray) -> range:
+        first = sum(map(len, self._parts))
+        self._parts.append(pieces)
+        return range(first, first + len(pieces))
+
+    def table(self) -> np.ndarray:
+        return np.concatenate(self._parts).astype(np.int32)
+
+
+def _ceil_div(count: np.ndarray, size: np.ndarray | int) -> np.ndarray:
+    return -(-count // size)
+
+
+def _repeat(pieces: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each piece so many times, and every copy's number."""
+    return pieces.repeat(counts, axis=0), np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)
+
+
+def _wholes(sequences: Sequences, group: int) -> np.ndarray:
+    """Each sequence that has queries, as one piece."""
+    count, rows = len(sequences.seq_lens), sequences.query_lens * group
+    zeros = np.zeros(count, np.int64)
+    columns = np.arange(count), sequences.first_queries, sequences.query_offsets, zeros, rows, zeros, sequences.seq_lens
+    wholes = np.stack([*columns, zeros - 1], axis=1)[rows > 0]
+    if (largest := np.abs(wholes[:, _FIRST_TOKEN:]).max(initial=0)) >= LONGEST:
+        raise BoundsError("seq_lens", f"a sequence has {largest} keys or rows, but a GPU takes fewer than {LONGEST}")
+    return wholes
+
+
+def _keep_visible_keys(pieces: np.ndarray, problem: Problem) -> None:
+    first_row, position = pieces[:, _FIRST_ROW], pieces[:, _FIRST_POSITION]
+    earliest = position + first_row // problem.group
+    latest = position + (first_row + pieces[:, _ROWS] - 1) // problem.group
+    pieces[:, _STOP] = np.maximum(np.minimum(pieces[:, _STOP], latest + problem.right + 1), 0)
+    pieces[:, _START] = np.minimum(np.maximum(earliest - problem.left, 0), pieces[:, _STOP])
+
+
+def _row_tiles(wholes: np.ndarray, tiling: Tiling, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The tiles, and the keys in each of their splits."""
+    counts = _ceil_div(wholes[:, _ROWS], tiling.rows)
+    tiles, numbers = _repeat(wholes, counts)
+    tiles[:, _FIRST_ROW] = numbers * tiling.rows
+    tiles[:, _ROWS] = np.minimum(tiles[:, _ROWS] - tiles[:, _FIRST_ROW], tiling.rows)
+    _keep_visible_keys(tiles, problem)
+    keys = tiles[:, _STOP] - tiles[:, _START]
+    wanted = np.minimum(tiling.blocks // (counts * problem.kv_heads), _MOST_SPLITS).repeat(counts)
+    splits = np.maximum(np.minimum(wanted, keys // tiling.shortest), keys // tiling.longest + 1)
+    return tiles, np.maximum(_ceil_div(keys, splits * _KEY_TILE), 1) * _KEY_TILE
+
+
+def _split_keys(tiles: np.ndarray, spans: np.ndarray, splits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    pieces, numbers = _repeat(tiles, splits)
+    pieces[:, _START] += numbers * spans.repeat(splits)
+    pieces[:, _STOP] = np.minimum(pieces[:, _STOP], pieces[:, _START] + spans.repeat(splits))
+    return pieces, numbers
+
+
+def _largest_first(pieces: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Thread blocks start in order, so the small ones fill the gaps at the end."""
+    return pieces[np.argsort(-sizes, kind="stable")]
+
+
+def _waves(sizes: np.ndarray) -> Iterator[slice]:
+    """Runs of tiles whose partial results fit the limit, but for the first tile's."""
+    waves = sizes.cumsum() // _MOST_PARTIAL_BYTES
+    edges = [0, *(np.flatnonzero(waves[1:] != waves[:-1]) + 1).tolist(), len(sizes)]
+    return map(slice, edges, edges[1:])
+
+
+def _add_launches(plan: Plan, kernel: Kernel, tiling: Tiling, wholes: np.ndarray, problem: Problem) -> None:
+    shared_bytes = general.shared_bytes(problem.value_dim) if kernel is general.general else kernel.shared_bytes
+    row_bytes = problem.kv_heads * partial_bytes(problem.value_dim)
+    all_tiles, spans = _row_tiles(wholes, tiling, problem)
+    all_splits = np.maximum(_ceil_div(all_tiles[:, _STOP] - all_tiles[:, _START], spans), 1)
+    all_partials = np.where(all_splits > 1, all_splits * all_tiles[:, _ROWS], 0)
+    for wave in _waves(all_partials * row_bytes):
+        tiles, splits, partials = all_tiles[wave], all_splits[wave], all_partials[wave]
+        tiles[:, _PARTIAL] = np.where(splits > 1, partials.cumsum() - partials, -1)
+        pieces, numbers = _split_keys(tiles, spans[wave], splits)
+        pieces[:, _PARTIAL] += numbers * pieces[:, _ROWS]
+        tiles[:, _STOP] = splits
+        merges = tiles[splits > 1]
+        ranges = plan.add(_largest_first(pieces, pieces[:, _STOP] - pieces[:, _START])), plan.add(merges)
+        plan.launches.append(Launch(kernel, shared_bytes, *ranges, int(merges[:, _ROWS].max(initial=0))))
+        plan.partial_bytes = max(plan.partial_bytes, int(partials.sum()) * row_bytes)
+
+
+def plan_attention(sequences: Sequences, problem: Problem) -> Plan:
+    plan, wholes = Plan(), _wholes(sequences, problem.group)
+    tall = (wholes[:, _ROWS] > 2 * decode.ROWS) & (problem.prefill is not None)
+    if problem.prefill and tall.any():
+        _add_launches(plan, problem.prefill, _PREFILL, wholes[tall], problem)
+    if not tall.all():
+        kernel, tiling = (problem.decode, _DECODE) if problem.decode else (general.general, _GENERAL)
+        _add_launches(plan, kernel, tiling, wholes[~tall], problem)
+    return plan
+
+
+def plan_mass(sequences: Sequences, problem: Problem) -> Plan:
+    """The general kernel's plan, and then each tile of keys with all the rows that see it."""
+    plan, wholes = plan_attention(sequences, problem), _wholes(sequences, problem.group)
+    _keep_visible_keys(wholes, problem)
+    counts = _ceil_div(wholes[:, _STOP] - wholes[:, _START], general.KEYS)
+    pieces, _ = _split_keys(wholes, np.full_like(counts, general.KEYS), counts)
+    first_query = pieces[:, _START] - problem.right - pieces[:, _FIRST_POSITION]
+    stop_query = pieces[:, _STOP] + problem.left - pieces[:, _FIRST_POSITION]
+    pieces[:, _FIRST_ROW] = np.maximum(first_query, 0) * problem.group
+    pieces[:, _ROWS] = np.minimum(pieces[:, _ROWS], stop_query * problem.group) - pieces[:, _FIRST_ROW]
+    plan.launches.append(
+        Launch(weigh_keys, weigh_keys.shared_bytes, plan.add(_largest_first(pieces, pieces[:, _ROWS])))
+    )
+    return plan

@@ -1,0 +1,345 @@
+"""Each CUDA attention kernel through public calls: its results, and what the interpreter sees it execute."""
+
+import itertools
+
+import numpy as np
+import pytest
+from guarded import Memory, on_both, on_device
+from scenarios import CacheSpec, build_sequences, check_paged_attention, ramp, random_sequences, random_step
+from support import ACCURACY, FLOATS, LAYOUTS, assert_rows_close, assert_same_bits, normal
+
+import numkv
+from numkv.cuda import attention, driver
+from numkv.cuda.attention import plan
+from numkv.cuda.attention.job import Piece
+
+pytestmark = pytest.mark.cuda
+
+HALVES, DIMS = ["float16", "bfloat16"], [64, 128, 256]
+every_decode_variant = pytest.mark.parametrize(("dtype", "dim"), list(itertools.product([*FLOATS, "int8"], DIMS)))
+every_prefill_variant = pytest.mark.parametrize(("dtype", "dim"), list(itertools.product(HALVES, DIMS)))
+
+# A cache, and the queries of one sequence, that take each kernel.
+ROUTES = {
+    "decode_float16_64": (CacheSpec("float16", head_dim=64), 2),
+    "prefill_float16_64": (CacheSpec("float16", head_dim=64), 21),
+    "general": (CacheSpec("float16", head_dim=35), 9),
+}
+every_kernel = pytest.mark.parametrize("route", ROUTES)
+
+
+@pytest.fixture
+def memory(cuda):
+    return Memory(cuda)
+
+
+def query_dtype(dtype):
+    return dtype if dtype in FLOATS else "float16"
+
+
+def launched(backend):
+    return [launch.name.removeprefix("attention_") for launch in backend.gpu.launches if "attention_" in launch.name]
+
+
+def attend(memory, *args, **options):
+    return [memory.backend.get(array) for array in on_device("paged_attention", *args, return_lse=True, **options)]
+
+
+def profile(backend, *step, **options):
+    backend.gpu.clear_log()
+    backend.gpu.profile = True
+    on_device("paged_attention", *step, **options)
+    return backend.gpu.launches[0]
+
+
+def all_options(memory, rng, query, batch, mask_dtype="float16", mask_view="contiguous"):
+    tokens, heads, _ = query.host.shape
+    shape = tokens, heads, batch.max_seq_len
+    visible = rng.random(shape) < 0.7
+    mask = visible if mask_dtype == "bool" else np.where(visible, normal(rng, shape), -np.inf).astype(mask_dtype)
+    return {
+        "softcap": 4.0,
+        "alibi_slopes": memory.place(rng.uniform(0, 0.05, heads).astype(np.float32)),
+        "sinks": memory.place(normal(rng, (heads,))),
+        "mask": memory.place(mask, mask_view),
+    }
+
+
+@every_decode_variant
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_decode_on_a_ragged_batch(memory, rng, dtype, dim, layout):
+    block_size, group, storage = {"NHD": (7, 8, "static"), "HND": (1, 3, "allocated"), "NZ": (24, 1, "allocated")}[
+        layout
+    ]
+    spec = CacheSpec(dtype, block_size, head_dim=dim, layout=layout, storage=storage)
+    step = random_step(memory, rng, spec, [83, 0, 1, 17, 9], [1, 1, 1, 2, 0], group=group, dtype=query_dtype(dtype))
+    check_paged_attention(memory, *step)
+
+
+@every_decode_variant
+def test_decode_keeps_a_float32_query_with_every_option_and_a_split(interpreted, rng, dtype, dim):
+    memory, spec = Memory(interpreted), CacheSpec(dtype, 13, 1, head_dim=dim - 16, value_dim=dim - 32)
+    query, cache, batch = random_step(memory, rng, spec, [600, 40], [1, 4], group=5, view="stepped", window=530)
+    options = all_options(memory, rng, query, batch)
+    check_paged_attention(memory, query, cache, batch, sliding_window=530, **options)
+    assert launched(interpreted) == [f"decode_{dtype}_{dim}", "merge"]
+
+
+@every_prefill_variant
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_prefill_in_a_mixed_batch(memory, rng, dtype, dim, layout):
+    block_size, group = {"NHD": (7, 3), "HND": (1, 8), "NZ": (24, 1)}[layout]
+    spec = CacheSpec(dtype, block_size, head_dim=dim, layout=layout)
+    step = random_step(memory, rng, spec, [139, 30, 0, 5, 21], [45, 1, 20, 19, 21], group=group, dtype=dtype)
+    check_paged_attention(memory, *step)
+
+
+@every_prefill_variant
+def test_prefill_with_every_option_and_padded_heads(interpreted, rng, dtype, dim):
+    memory, spec = Memory(interpreted), CacheSpec(dtype, 13, 1, head_dim=dim - 24, value_dim=dim - 8)
+    query, cache, batch = random_step(memory, rng, spec, [150, 20], [47, 20], group=3, dtype=dtype, window=70)
+    options = all_options(memory, rng, query, batch)
+    check_paged_attention(memory, query, cache, batch, sliding_window=70, **options)
+    assert launched(interpreted) == [f"prefill_{dtype}_{dim}"]
+
+
+@every_prefill_variant
+def test_few_rows_over_many_keys_are_split_in_prefill(interpreted, rng, dtype, dim):
+    memory, spec = Memory(interpreted), CacheSpec(dtype, num_kv_heads=1, head_dim=dim, value_dim=dim - 8)
+    step = random_step(memory, rng, spec, [2060], [5], group=4, dtype=dtype)
+    check_paged_attention(memory, *step, sinks=memory.place(np.float32([5, 6, 7, 8])))
+    assert launched(interpreted) == [f"prefill_{dtype}_{dim}", "merge"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sliding_window": 150}, {"causal": False}, {"causal": False, "sliding_window": 3}, {"scale": -0.1}, {"scale": 0}],
+    ids=str,
+)
+def test_prefill_tells_interior_tiles_from_edges(memory, rng, options):
+    spec, window = CacheSpec("float16", num_kv_heads=1, head_dim=128), options.get("sliding_window")
+    step = random_step(memory, rng, spec, [333, 64], [150, 64], group=1, dtype="float16", window=window)
+    check_paged_attention(memory, *step, **options)
+
+
+@pytest.mark.parametrize("view", ["unaligned", "odd strides", "padded", "reversed", "flipped"])
+def test_prefill_takes_any_view_of_the_query_and_the_result(memory, rng, view):
+    spec = CacheSpec("bfloat16", head_dim=64)
+    step = random_step(memory, rng, spec, [30], [19], dtype="bfloat16", view=view)
+    out = memory.place(np.full((19, 4, 64), np.nan, "bfloat16"), "contiguous" if view == "flipped" else view)
+    check_paged_attention(memory, *step, out)
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_contiguous_caches_take_the_fast_kernels(interpreted, rng, count):
+    memory = Memory(interpreted)
+    key, value = normal(rng, (2, 3, 2, 70, 64), "float16")
+    key[1, :, 33:] = value[1, :, 33:] = np.nan
+    arrays = map(memory.place, (normal(rng, (3, 4, count, 64), "float16"), key, value))
+    result, expected = on_both("attention", *arrays, [70, 33, 70], mask=memory.place(rng.random((3, 1, 1, 70)) < 0.8))
+    assert_rows_close(interpreted.get(result), expected, ACCURACY["float16"])
+    assert launched(interpreted) == ["decode_float16_64" if count == 1 else "prefill_float16_64"]
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("dtype", "view"),
+    [
+        ("bool", "contiguous"),
+        ("bfloat16", "fortran"),
+        ("float32", "flipped"),
+        ("float64", "padded"),
+        ("float16", "unaligned"),
+    ],
+)
+def test_every_kind_of_mask(memory, rng, route, dtype, view):
+    spec, count = ROUTES[route]
+    query, cache, batch = random_step(memory, rng, spec, [40], [count], dtype="float16")
+    check_paged_attention(memory, query, cache, batch, **all_options(memory, rng, query, batch, dtype, view))
+
+
+@every_kernel
+def test_masks_of_the_lowest_float_do_not_overflow(memory, rng, route):
+    spec, count = ROUTES[route]
+    cache, batch = build_sequences(memory, rng, spec, [ramp(101, spec)], [count])
+    mask = np.full((2, 101), np.finfo(np.float32).min)
+    mask[0, 70] = 0
+    query = memory.place(np.zeros((count, 2, spec.head_dim), np.float16))
+    result, _ = attend(memory, query, cache, batch, mask=memory.place(mask))
+    np.testing.assert_allclose(result[-1, :, 0], [70, 50], rtol=ACCURACY["float16"])
+
+
+@every_kernel
+@pytest.mark.parametrize("direction", [1, -1])
+def test_scores_that_climb_or_fall_along_the_keys(memory, rng, route, direction):
+    spec, count = ROUTES[route]
+    key, value = spec.random_rows(rng, 300)
+    key[:, :, 0] = direction * np.arange(300)[:, None] / 4
+    query = normal(rng, (count, 2, spec.head_dim), "float16")
+    query[:, :, 0] = 4
+    check_paged_attention(memory, memory.place(query), *build_sequences(memory, rng, spec, [(key, value)], [count]))
+
+
+@every_kernel
+def test_small_weights_do_not_vanish_in_float16(memory, rng, route):
+    spec, count = ROUTES[route]
+    key, value = spec.random_rows(rng, 200)
+    value[0], value[1:] = 0, value[1:] * 1000
+    cache, batch = build_sequences(memory, rng, spec, [(key, value)], [count])
+    query, mask = normal(rng, (count, 2, spec.head_dim), "float16"), np.float32([0] + [-13] * 199)
+    check_paged_attention(memory, memory.place(query), cache, batch, scale=0.01, mask=memory.place(mask))
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_queries_and_scales_beyond_the_range_of_float16(memory, rng, dtype, size):
+    spec = CacheSpec(dtype, head_dim=64)
+    key, value = spec.random_rows(rng, 50)
+    cache, batch = build_sequences(memory, rng, spec, [(key, value * (size if dtype == "int8" else 1))], [1])
+    check_paged_attention(memory, memory.place(normal(rng, (1, 4, 64)) * size), cache, batch, scale=0.125 / size)
+
+
+@every_kernel
+def test_same_bits_beside_other_sequences_and_in_several_waves(interpreted, rng, route, monkeypatch):
+    memory, (spec, count) = Memory(interpreted), ROUTES[route]
+    length = 2100 if "prefill" in route else 530
+    sequences, query = (
+        random_sequences(rng, spec, [length, 9, length], None),
+        normal(rng, (2 * count + 1, 2, spec.head_dim), "float16"),
+    )
+    alone = attend(memory, memory.place(query[-count:]), *build_sequences(memory, rng, spec, sequences[2:], [count]))
+    assert launched(interpreted) == [route, "merge"]
+
+    monkeypatch.setattr(plan, "_MOST_PARTIAL_BYTES", 1024)
+    step = memory.place(query), *build_sequences(memory, rng, spec, sequences, [count, 1, count])
+    interpreted.gpu.clear_log()
+    batched = attend(memory, *step)
+    assert launched(interpreted).count("merge") == 2
+    for part, whole in zip(alone, batched, strict=True):
+        assert_same_bits(part, whole[-count:])
+
+
+@pytest.mark.parametrize(
+    ("spec", "dtype", "kernel"),
+    [
+        (CacheSpec("float16", head_dim=64), "bfloat16", "decode_float16_64"),
+        (CacheSpec("bfloat16", head_dim=80), "float64", "decode_bfloat16_128"),
+        (CacheSpec("float32", head_dim=96), "float32", "decode_float32_128"),
+        (CacheSpec("int8", head_dim=64), "float16", "decode_int8_64"),
+        (CacheSpec("float16", head_dim=96, value_dim=64, latent=True), "float16", "prefill_float16_128"),
+        (CacheSpec("float16", head_dim=64, storage="unaligned"), "float16", "general"),
+        (CacheSpec(("int8", "float16"), head_dim=64), "float16", "general"),
+        (CacheSpec("float16", head_dim=40, value_dim=600), "float32", "general"),
+    ],
+)
+def test_which_kernel_a_prompt_takes(interpreted, rng, spec, dtype, kernel):
+    memory = Memory(interpreted)
+    check_paged_attention(memory, *random_step(memory, rng, spec, [70], [19], dtype=dtype))
+    assert launched(interpreted) == [kernel]
+
+
+def test_prefill_gives_way_where_shared_memory_is_short(interpreted, rng, monkeypatch):
+    monkeypatch.setattr(driver, "max_shared_bytes", lambda: 99 * 1024)
+    memory = Memory(interpreted)
+    check_paged_attention(
+        memory, *random_step(memory, rng, CacheSpec("float16", head_dim=256), [19], [19], dtype="float16")
+    )
+    assert launched(interpreted) == ["decode_float16_256"]
+
+
+@pytest.mark.parametrize("options", [{}, {"sliding_window": 70}, {"causal": False}], ids=str)
+def test_mass_over_several_tiles_and_splits(memory, rng, options):
+    spec, window = CacheSpec("int8", 7, head_dim=32), options.get("sliding_window")
+    query, cache, batch = random_step(memory, rng, spec, [530, 140], [1, 90], group=1, window=window)
+    mass, expected = on_both("attention_mass", query, cache, batch, **options, **all_options(memory, rng, query, batch))
+    assert_rows_close(memory.backend.get(mass), expected, 10 * ACCURACY["float32"])
+
+
+def assert_read_once_in_whole_sectors(launch, cache, batch, first_key=0):
+    """The cache is one sequence's, with as many values as keys."""
+    blocks, offsets = np.divmod(np.arange(first_key, batch.seq_lens[0]), cache.block_size)
+    for storage in cache.key_cache, cache.value_cache:
+        wanted = np.zeros((*storage.shape, storage.itemsize), int)
+        by_slot = wanted if cache.layout == "NHD" else wanted.swapaxes(1, 2)
+        by_slot[batch.block_tables[0][blocks], offsets] = 1
+        np.testing.assert_array_equal(launch.accesses_per_byte(storage.address, storage.nbytes), wanted.ravel())
+        assert launch.sector_use(storage.address, storage.nbytes) >= 0.9
+
+
+@every_decode_variant
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_decode_reads_each_byte_once_for_its_whole_group(interpreted, rng, dtype, dim, layout):
+    spec = CacheSpec(dtype, head_dim=dim, layout=layout)
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [77], [1], group=8, dtype=query_dtype(dtype))
+    launch = profile(interpreted, query, cache, batch, sliding_window=61)
+    assert launch.name == f"attention_decode_{dtype}_{dim}"
+    assert_read_once_in_whole_sectors(launch, cache.device, batch, first_key=16)
+    key_bytes = 61 * 2 * dim * np.dtype(dtype).itemsize
+    assert 16 * launch.count("ld", "global", "v4") >= (key_bytes if (dtype, dim) == ("int8", 64) else 2 * key_bytes)
+    assert launch.count("shfl") > 0
+    assert launch.count("mma") > 0
+
+
+def test_a_long_sequence_is_split_across_thread_blocks(interpreted, rng):
+    spec = CacheSpec("float16", head_dim=64)
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [2048], [1], group=4, dtype="float16")
+    launch = profile(interpreted, query, cache, batch)
+    assert launch.grid[0] == 8 * spec.num_kv_heads
+    assert_read_once_in_whole_sectors(launch, cache.device, batch)
+
+
+@every_prefill_variant
+def test_prefill_feeds_tensor_cores_without_bank_conflicts(interpreted, rng, dtype, dim):
+    spec = CacheSpec(dtype, num_kv_heads=1, head_dim=dim)
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [128], [32], group=4, dtype=dtype)
+    launch = profile(interpreted, query, cache, batch, causal=False)
+    assert launch.count("mma") == 32 * 2 * (128 * 128 * dim) // (16 * 8 * 16)
+    assert 16 * launch.count("cp", "async", "cg") == 3 * 128 * dim * 2
+    assert launch.count("ldmatrix") > 0
+    assert launch.worst_bank_conflict() == 1
+    assert_read_once_in_whole_sectors(launch, cache.device, batch)
+
+
+def test_prefill_skips_hidden_tiles(interpreted, rng):
+    spec = CacheSpec("float16", num_kv_heads=1, head_dim=128)
+    step = random_step(Memory(interpreted), rng, spec, [256], [256], group=1, dtype="float16")
+    everything, causal, window = (
+        profile(interpreted, *step, **options).count("mma")
+        for options in ({"causal": False}, {}, {"sliding_window": 32})
+    )
+    assert (64 * causal, 64 * window) == (36 * everything, 15 * everything)  # Of 8 x 8 tiles.
+
+
+def test_prefill_starts_with_the_heaviest_tiles(interpreted, rng, monkeypatch):
+    tables, build = [], plan.Plan.table
+    monkeypatch.setattr(plan.Plan, "table", lambda self: tables.append(build(self)) or tables[-1])
+    spec = CacheSpec("float16", num_kv_heads=1, head_dim=64)
+    on_device(
+        "paged_attention",
+        *random_step(Memory(interpreted), rng, spec, [100, 300], [100, 300], group=1, dtype="float16"),
+    )
+    assert tables[0][1:, Piece._fields.index("stop")].tolist() == [300, 256, 128, 100]
+
+
+@pytest.mark.parametrize("operation", ["paged_attention", "attention_mass"])
+def test_a_later_layer_neither_copies_nor_waits(interpreted, rng, operation):
+    memory, spec = Memory(interpreted), CacheSpec("float16", head_dim=64)
+    query, cache, batch = random_step(memory, rng, spec, [520, 20], [1, 20], dtype="float16")
+    later = spec.build(memory, cache.host.num_blocks)
+    on_device(operation, query, cache, batch)
+    interpreted.gpu.clear_log()
+    on_device(operation, query, later, batch)
+    assert interpreted.gpu.launches
+    assert not interpreted.gpu.logged("upload", "download", "synchronize")
+
+
+def test_a_sequence_too_long_for_32_bit_positions_is_refused(memory):
+    row = memory.backend.put(np.broadcast_to(np.zeros(64, np.float16), (1, 1, 2**31, 64)))
+    with pytest.raises(numkv.BoundsError, match="2147483648 keys"):
+        numkv.attention(row[:, :, :1], row, row)
+
+
+def test_the_variants_are_few_and_fit_an_a100():
+    kernels = list(attention.variants())
+    assert len({kernel.name for kernel in kernels}) == len(kernels) == 21
+    assert max(kernel.shared_bytes for kernel in kernels) <= 163 * 1024
