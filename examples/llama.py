@@ -1,6 +1,6 @@
 """Llama and Qwen2 in NumPy, with numkv for the cache, the positions and the attention.
 
-    pip install 'numkv[examples]'
+    pip install '.[examples]'
     python examples/llama.py
     python examples/llama.py --model Qwen/Qwen2.5-0.5B-Instruct "Why is the sky blue?" "Name three rivers."
 
@@ -28,7 +28,7 @@ try:
     from safetensors import safe_open
     from tokenizers import Tokenizer
 except ModuleNotFoundError as missing:
-    sys.exit(f"error: {missing.name} is not installed; run: pip install 'numkv[examples]'")
+    sys.exit(f"error: {missing.name} is not installed; run: pip install '.[examples]'")
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_PROMPTS = [
@@ -176,7 +176,7 @@ def load_model(folder: Path) -> Model:
     num_heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // num_heads
     scaling = config.get("rope_scaling") or config.get("rope_parameters")  # Transformers 4 and 5
-    theta = (scaling or {}).get("rope_theta") or config.get("rope_theta", 10000.0)
+    theta = config.get("rope_theta", 10000.0)
     cos, sin = numkv.rope_tables(head_dim, config["max_position_embeddings"], theta=theta, scaling=scaling)
     end = (config | read_json(folder / "generation_config.json")).get("eos_token_id")
     tied = config.get("tie_word_embeddings")

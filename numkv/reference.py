@@ -221,8 +221,9 @@ def rope_tables(
     rotary_dim: int, max_position: int, *, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the cosines and sines `[max_position, rotary_dim // 2]`, with Hugging Face's `rope_scaling`."""
-    scaling = scaling or {}
+    scaling = {"original_max_position_embeddings": max_position, **(scaling or {})}
     kind = scaling.get("rope_type", scaling.get("type", "default"))
+    theta = scaling.get("rope_theta") or theta
     frequencies = float(theta) ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
     amplitude = 1.0
     if kind != "default":

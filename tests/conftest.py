@@ -1,11 +1,17 @@
 """The seam between the operation tests and the back ends. A new back end is one more parameter of `backend`."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 
 import numkv
 
 pytest.register_assert_rewrite("guarded", "scenarios", "support")
+
+HAS_CUDA_EXTRA = importlib.util.find_spec("numba_cuda") is not None
+collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.py"]
+NEEDS_EXTRA = pytest.mark.skipif(not HAS_CUDA_EXTRA, reason="needs the cuda extra")
 
 
 class CpuBackend:
@@ -33,7 +39,7 @@ class CpuBackend:
         return numkv.PagedCache.allocate(*args, device=self.device, **options)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, NEEDS_EXTRA])])
 def backend(request):
     return CpuBackend() if request.param == "cpu" else request.getfixturevalue("cuda")
 

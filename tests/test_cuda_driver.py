@@ -229,7 +229,7 @@ def refusal_in_new_process(setup="", **environment):
 def test_a_missing_package_is_named():
     refusal = refusal_in_new_process("sys.modules['numba_cuda'] = sys.modules['cuda'] = None")
     assert refusal.startswith("numkv.errors.BackendUnavailableError: CUDA needs the numba-cuda package")
-    assert "pip install 'numkv[cuda]'" in refusal
+    assert "pip install '.[cuda]'" in refusal
 
 
 def test_under_numbas_simulator_the_module_imports_and_says_why_it_cannot_run():

@@ -190,7 +190,7 @@ def test_the_command_line_runs_without_torch(tiny_folder):
 def test_a_missing_package_names_the_extra():
     result = run_without(["tokenizers"])
     assert result.returncode == 1
-    assert result.stderr.decode().strip() == "error: tokenizers is not installed; run: pip install 'numkv[examples]'"
+    assert result.stderr.decode().strip() == "error: tokenizers is not installed; run: pip install '.[examples]'"
 
 
 def test_an_unknown_cache_dtype_is_one_line(tiny_folder):

@@ -103,3 +103,11 @@ def test_queries_and_keys_rotate_in_place_inside_a_fused_projection(backend, mem
     assert_rotated(qkv[:, :6].get(), expected, before, 64)
     qkv[:, :6].accept()
     memory.assert_equals_twins()
+
+
+def test_a_theta_in_the_scaling_replaces_the_default_but_must_not_contradict_a_given_one():
+    scaling = {"rope_type": "linear", "factor": 2.0}
+    expected = numkv.rope_tables(8, 5, theta=500.0, scaling=scaling)
+    np.testing.assert_array_equal(numkv.rope_tables(8, 5, scaling={**scaling, "rope_theta": 500.0}), expected)
+    with pytest.raises(numkv.InvalidArgumentError, match="rope_theta"):
+        numkv.rope_tables(8, 5, theta=600.0, scaling={**scaling, "rope_theta": 500.0})

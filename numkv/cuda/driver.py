@@ -28,6 +28,10 @@ _POOL_RESERVE_BYTES = 256 << 20  # Kept across synchronisations, so that a step'
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE, _PARAMETERS_END = 1, 2, 0  # CU_LAUNCH_PARAM_*
 
+_NO_PACKAGE = (
+    "CUDA needs the numba-cuda package, which does not import ({}): "
+    "install the numkv[cuda] extra, with pip install '.[cuda]' in numkv's source folder"
+)
 _NO_DRIVER = "CUDA needs an NVIDIA driver, and none is usable ({}): install the driver, version 580 or newer"
 _NO_GPU = "CUDA needs a GPU, and the NVIDIA driver sees none: attach one, or check CUDA_VISIBLE_DEVICES"
 
@@ -89,8 +93,7 @@ def _import_bindings() -> Any:
         api = importlib.import_module("cuda.bindings.driver")
         simulated = importlib.import_module("numba.cuda").config.ENABLE_CUDASIM
     except (ImportError, AttributeError) as error:  # numba-cuda raises the latter beside NumPy 2.5.
-        message = f"CUDA needs the numba-cuda package, which does not import ({error}): pip install 'numkv[cuda]'"
-        raise BackendUnavailableError(message) from error
+        raise BackendUnavailableError(_NO_PACKAGE.format(error)) from error
     if simulated:
         raise BackendUnavailableError("Numba's CUDA simulator cannot run inline PTX: unset NUMBA_ENABLE_CUDASIM")
     return api

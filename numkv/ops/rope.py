@@ -23,6 +23,8 @@ from numkv.indices import as_vector, check_range, describe_range
 from numkv.operands import Indices
 from numkv.scalars import as_flag, as_float, as_size
 
+_DEFAULT_THETA = 10000.0
+
 
 def _setting(scaling: Mapping[str, Any], name: str, default: float | None = None) -> float:
     given = default if scaling.get(name) is None else scaling[name]
@@ -72,18 +74,19 @@ def _yarn_amplitude(scaling: Mapping[str, Any], factor: float) -> float:
 
 def _frequencies(pairs: int, max_position: int, theta: float, scaling: Any) -> tuple[np.ndarray, float]:
     """Each pair's angle per position, and the amplitude of the tables."""
-    frequencies = theta ** (-np.arange(pairs) / pairs)
     if scaling is None:
-        return frequencies, 1.0
+        scaling = {"rope_type": "default"}
     if not isinstance(scaling, Mapping):
         raise DTypeError("scaling", f"scaling is a {type(scaling).__name__}, but must be a dict")
+    given, theta = theta, _setting(scaling, "rope_theta", theta)
+    if given not in (theta, _DEFAULT_THETA):
+        raise InvalidArgumentError("theta", f"theta is {given}, but scaling has rope_theta {theta}")
+    frequencies = theta ** (-np.arange(pairs) / pairs)
     kind = scaling.get("rope_type", scaling.get("type"))
     if not isinstance(kind, str) or kind not in ("default", "linear", "llama3", "yarn"):
         raise InvalidArgumentError(
             "scaling", f"scaling has rope_type {kind!r}, but must be default, linear, llama3 or yarn"
         )
-    if _setting(scaling, "rope_theta", theta) != theta:
-        raise InvalidArgumentError("theta", f"theta is {theta}, but scaling has rope_theta {scaling['rope_theta']}")
     if kind == "default":
         return frequencies, 1.0
     factor, unscaled, amplitude = _setting(scaling, "factor"), np.zeros(pairs), 1.0
@@ -96,12 +99,13 @@ def _frequencies(pairs: int, max_position: int, theta: float, scaling: Any) -> t
 
 
 def rope_tables(
-    rotary_dim: int, max_position: int, *, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
+    rotary_dim: int, max_position: int, *, theta: float = _DEFAULT_THETA, scaling: Mapping[str, Any] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """`(cos, sin)` for `apply_rope`: float32 `[max_position, rotary_dim // 2]`, from float64 angles.
 
     `scaling` is a Hugging Face `rope_scaling` dict of type linear, llama3 or yarn. Yarn's attention factor is
-    multiplied into the tables, and its original context defaults to `max_position`.
+    multiplied into the tables, and its original context defaults to `max_position`. A `rope_theta` in the dict, as
+    in Transformers' `rope_parameters`, takes the place of the default `theta`.
     """
     rotary_dim, max_position = as_size("rotary_dim", rotary_dim), as_size("max_position", max_position, least=0)
     if rotary_dim % 2:
