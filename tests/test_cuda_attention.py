@@ -333,6 +333,21 @@ def test_a_later_layer_neither_copies_nor_waits(interpreted, rng, operation):
     assert not interpreted.gpu.logged("upload", "download", "synchronize")
 
 
+@every_kernel
+def test_blocks_beyond_32_bit_offsets(interpreted, rng, route):
+    memory, (spec, count) = Memory(interpreted), ROUTES[route]
+    key, value = (memory.place(rows).device for rows in spec.random_rows(rng, 32))
+    query, results = memory.place(normal(rng, (count, 2, spec.head_dim), "float16")), []
+    for blocks in 2, 2**31 // (16 * 2 * spec.head_dim) + 2:
+        cache = interpreted.allocate(blocks, 16, 2, spec.head_dim, dtype="float16")
+        numkv.write_kv(key, value, cache, np.arange(32) + (blocks - 2) * 16)
+        results.append(
+            attend(memory, query, cache, numkv.Batch([[blocks - 2, blocks - 1]], [32], [count], block_size=16))
+        )
+    assert launched(interpreted) == [route, route]
+    assert_same_bits(results[1][0], results[0][0])
+
+
 def test_a_sequence_too_long_for_32_bit_positions_is_refused(memory):
     row = memory.backend.put(np.broadcast_to(np.zeros(64, np.float16), (1, 1, 2**31, 64)))
     with pytest.raises(numkv.BoundsError, match="2147483648 keys"):

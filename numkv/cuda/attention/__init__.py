@@ -35,7 +35,7 @@ def _side(plane: Plane) -> tuple[Side, bool]:
 
 
 def _fast_kernels(query: Array, keys: Plane, values: Plane) -> tuple[Kernel | None, Kernel | None]:
-    """Decode keeps all of a query's bits. Prefill would round one of another dtype, so it does not get it."""
+    """Decode takes a query of any dtype. Prefill would round one that differs from the cache's."""
     (key_side, key_vectors), (value_side, value_vectors), stored = _side(keys), _side(values), keys.format
     dim = next((dim for dim in _FAST_DIMS if dim >= max(key_side.dim, value_side.dim)), None)
     if dim is None or values.format is not stored or stored not in OPERANDS or not (key_vectors and value_vectors):

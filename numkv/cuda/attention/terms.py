@@ -1,4 +1,4 @@
-"""Formats as tensor-core operands. A value is a sum of 16-bit *terms*, the largest first, so none is rounded.
+"""Formats as tensor-core operands. A value is a sum of 16-bit *terms*, largest first, so it keeps its bits.
 
 A term is a word that holds two values. For keys they are adjacent channels, and for values one channel of two keys.
 """
@@ -108,6 +108,7 @@ def _across_int8(words: Tile, key: int, channel: int) -> Words:
 _F16 = Half(ptx.mma_f16, ptx.pack_f16, _split_f16, headroom=15)
 _BF16 = Half(ptx.mma_bf16, ptx.pack_bf16, _split_bf16, headroom=8)
 
+# Two terms of bfloat16 hold 16 bits: too few for a float32 result, and plenty for a quantised cache's.
 OPERANDS = {
     formats.FLOAT32: Operand("float32", 4, _BF16, 3, 3, _along_floats, _across_floats),
     formats.FLOAT16: Operand("float16", 2, _F16, 1, 2, _along_halves, _across_halves),
