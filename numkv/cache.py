@@ -1,5 +1,6 @@
 """One layer's paged storage, checked once."""
 
+import copy
 import math
 from typing import Any, Self
 
@@ -8,35 +9,22 @@ import numpy as np
 from numkv.arrays import as_array, check_distinct_elements, check_writable, overlaps, starts_like
 from numkv.dispatch import HOST, Backend, backends, parse_device
 from numkv.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.formats import CACHE_FORMATS, FLOAT32, Format, format_of, parse_cache_formats
-from numkv.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of, storage_shape
-from numkv.operands import CHUNK, Array, Plane
-from numkv.scalars import INT64_MAX, as_flag, as_floats, as_size, check_each
+from numkv.formats import FLOAT32, GROUP, INT4, INT8, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
+from numkv.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of
+from numkv.operands import CHUNK, Array
+from numkv.scalars import INT64_MAX, as_flag, as_size
+from numkv.storage import Storage, allocate_storage, plane_of, rows_of, static_scales
 
 _FASTEST_LAYOUT = "HND"
-
-
-def _static_scales(arg: str, given: Any, stored: Format, heads: int) -> np.ndarray | None:
-    if given is None:
-        return None
-    if not stored.quantised:
-        raise InvalidArgumentError(arg, f"{arg} is given, but {stored.name} is stored without a scale")
-    scales = as_floats(arg, given)
-    if scales.shape not in ((), (1,), (heads,)):
-        raise ShapeError(
-            arg, f"{arg} has shape {scales.shape}, but must be one number, or one for each of {heads} KV heads"
-        )
-    check_each(arg, scales, np.isfinite(scales) & (scales > 0), "a positive, finite float32")
-    return np.full(heads, scales)
 
 
 class PagedCache:
     """The keys and values of one layer, in blocks of `block_size` tokens.
 
     The constructor wraps the caller's arrays, or strided views of them, without a copy; they must not be resized
-    while wrapped. `num_kv_heads` is needed for the NZ layout. An int8 array needs its static scale: a positive
-    number, or one for each KV head. For latent attention, `value_cache` is a slice of the leading channels of
-    `key_cache`.
+    while wrapped. `num_kv_heads` is needed for the NZ layout. A static scale is a positive number, or one for each
+    KV head: an int8 array needs one, and a float8 array's is 1 by default. For latent attention, `value_cache` is a
+    slice of the leading channels of `key_cache`.
 
     >>> storage = np.zeros((64, 2, 16, 8, 128), np.float16)
     >>> PagedCache(storage[:, 0], storage[:, 1]).block_size
@@ -47,16 +35,12 @@ class PagedCache:
         "_backend",
         "_device",
         "_geometry",
-        "_key_cache",
-        "_key_scales",
         "_keys",
         "_latent",
         "_layout",
         "_self_overlap",
-        "_static",
-        "_value_cache",
+        "_storage",
         "_value_dim",
-        "_value_scales",
         "_values",
     )
 
@@ -90,45 +74,35 @@ class PagedCache:
             raise OverlapError(
                 "value_cache", "value_cache overlaps key_cache, but is not a slice of its leading channels"
             )
-        formats = (
-            format_of("key_cache", key_rows.dtype, CACHE_FORMATS),
-            format_of("value_cache", value_rows.dtype, CACHE_FORMATS),
+        key_format = format_of("key_cache", key_rows.dtype, WRAPPED_FORMATS)
+        value_format = format_of("value_cache", value_rows.dtype, WRAPPED_FORMATS)
+        static = _check_scales(k_scale, v_scale, (key_format, value_format), key_rows.shape[2], latent)
+        keys = _wrap("k_scale", key_cache, key_format, static[0], key_rows.shape[2])
+        values = _wrap("v_scale", value_cache, value_format, static[1], key_rows.shape[2])
+        self._adopt(
+            (keys, values), (key_rows, value_rows), layout, geometry_of(key_rows), geometry_of(value_rows).dim, latent
         )
-        static = _check_scales(k_scale, v_scale, formats, key_rows.shape[2], latent)
-        for arg, stored, scales in zip(("k_scale", "v_scale"), formats, static, strict=True):
-            if stored.quantised and scales is None:
-                raise InvalidArgumentError(arg, f"{arg} must be given to wrap an {stored.name} array")
-        self._adopt((key_cache, value_cache), (key_rows, value_rows), layout, latent, static, (None, None))
 
     def _adopt(
         self,
-        storage: tuple[Any, Any],
+        storage: tuple[Storage, Storage],
         rows: tuple[Array, Array],
         layout: str,
+        geometry: Geometry,
+        value_dim: int,
         latent: bool,
-        static: tuple[np.ndarray | None, np.ndarray | None],
-        dynamic: tuple[Array | None, Array | None],
     ) -> None:
-        """Take checked parts. Dynamic scales are `[blocks, kv_heads, block_size]`."""
         self._device: str = rows[0].device
         self._backend: Backend = backends[self._device]
-        self._key_cache, self._value_cache = storage
-        self._key_scales, self._value_scales = dynamic
-        self._layout, self._latent, self._static = layout, latent, static
-        self._geometry, self._value_dim = geometry_of(rows[0]), geometry_of(rows[1]).dim
-        self._keys, self._values = map(self._plane, rows, static, dynamic)
+        self._storage, self._layout, self._latent = storage, layout, latent
+        self._geometry, self._value_dim = geometry, value_dim
+        self._keys, self._values = map(plane_of, storage, rows)
         self._self_overlap: OverlapError | None = None  # such storage can still be read
         try:
             check_distinct_elements("cache", rows[0])
             check_distinct_elements("cache", rows[1])
         except OverlapError as error:
             self._self_overlap = error
-
-    def _plane(self, rows: Array, static: np.ndarray | None, dynamic: Array | None) -> Plane:
-        stored = CACHE_FORMATS[rows.dtype]
-        if dynamic is not None:
-            return Plane(rows, stored, dynamic.transpose(0, 2, 1)[..., None], dynamic=True)
-        return Plane(rows, stored, None if static is None else self._backend.from_host(static.reshape(1, 1, -1, 1)))
 
     @classmethod
     def allocate(
@@ -149,8 +123,8 @@ class PagedCache:
         """A zeroed, aligned cache; with `layout=None`, in the fastest layout, whose bytes are private.
 
         `dtype` is a format, or a pair of them for keys and values. A quantised format without a static scale
-        keeps one for each token and head. With `latent`, the values are the keys' first `value_dim` channels.
-        `device` is "cpu", "cuda" for the current GPU, or "cuda:N".
+        keeps one for each token and head (int4: for each group of channels). With `latent`, the values are the keys'
+        first `value_dim` channels. `device` is "cpu", "cuda" for the current GPU, or "cuda:N".
         """
         keys = Geometry(
             as_size("num_blocks", num_blocks, least=0),
@@ -163,44 +137,42 @@ class PagedCache:
         formats, latent = parse_cache_formats(dtype), as_flag("latent", latent)
         _check_allocation(keys, values, layout, formats, latent)
         static = _check_scales(k_scale, v_scale, formats, keys.heads, latent)
-        backend = backends[parse_device(device)]
-
-        def zeros(geometry: Geometry, stored: Format, scale: np.ndarray | None) -> tuple[Array, Array | None]:
-            storage = backend.zeros(storage_shape(layout, geometry), stored.dtype)
-            dynamic = stored.quantised and scale is None
-            return storage, backend.zeros(
-                (keys.blocks, keys.heads, keys.block_size), FLOAT32.dtype
-            ) if dynamic else None
-
-        key_cache, key_scales = zeros(keys, formats[0], static[0])
-        value_cache, value_scales = (None, key_scales) if latent else zeros(values, formats[1], static[1])
-        return _assemble(cls, (key_cache, value_cache), layout, values, static, (key_scales, value_scales))
+        device = parse_device(device)
+        key_storage = allocate_storage(device, layout, keys, formats[0], static[0])
+        value_storage = None if latent else allocate_storage(device, layout, values, formats[1], static[1])
+        return _assemble(cls, key_storage, value_storage, layout, keys, values.dim)
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._device != HOST:
             reason = f"a cache on {self._device} cannot be pickled or copied: use copy_blocks with a target on the host"
             raise DeviceError("cache", reason)
         # The private views would come back as copies that no longer share the storage.
-        storage = self._key_cache, None if self._latent else self._value_cache
-        parts = self._layout, geometry_of(self._values.rows), self._static, (self._key_scales, self._value_scales)
-        return _assemble, (type(self), storage, *parts)
+        keys, values = self._storage
+        return _assemble, (
+            type(self),
+            keys,
+            None if self._latent else values,
+            self._layout,
+            self._geometry,
+            self._value_dim,
+        )
 
     def _check_writable(self, arg: str) -> None:
         if self._self_overlap:
             raise OverlapError(arg, self._self_overlap.reason)
         check_writable(arg, self._keys.rows)
         check_writable(arg, self._values.rows)
-        for array in self._key_cache, self._value_cache:  # they may have been made read-only since they were wrapped
-            if isinstance(array, np.ndarray):
-                check_writable(arg, array)
+        for storage in self._storage:  # the caller's arrays may have been made read-only since they were wrapped
+            if isinstance(storage.array, np.ndarray):
+                check_writable(arg, storage.array)
 
     @property
     def key_cache(self) -> Any:
-        return self._key_cache
+        return self._storage[0].array
 
     @property
     def value_cache(self) -> Any:
-        return self._value_cache
+        return self._storage[1].array
 
     @property
     def dtype(self) -> np.dtype | tuple[np.dtype, np.dtype]:
@@ -243,17 +215,18 @@ class PagedCache:
     @property
     def k_scale(self) -> np.ndarray | None:
         """A copy of the keys' static scales, one for each KV head, if they have any."""
-        return None if self._static[0] is None else self._static[0].copy()
+        return copy.copy(self._storage[0].static)
 
     @property
     def v_scale(self) -> np.ndarray | None:
-        return None if self._static[1] is None else self._static[1].copy()
+        return copy.copy(self._storage[1].static)
 
     @property
     def nbytes(self) -> int:
         """The size of the storage, scales included."""
         planes = (self._keys,) if self._latent else (self._keys, self._values)
-        return sum(plane.rows.nbytes + (0 if plane.scales is None else plane.scales.nbytes) for plane in planes)
+        arrays = [array for plane in planes for array in (plane.rows, plane.groups if plane.rotated else plane.scales)]
+        return sum(array.nbytes for array in arrays if array is not None)
 
     def __repr__(self) -> str:
         formats = "/".join(dict.fromkeys(plane.format.name for plane in (self._keys, self._values)))
@@ -269,8 +242,8 @@ def _check_scales(
     k_scale: Any, v_scale: Any, formats: tuple[Format, Format], heads: int, latent: bool
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
     keys, values = (
-        _static_scales("k_scale", k_scale, formats[0], heads),
-        _static_scales("v_scale", v_scale, formats[1], heads),
+        static_scales("k_scale", k_scale, formats[0], heads),
+        static_scales("v_scale", v_scale, formats[1], heads),
     )
     if latent and values is not None and (keys is None or not np.array_equal(keys, values)):
         raise InvalidArgumentError("v_scale", "v_scale must be left out or equal k_scale: latent values are the keys")
@@ -291,23 +264,34 @@ def _check_allocation(
         raise DTypeError("dtype", "dtype is a pair, but a latent cache stores its values as keys")
 
 
+def _wrap(arg: str, array: Any, stored: Format, static: np.ndarray | None, heads: int) -> Storage:
+    if static is None and stored is INT8:
+        raise InvalidArgumentError(arg, f"{arg} must be given to wrap an int8 array")
+    return Storage(array, stored, np.ones(heads, np.float32) if static is None and stored.quantised else static)
+
+
+def _leading_channels(keys: Storage, key_rows: Array, layout: str, dim: int) -> tuple[Storage, Array]:
+    """A latent cache's values."""
+    if keys.format is INT4:  # a group is decoded whole, and its spare channels are dropped afterwards
+        return keys, key_rows[..., : -(-dim // GROUP) * GROUP // CHUNK]
+    if layout != "NZ":
+        rows = key_rows[..., :dim]
+        return keys._replace(array=rows[:] if layout == "NHD" else rows.transpose(0, 2, 1, 3)), rows
+    rows = key_rows[:, :, :, : dim // CHUNK]
+    by_head = rows.transpose(0, 2, 3, 1, 4)  # several heads' chunks do not form one axis
+    return keys._replace(array=by_head[:, 0] if rows.shape[2] == 1 else by_head), rows
+
+
 def _assemble(
-    cls: type[PagedCache], storage: tuple[Any, Any], layout: str, values: Geometry, static: Any, dynamic: Any
+    cls: type[PagedCache], keys: Storage, values: Storage | None, layout: str, geometry: Geometry, value_dim: int
 ) -> Any:
-    """A cache from checked parts. Without storage for values it is latent."""
-    key_cache, value_cache = storage
-    key_rows = as_rows("key_cache", as_array("key_cache", key_cache), layout, values.heads)
-    if value_cache is not None:
-        value_rows = as_rows("value_cache", as_array("value_cache", value_cache), layout, values.heads)
-    elif layout == "NZ":
-        value_rows = key_rows[:, :, :, : values.dim // CHUNK]
-        by_head = value_rows.transpose(0, 2, 3, 1, 4)
-        value_cache = by_head[:, 0] if values.heads == 1 else by_head  # several heads' chunks do not form one axis
+    """A cache from checked parts. Without values it is latent."""
+    cache, key_rows, latent = cls.__new__(cls), rows_of(keys, layout, geometry.heads), values is None
+    if values is None:
+        values, value_rows = _leading_channels(keys, key_rows, layout, value_dim)
     else:
-        value_rows = key_rows[..., : values.dim]
-        value_cache = value_rows[:] if layout == "NHD" else value_rows.transpose(0, 2, 1, 3)
-    cache = cls.__new__(cls)
-    cache._adopt((key_cache, value_cache), (key_rows, value_rows), layout, storage[1] is None, static, dynamic)
+        value_rows = rows_of(values, layout, geometry.heads)
+    cache._adopt((keys, values), (key_rows, value_rows), layout, geometry, value_dim, latent)
     return cache
 
 

@@ -21,24 +21,38 @@ class Format:
     def quantised(self) -> bool:
         return self.limit > 0
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)  # formats are compared by identity
+
 
 FLOAT32 = Format("float32", np.dtype(np.float32))
 FLOAT16 = Format("float16", np.dtype(np.float16))
 BFLOAT16 = Format("bfloat16", np.dtype(ml_dtypes.bfloat16))
+FLOAT8_E4M3 = Format("float8_e4m3fn", np.dtype(ml_dtypes.float8_e4m3fn), limit=448.0)
+FLOAT8_E5M2 = Format("float8_e5m2", np.dtype(ml_dtypes.float8_e5m2), limit=57344.0)
 INT8 = Format("int8", np.dtype(np.int8), limit=127.0)
+INT4 = Format("int4", np.dtype(ml_dtypes.int4), limit=7.0)  # and down to -8; packed as `numkv.operands.Plane` says
 FLOAT64 = Format("float64", np.dtype(np.float64))
 BOOL = Format("bool", np.dtype(np.bool_))
+
+GROUP = 32  # the channels of an int4 row that share a step and a zero, and are rotated together
+ROTATION_SIGNS = 0x9E3779B9  # bit c negates channel c of a group; without it some rows rotate to a single spike
 
 
 def _by_dtype(*formats: Format) -> dict[np.dtype, Format]:
     return {each.dtype: each for each in formats}
 
 
-UNSCALED_CACHE_FORMATS = _by_dtype(FLOAT32, FLOAT16, BFLOAT16)
-CACHE_FORMATS = UNSCALED_CACHE_FORMATS | _by_dtype(INT8)
-FLOAT_FORMATS = UNSCALED_CACHE_FORMATS | _by_dtype(FLOAT64)
+BARE_FORMATS = _by_dtype(FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2)  # mean something without a scale
+WRAPPED_FORMATS = BARE_FORMATS | _by_dtype(INT8)
+CACHE_FORMATS = WRAPPED_FORMATS | _by_dtype(INT4)
+FLOAT_FORMATS = _by_dtype(FLOAT32, FLOAT16, BFLOAT16, FLOAT64)
 MASK_FORMATS = FLOAT_FORMATS | _by_dtype(BOOL)
 ALL_FORMATS = CACHE_FORMATS | MASK_FORMATS
+
+
+def _named(name: str) -> Format:
+    return ALL_FORMATS[np.dtype(name)]
 
 
 def _names(allowed: dict[np.dtype, Format]) -> str:

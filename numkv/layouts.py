@@ -26,10 +26,11 @@ def check_layout(layout: Any) -> str:
     return layout
 
 
-def storage_shape(layout: str, geometry: Geometry) -> tuple[int, int, int, int]:
+def storage_shape(layout: str, geometry: Geometry, chunk: int) -> tuple[int, int, int, int]:
+    """`chunk` is how many of the array's items hold a chunk of channels."""
     blocks, block_size, heads, dim = geometry
     if layout == "NZ":
-        return blocks, heads * dim // CHUNK, block_size, CHUNK
+        return blocks, heads * dim // chunk, block_size, chunk
     return (blocks, block_size, heads, dim) if layout == "NHD" else (blocks, heads, block_size, dim)
 
 

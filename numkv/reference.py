@@ -337,8 +337,8 @@ def _read_sequence(cache: PagedCache, batch: Batch, seq: int) -> tuple[np.ndarra
 
 def _halves(cache: PagedCache) -> list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
     """Return the storage, static scales `[G]` and token scales `[blocks, G, block_size]` of keys and any values."""
-    keys = (cache.key_cache, cache.k_scale, cache._key_scales)
-    return [keys] if cache.latent else [keys, (cache.value_cache, cache.v_scale, cache._value_scales)]
+    keys = (cache.key_cache, cache.k_scale, cache._storage[0].dynamic)
+    return [keys] if cache.latent else [keys, (cache.value_cache, cache.v_scale, cache._storage[1].dynamic)]
 
 
 def _slots(slots: Any) -> np.ndarray:

@@ -10,11 +10,12 @@ from numkv.batch import Batch, check_batch
 from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
 from numkv.errors import ShapeError
-from numkv.formats import FLOAT32, FLOAT_FORMATS, UNSCALED_CACHE_FORMATS, format_of, result_dtype
+from numkv.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.indices import as_vector, check_range
 from numkv.operands import Array, Plane, Sequences
 from numkv.ops.scoring import check_scoring
 from numkv.scalars import as_flag
+from numkv.storage import unit_scale
 
 
 def _check_heads(query: Array, kv_heads: int, dim: int) -> None:
@@ -127,7 +128,8 @@ def attention(
     """`paged_attention` on contiguous caches `[B, G, capacity, D]`, for queries `[B, H, S, D]`.
 
     The queries are the last S of each sequence's `seq_lens` tokens, by default the capacity. `mask` broadcasts
-    to `[B, H, S, capacity]`. Returns `[B, H, S, Dv]`, and with `return_lse` also `[B, H, S]`.
+    to `[B, H, S, capacity]`. float8 caches have a scale of 1. Returns `[B, H, S, Dv]`, and with
+    `return_lse` also `[B, H, S]`.
     """
     k_cache = as_array("k_cache", k_cache)
     query, v_cache = as_array("query", query, k_cache.device), as_array("v_cache", v_cache, k_cache.device)
@@ -137,7 +139,8 @@ def attention(
         check_axes(arg, array, "[sequences, kv_heads, capacity, head_dim]", 4)
         if not array.shape[1] or not array.shape[3]:
             raise ShapeError(arg, f"{arg} has shape {array.shape}, but needs at least one head and one channel")
-        planes.append(Plane(_tokens_first(array), format_of(arg, array.dtype, UNSCALED_CACHE_FORMATS)))
+        stored = format_of(arg, array.dtype, BARE_FORMATS)
+        planes.append(Plane(_tokens_first(array), stored, unit_scale(array.device) if stored.quantised else None))
     sequences, kv_heads, capacity, dim = k_cache.shape
     value_dim = v_cache.shape[3]
     check_shape("v_cache", v_cache, (sequences, kv_heads, capacity, value_dim), "k_cache's, but for the head size")

@@ -13,7 +13,8 @@ from numkv.operands import Array, Indices
 
 def _stored_arrays(cache: PagedCache) -> list[Array]:
     planes = (cache._keys,) if cache._latent else (cache._keys, cache._values)
-    return [plane.rows for plane in planes] + [plane.scales for plane in planes if plane.dynamic]
+    measured = [plane.groups if plane.rotated else plane.scales for plane in planes if plane.dynamic]
+    return [plane.rows for plane in planes] + measured
 
 
 def _check_same_format(cache: PagedCache, target: PagedCache) -> None:
@@ -25,8 +26,9 @@ def _check_same_format(cache: PagedCache, target: PagedCache) -> None:
     for side, mine, theirs in ("keys", cache._keys, target._keys), ("values", cache._values, target._values):
         if theirs.format is not mine.format:
             raise DTypeError("target", f"target has {theirs.format.name} {side}, but cache has {mine.format.name}")
-    for name, mine_scales, their_scales in zip(("k_scale", "v_scale"), cache._static, target._static, strict=True):
-        if not np.array_equal(mine_scales, their_scales):  # type: ignore[arg-type]
+    for name in "k_scale", "v_scale":
+        mine_scales, their_scales = getattr(cache, name), getattr(target, name)
+        if not np.array_equal(mine_scales, their_scales):
             raise InvalidArgumentError("target", f"target has {name} {their_scales}, but cache has {mine_scales}")
 
 
