@@ -6,6 +6,8 @@ A code must be the same across a warp, so that branching on it costs no divergen
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from numkv import formats
 from numkv.cuda import ptx
 from numkv.cuda.jit import device, f32, i32, loop, u32
@@ -15,8 +17,9 @@ Floats = tuple[float, ...]
 
 # A code's lowest bits are the logarithm of its item size, and the next one marks an array that must be read by bytes.
 _SIZE_BITS, UNALIGNED = 0b011, 0b100
-BOOL, INT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64 = (
-    kind << 3 | log_size for kind, log_size in enumerate((0, 0, 1, 1, 2, 3), start=1)
+# An item of INT4 is a chunk of 16 codes, and one of INT4_GROUPS a step and a zero: neither is a value by itself.
+BOOL, INT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT4_GROUPS = (
+    kind << 3 | log_size for kind, log_size in enumerate((0, 0, 1, 1, 2, 3, 0, 0, 3, 2), start=1)
 )
 CODES = {
     formats.BOOL.dtype: BOOL,
@@ -25,9 +28,14 @@ CODES = {
     formats.BFLOAT16.dtype: BFLOAT16,
     formats.FLOAT32.dtype: FLOAT32,
     formats.FLOAT64.dtype: FLOAT64,
+    formats.FLOAT8_E4M3.dtype: FLOAT8_E4M3,
+    formats.FLOAT8_E5M2.dtype: FLOAT8_E5M2,
+    np.dtype(np.uint64): INT4,
+    np.dtype(np.uint32): INT4_GROUPS,
 }
 ITEM_BYTES = {code: dtype.itemsize for dtype, code in CODES.items()}
 _MINUS_INFINITY = f32("-inf")
+_E4M3_LIMIT, _E5M2_LIMIT = f32(formats.FLOAT8_E4M3.limit), f32(formats.FLOAT8_E5M2.limit)
 
 
 @device
@@ -58,6 +66,41 @@ def load_bits(code: int, address: int) -> Words:
     return ptx.load64(address)
 
 
+# sm_80 has no float8 instruction, so both directions are bit operations.
+
+
+@device
+def _e4m3_pair(high_bytes: int) -> Floats:
+    """Moved into float16's fields, a number is 256 times too small, subnormal or not. Only NaN's bits carry."""
+    magnitudes = u32(high_bytes >> 1 & 0x3F803F80)
+    low, high = ptx.unpack_f16(high_bytes & 0x80008000 | magnitudes | magnitudes + 0x00800080 & 0x40004000)
+    return low * f32(256), high * f32(256)
+
+
+@device
+def unpack_e4m3(word: int) -> Floats:
+    return _e4m3_pair(ptx.permute_bytes(word, 0, 0x1404)) + _e4m3_pair(ptx.permute_bytes(word, 0, 0x3424))
+
+
+@device
+def unpack_e5m2(word: int) -> Floats:
+    """Each byte is the high half of a float16."""
+    return ptx.unpack_f16(ptx.permute_bytes(word, 0, 0x1404)) + ptx.unpack_f16(ptx.permute_bytes(word, 0, 0x3424))
+
+
+@device
+def round_to_float8(code: int, value: float) -> int:
+    """To nearest even, and saturated, infinities too. NaN stays NaN."""
+    is_e4m3 = is_format(code, FLOAT8_E4M3)
+    dropped_bits, least_exponent = i32(20 if is_e4m3 else 21), i32(127 - 6 << 23 if is_e4m3 else 127 - 14 << 23)
+    magnitude = ptx.fmin(ptx.fabs(value), _E4M3_LIMIT if is_e4m3 else _E5M2_LIMIT)
+    exponent = max(i32(ptx.float_to_bits(magnitude) & 0x7F800000), least_exponent)
+    # Added to a power of two whose last place is the format's, the magnitude is rounded into the sum's low byte.
+    significand = ptx.float_to_bits(magnitude + ptx.bits_to_float(exponent + (dropped_bits << 23)))
+    byte = u32(significand + (u32(exponent - least_exponent) >> dropped_bits) & 0x7F) if value == value else u32(0x7F)
+    return u32(byte | ptx.float_to_bits(value) >> 24 & 0x80)
+
+
 @device
 def decode_value(code: int, low: int, high: int) -> float:
     if is_format(code, FLOAT32):
@@ -68,6 +111,10 @@ def decode_value(code: int, low: int, high: int) -> float:
         return ptx.unpack_bf16(low)[0]
     if is_format(code, INT8):
         return ptx.unpack_int8(low)[0]
+    if is_format(code, FLOAT8_E4M3):
+        return unpack_e4m3(low)[0]
+    if is_format(code, FLOAT8_E5M2):
+        return unpack_e5m2(low)[0]
     if is_format(code, BOOL):
         return f32(0) if low else _MINUS_INFINITY
     return ptx.narrow_f64(low, high)
@@ -89,8 +136,10 @@ def store_value(code: int, address: int, value: float) -> None:
         bits = ptx.pack_f16(value, value)
     elif is_format(code, BFLOAT16):
         bits = ptx.pack_bf16(value, value)
-    else:
+    elif is_format(code, INT8):
         bits = u32(ptx.round_to_int8(value))
+    else:
+        bits = round_to_float8(code, value)
     size = item_bytes(code)
     if code & UNALIGNED or size == 1:
         for byte in loop(size):
