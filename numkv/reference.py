@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numkv._reference_storage import float64, halves, scatter
+
 if TYPE_CHECKING:
     from numkv.batch import Batch
     from numkv.cache import PagedCache
@@ -31,8 +33,6 @@ __all__ = [
     "shard_heads",
     "write_kv",
 ]
-
-_INT8_MAX = 127
 
 
 def kv_cache_update(
@@ -67,8 +67,8 @@ def reshape_and_cache(
     """Write `key[t]` and `value[t]`, both `[G, D]`, to slot `slot_mapping[t]`."""
     slots = _slots(slot_mapping)
     kept = slots != pad_slot
-    _scatter(key_cache, layout, slots[kept], key[kept])
-    _scatter(value_cache, layout, slots[kept], value[kept])
+    scatter(key_cache, layout, slots[kept], key[kept])
+    scatter(value_cache, layout, slots[kept], value[kept])
 
 
 def write_kv(
@@ -83,30 +83,13 @@ def write_kv(
     slots = _slots(slots)
     kept = slots != pad_slot
     given = [key] if value is None else [key, value]
-    for rows, (storage, static_scale, token_scales) in zip(given, _halves(cache), strict=True):
-        rows = rows[kept]
-        if token_scales is not None:
-            absmax = np.abs(rows.astype(np.float32)).max(axis=-1)
-            scales = np.where(np.isfinite(absmax), absmax / np.float32(_INT8_MAX), np.float32("nan"))
-            _scatter(token_scales[..., None], "HND", slots[kept], scales[..., None])
-            rows = _quantize(rows, scales[..., None])
-        elif static_scale is not None:
-            rows = _quantize(rows, static_scale[:, None])
-        with np.errstate(over="ignore"):
-            _scatter(storage, cache.layout, slots[kept], rows.astype(storage.dtype))
+    for rows, half in zip(given, halves(cache), strict=True):
+        half.write(slots[kept], rows[kept])
 
 
 def read_kv(cache: PagedCache, slots: ArrayLike | Batch) -> tuple[np.ndarray, np.ndarray]:
     """Return the keys `[T, G, D]` and values `[T, G, Dv]` that the slots stand for."""
-    slots = _slots(slots)
-
-    def decode(storage: np.ndarray, static_scale: np.ndarray | None, token_scales: np.ndarray | None) -> np.ndarray:
-        rows = _float64(_gather(storage, cache.layout, slots, cache.num_kv_heads))
-        if token_scales is not None:
-            return rows * _gather(token_scales[..., None], "HND", slots, cache.num_kv_heads)
-        return rows if static_scale is None else rows * static_scale[:, None]
-
-    rows = [decode(*half) for half in _halves(cache)]
+    rows = [half.read(_slots(slots)) for half in halves(cache)]
     return rows[0], rows[0][..., : cache.value_dim].copy() if cache.latent else rows[1]
 
 
@@ -116,10 +99,8 @@ def copy_blocks(cache: PagedCache, src: ArrayLike, dst: ArrayLike, *, target: Pa
     src_slots, dst_slots = (
         (_slots(blocks)[:, None] * cache.block_size + np.arange(cache.block_size)).ravel() for blocks in (src, dst)
     )
-    for (source, _, source_scales), (storage, _, scales) in zip(_halves(cache), _halves(target), strict=True):
-        _scatter(storage, target.layout, dst_slots, _gather(source, cache.layout, src_slots, cache.num_kv_heads))
-        if source_scales is not None and scales is not None:
-            scales[_slots(dst)] = source_scales[_slots(src)]
+    for source, destination in zip(halves(cache), halves(target), strict=True):
+        source.copy_to(destination, src_slots, dst_slots)
 
 
 def paged_attention(
@@ -173,7 +154,7 @@ def attention(
     lse = np.zeros(query.shape[:3])
     mask = None if mask is None else np.broadcast_to(mask, (*query.shape[:3], capacity))
     for seq, length in enumerate(np.broadcast_to(capacity if seq_lens is None else seq_lens, num_seqs)):
-        key, value = (_float64(cache[seq, :, :length]).swapaxes(0, 1) for cache in (k_cache, v_cache))
+        key, value = (float64(cache[seq, :, :length]).swapaxes(0, 1) for cache in (k_cache, v_cache))
         seq_mask = None if mask is None else mask[seq].swapaxes(0, 1)
         seq_result, seq_lse, _ = _attend(
             query[seq].swapaxes(0, 1), key, value, scale, causal, sliding_window, softcap, alibi_slopes, sinks, seq_mask
@@ -210,8 +191,8 @@ def attention_mass(
 
 def merge_attention(outputs: Sequence[np.ndarray], lses: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Join outputs `[..., Dv]` and lses `[...]` that were computed over disjoint sets of keys."""
-    part_lses = np.stack([_float64(lse) for lse in lses], axis=-1)
-    parts = np.stack([_float64(output) for output in outputs], axis=-2)
+    part_lses = np.stack([float64(lse) for lse in lses], axis=-1)
+    parts = np.stack([float64(output) for output in outputs], axis=-2)
     parts[part_lses == -np.inf] = 0  # An empty part counts for nothing, whatever it holds.
     weights, lse = _softmax(part_lses)
     return (weights[..., None] * parts).sum(axis=-2), lse
@@ -256,8 +237,8 @@ def apply_rope(
     pairs = np.arange(cos.shape[1])
     first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
     rows = np.asarray(positions, np.int64)
-    cos, sin = _float64(cos[rows, None]), _float64(sin[rows, None])
-    result = _float64(x)
+    cos, sin = float64(cos[rows, None]), float64(sin[rows, None])
+    result = float64(x)
     a, b = result[..., first], result[..., second]
     result[..., first] = a * cos - b * sin
     result[..., second] = b * cos + a * sin
@@ -289,7 +270,7 @@ def _attend(
     length, num_kv_heads, value_dim = value.shape
     grouped = (num_kv_heads, num_heads // num_kv_heads)
     scale = head_dim**-0.5 if scale is None else scale
-    sink_logits = np.full(num_heads, -np.inf) if sinks is None else _float64(sinks)
+    sink_logits = np.full(num_heads, -np.inf) if sinks is None else float64(sinks)
 
     result = np.zeros((num_queries, num_heads, value_dim))
     lse = np.zeros((num_queries, num_heads))
@@ -299,15 +280,15 @@ def _attend(
         stop = max(position + 1, 0) if causal else length
         seen = slice(start, stop)
 
-        scores = _float64(query[token]).reshape(*grouped, head_dim) @ key[seen].transpose(1, 2, 0)
+        scores = float64(query[token]).reshape(*grouped, head_dim) @ key[seen].transpose(1, 2, 0)
         scores = scale * scores.reshape(num_heads, stop - start)
         if softcap is not None:
             scores = softcap * np.tanh(scores / softcap)
         if alibi_slopes is not None:
-            scores -= np.outer(_float64(alibi_slopes), np.abs(position - np.arange(start, stop)))
+            scores -= np.outer(float64(alibi_slopes), np.abs(position - np.arange(start, stop)))
         if mask is not None:
             row = mask[token, :, seen]
-            scores = np.where(row, scores, -np.inf) if mask.dtype == bool else scores + _float64(row)
+            scores = np.where(row, scores, -np.inf) if mask.dtype == bool else scores + float64(row)
 
         weights, lse[token] = _softmax(np.column_stack([scores, sink_logits]))
         weights = weights[:, :-1].reshape(*grouped, stop - start)
@@ -335,37 +316,8 @@ def _read_sequence(cache: PagedCache, batch: Batch, seq: int) -> tuple[np.ndarra
     return read_kv(cache, batch.block_tables[seq, entries] * cache.block_size + offsets)
 
 
-def _halves(cache: PagedCache) -> list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
-    """Return the storage, static scales `[G]` and token scales `[blocks, G, block_size]` of keys and any values."""
-    keys = (cache.key_cache, cache.k_scale, cache._storage[0].dynamic)
-    return [keys] if cache.latent else [keys, (cache.value_cache, cache.v_scale, cache._storage[1].dynamic)]
-
-
 def _slots(slots: Any) -> np.ndarray:
     return np.asarray(getattr(slots, "slot_mapping", slots), np.int64)
-
-
-def _by_token(storage: np.ndarray, layout: str) -> np.ndarray:
-    """View storage as `[blocks, block_size, ...]`; in every layout the other axes then flatten to `g * D + d`."""
-    return storage if layout == "NHD" else storage.swapaxes(1, 2)
-
-
-def _gather(storage: np.ndarray, layout: str, slots: np.ndarray, num_kv_heads: int) -> np.ndarray:
-    tokens = _by_token(storage, layout)
-    head_dim = math.prod(tokens.shape[2:]) // num_kv_heads
-    return tokens[np.divmod(slots, tokens.shape[1])].reshape(len(slots), num_kv_heads, head_dim)
-
-
-def _scatter(storage: np.ndarray, layout: str, slots: np.ndarray, rows: np.ndarray) -> None:
-    tokens = _by_token(storage, layout)
-    tokens[np.divmod(slots, tokens.shape[1])] = rows.reshape(len(slots), *tokens.shape[2:])
-
-
-def _quantize(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    """Return `rows / scales` rounded to nearest even and saturated. NaN, 0 / 0 included, gives 0."""
-    with np.errstate(all="ignore"):
-        steps = np.rint(rows.astype(np.float32) / scales)
-    return np.nan_to_num(np.clip(steps, -_INT8_MAX, _INT8_MAX))
 
 
 def _ramp(x: np.ndarray, start: float, stop: float) -> np.ndarray:
@@ -392,11 +344,6 @@ def _yarn_amplitude(scaling: Mapping[str, Any]) -> float:
     if scaling.get("mscale") and scaling.get("mscale_all_dim"):
         return (1 + growth * scaling["mscale"]) / (1 + growth * scaling["mscale_all_dim"])
     return 1 + growth
-
-
-def _float64(array: ArrayLike) -> np.ndarray:
-    with np.errstate(invalid="ignore"):  # Widening a signalling NaN warns.
-        return np.array(array, np.float64)
 
 
 def _fill(out: np.ndarray | None, result: np.ndarray) -> None:

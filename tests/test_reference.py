@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import ROPE_SCALINGS
 
 import numkv
-from numkv import reference
+from numkv import _reference_storage, reference
 
 
 @pytest.fixture
@@ -136,6 +136,49 @@ def test_paged_attention_and_mass_match_torch(torch, layout):
     assert_allclose(reference.attention_mass(query, cache, batch)[0], weights.reshape(2, 6, 7).sum(1), atol=1e-13)
 
 
+def stored(rows, **options):
+    """Return a cache of one token with these rows `[G, D]` as its keys."""
+    rows = np.float32(rows)[None]
+    cache = numkv.PagedCache.allocate(1, 1, *rows.shape[1:], latent=True, **options)
+    reference.write_kv(rows, None, cache, [0])
+    return cache
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_float8_matches_torch(torch, rng, dtype):
+    rows = torch.from_numpy(rng.standard_normal((3, 500), np.float32) ** 5)
+    scales = rows.abs().amax(1, keepdim=True) / torch.finfo(getattr(torch, dtype)).max
+    expected = (rows / scales).to(getattr(torch, dtype)).double() * scales
+    assert_array_equal(reference.read_kv(stored(rows.numpy(), dtype=dtype), [0])[0][0], expected.numpy())
+
+
+@pytest.mark.parametrize("layout", ["NHD", "HND", "NZ"])
+def test_int4_packs_channels_i_and_8_plus_i_into_byte_i(layout):
+    rows = [np.arange(-8, 8), np.arange(7, -9, -1)]
+    cache = stored(rows, dtype="int4", k_scale=1, layout=layout)
+    padding = "88" * 8
+    assert cache.key_cache.tobytes().hex() == f"8091a2b3c4d5e6f7{padding}7f6e5d4c3b2a1908{padding}"
+    assert_array_equal(reference.read_kv(cache, [0])[0][0], rows)
+
+
+def test_int4_stores_a_rotated_group_that_lies_on_sixteen_levels_exactly():
+    hadamard = np.array([[(-1) ** (i & j).bit_count() for j in range(32)] for i in range(32)])
+    signs = np.array([-1 if bit == "1" else 1 for bit in reversed(f"{0x9E3779B9:032b}")])
+    row = signs * (hadamard @ (np.arange(32) % 16 * 0.5 - 3)) / math.sqrt(32)
+    cache = stored([row], dtype="int4")
+    assert cache.key_cache.tobytes().hex() == "8091a2b3c4d5e6f7" * 2
+    assert cache._storage[0].dynamic.ravel().tolist() == [0xC040_3F00]  # A zero of -3 and a step of 0.5.
+    assert_allclose(reference.read_kv(cache, [0])[0][0, 0], row, atol=1e-13)
+
+
+def test_the_fitted_int4_step_beats_even_levels_from_the_lowest_value_to_the_highest(rng):
+    rows = rng.standard_normal((4000, 32), np.float32)  # A rotation leaves this distribution as it is.
+    lowest, unit = rows.min(axis=1, keepdims=True), np.ptp(rows, axis=1, keepdims=True) / 15
+    even_levels = np.rint((rows - lowest) / unit) * unit + lowest
+    fitted = reference.read_kv(stored(rows, dtype="int4"), [0])[0][0]
+    assert np.linalg.norm(fitted - rows) < 0.98 * np.linalg.norm(even_levels - rows)
+
+
 @pytest.mark.parametrize("scaling", ROPE_SCALINGS.values(), ids=ROPE_SCALINGS)
 def test_scaled_rope_tables_match_transformers(torch, scaling):
     transformers = pytest.importorskip("transformers")
@@ -179,8 +222,9 @@ def test_reference_takes_the_same_arguments(name):
     assert parameters(getattr(reference, name)) == parameters(getattr(numkv, name))
 
 
-def test_reference_imports_nothing_of_numkv_at_run_time():
-    statements = ast.parse(inspect.getsource(reference)).body
-    modules = [node.module for node in statements if isinstance(node, ast.ImportFrom)]
-    modules += [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
-    assert {module.split(".")[0] for module in modules} == {"__future__", "collections", "math", "numpy", "typing"}
+@pytest.mark.parametrize("module", [reference, _reference_storage], ids=lambda module: module.__name__)
+def test_reference_imports_nothing_else_of_numkv_at_run_time(module):
+    statements = ast.parse(inspect.getsource(module)).body
+    imported = {node.module for node in statements if isinstance(node, ast.ImportFrom)}
+    imported |= {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
+    assert {name for name in imported if name.startswith(("numkv", "numba"))} <= {_reference_storage.__name__}
