@@ -7,9 +7,12 @@ from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Twin, on_both
 from hypothesis import strategies as st
 from support import (
     ACCURACY,
+    FLOAT8S,
     FLOATS,
     INPUT_FLOATS,
+    LARGEST,
     LAYOUTS,
+    QUANTISED,
     QUANTISED_ACCURACY,
     assert_lse_close,
     assert_rows_close,
@@ -22,11 +25,17 @@ from support import (
 import numkv
 from numkv import reference
 
-FORMATS = [*FLOATS, "int8", ("float16", "int8"), ("int8", "bfloat16"), ("bfloat16", "float32")]
+PAIRS = [("float16", "int8"), ("int8", "bfloat16"), ("bfloat16", "float32"), ("int8", "int4"), ("int4", "float8_e5m2")]
+FORMATS = [*FLOATS, *QUANTISED, *PAIRS]
 
 
 def format_id(dtype):
     return "-".join(dtype) if isinstance(dtype, tuple) else dtype
+
+
+def both(dtype):
+    """The names of the keys' format and of the values'."""
+    return tuple(np.dtype(each).name for each in (dtype if isinstance(dtype, tuple) else (dtype, dtype)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +51,7 @@ class CacheSpec:
 
     @property
     def dtypes(self):
-        return self.dtype if isinstance(self.dtype, tuple) else (self.dtype, self.dtype)
+        return both(self.dtype)
 
     @property
     def dims(self):
@@ -55,8 +64,8 @@ class CacheSpec:
             for name, dtype, largest in zip(
                 ("k_scale", "v_scale"), self.dtypes, (3, 3 if self.latent else 4), strict=True
             ):
-                if dtype == "int8":
-                    scales[name] = np.linspace(largest, 5, self.num_kv_heads, dtype=np.float32) / 127
+                if dtype in QUANTISED:
+                    scales[name] = np.linspace(largest, 5, self.num_kv_heads, dtype=np.float32) / LARGEST[dtype]
         sizes = (num_blocks, self.block_size, self.num_kv_heads)
 
         if self.storage in ("allocated", "static"):
@@ -80,7 +89,38 @@ class CacheSpec:
         return [normal(rng, (count, self.num_kv_heads, dim), dtype) for dim in self.dims]
 
     def write(self, memory, cache, key, value, slots):
-        on_both("write_kv", memory.place(key), None if self.latent else memory.place(value), cache, slots)
+        write_on_both(memory, memory.place(key), None if self.latent else memory.place(value), cache, slots)
+
+
+def write_on_both(memory, key, value, cache, slots, pad_slot=None):
+    """Write to a cache and its twin. Where a back end may choose its bytes, check them and let the twin take them."""
+    assert on_both("write_kv", key, value, cache, slots, pad_slot=pad_slot)[0] is None
+    slots = np.asarray(getattr(slots, "slot_mapping", getattr(slots, "host", slots)), np.int64)
+    kept = slots != pad_slot
+    for side, rows in enumerate([key] if value is None else [key, value]):
+        storage, twin = cache.device._storage[side], cache.host._storage[side]
+        if twin.format.name in FLOAT8S:  # Any NaN will do.
+            stored = memory.backend.get(storage.array)
+            np.copyto(twin.array, stored, where=np.isnan(stored) & np.isnan(twin.array))
+        elif twin.format.name == "int4" and twin.dynamic is not None:  # A code may lie on a rounding edge.
+            expected = read_all(cache.host)[side]
+            twin.array[...], twin.dynamic[...] = map(memory.backend.get, (storage.array, storage.dynamic))
+            _assert_encoded_as_well(read_all(cache.host)[side], expected, slots[kept], rows.host[kept])
+
+
+def read_all(cache):
+    return reference.read_kv(cache, np.arange(cache.num_blocks * cache.block_size))
+
+
+def _assert_encoded_as_well(actual, expected, slots, rows):
+    np.testing.assert_array_equal(np.delete(actual, slots, axis=0), np.delete(expected, slots, axis=0))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(expected))
+    rows = np.where(np.isnan(expected[slots]), np.nan, rows.astype(np.float64))
+    error, expected_error, norm = (
+        np.sqrt(np.nansum(each**2, axis=-1)) for each in (actual[slots] - rows, expected[slots] - rows, rows)
+    )
+    # The last bit of a bfloat16 step or zero moves a row this far; int4's own error is ten times as much.
+    assert (error <= expected_error + 2**-7 * norm).all()
 
 
 def head_dims(backend):
@@ -91,7 +131,8 @@ def head_dims(backend):
 
 @st.composite
 def cache_specs(draw, backend, dtype):
-    storage = draw(one_of("allocated", "static") | st.sampled_from(DESTINATION_VIEWS))
+    allocated = one_of("allocated", "static")
+    storage = draw(allocated if "int4" in both(dtype) else allocated | st.sampled_from(DESTINATION_VIEWS))
     layout = draw(st.sampled_from([*LAYOUTS, None] if storage in ("allocated", "static") else LAYOUTS))
     dims = head_dims(backend).map(lambda dim: -(-dim // 16) * 16) if layout == "NZ" else head_dims(backend)
     head_dim = draw(dims)
@@ -197,7 +238,7 @@ def draw_step(draw, memory, rng, dtype):
 
 
 def accuracy(query, cache):
-    quantised = np.int8 in (cache.host.key_cache.dtype, cache.host.value_cache.dtype)
+    quantised = any(name in QUANTISED for name in both(cache.host.dtype))
     return QUANTISED_ACCURACY if quantised else ACCURACY[query.host.dtype.name]
 
 
@@ -253,10 +294,14 @@ def ramp(length, spec):
 def assert_cache_equals_twin(memory, cache):
     """Every slot reads back as the reference says, and no byte around a wrapped array has changed."""
     slots = np.arange(cache.host.num_blocks * cache.host.block_size)
-    storages = (cache.host.key_cache, cache.host.value_cache)
-    for rows, expected, storage in zip(*on_both("read_kv", cache, slots), storages, strict=True):
+    results, expected_halves = on_both("read_kv", cache, slots)
+    for side, (rows, expected, name) in enumerate(zip(results, expected_halves, both(cache.host.dtype), strict=True)):
         rows = memory.backend.get(rows)
-        quantised = storage.dtype == np.int8
-        assert (rows.shape, rows.dtype) == (expected.shape, np.float32 if quantised else storage.dtype)
-        np.testing.assert_allclose(rows.astype(np.float64), expected, rtol=3e-7 if quantised else 0)
+        assert (rows.shape, rows.dtype) == (expected.shape, "float32" if name in QUANTISED else name)
+        if name == "int4":  # Undoing a rotation rounds each channel in proportion to the largest in its group.
+            largest = np.abs(np.nan_to_num(expected_halves[0 if cache.host.latent else side])).max(-1, keepdims=True)
+            np.testing.assert_array_equal(np.isnan(rows), np.isnan(expected))
+            assert not (np.abs(rows - expected) > 1e-6 * largest).any()
+        else:
+            np.testing.assert_allclose(rows.astype(np.float64), expected, rtol=3e-7 if name in QUANTISED else 0)
     memory.assert_equals_twins()

@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS = ["float32", "float16", "bfloat16"]
 INPUT_FLOATS = [*FLOATS, "float64"]
+FLOAT8S = ["float8_e4m3fn", "float8_e5m2"]
+LARGEST = {"int8": 127, "float8_e4m3fn": 448, "float8_e5m2": 57344, "int4": 7}  # Of each quantised format.
+QUANTISED = list(LARGEST)
 INDEX_DTYPES = ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"]
 LAYOUTS = ["NHD", "HND", "NZ"]
 

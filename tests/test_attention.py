@@ -23,9 +23,11 @@ from scenarios import (
 )
 from support import (
     ACCURACY,
+    FLOAT8S,
     FLOATS,
     INPUT_FLOATS,
     LAYOUTS,
+    QUANTISED_ACCURACY,
     assert_lse_close,
     assert_rows_close,
     assert_same_bits,
@@ -40,11 +42,15 @@ from support import (
 import numkv
 
 every_format = pytest.mark.parametrize("dtype", FORMATS, ids=format_id)
-single_formats = pytest.mark.parametrize("dtype", [*FLOATS, "int8"])
+single_formats = pytest.mark.parametrize("dtype", [*FLOATS, "int8", "float8_e4m3fn", "int4"])
 
 
 def query_dtype(dtype):
     return dtype if dtype in FLOATS else "float32"
+
+
+def wrapped_if_possible(dtype, view):
+    return "static" if dtype == "int4" else view
 
 
 def attend(memory, *args, **options):
@@ -74,7 +80,7 @@ def test_paged_attention_matches_the_reference(backend, draw, dtype):
     check_paged_attention(memory, query, cache, batch, out, **options)
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype", [*FLOATS, *FLOAT8S])
 @property_test
 def test_contiguous_attention_matches_the_reference(backend, draw, dtype):
     memory, rng = Memory(backend), draw(rngs)
@@ -104,7 +110,7 @@ def test_contiguous_attention_matches_the_reference(backend, draw, dtype):
 
     result, lse = map(backend.get, results)
     assert result.dtype == result_dtype(query.dtype)
-    tolerance = ACCURACY[query.dtype.name]
+    tolerance = QUANTISED_ACCURACY if dtype in FLOAT8S else ACCURACY[query.dtype.name]
     assert_lse_close(lse, expected_lse, tolerance)
     assert result.shape == expected.shape
     for seq, length in enumerate(lengths):
@@ -141,7 +147,7 @@ def test_the_causal_edge_at_every_offset_within_a_vector(backend, memory, rng, c
 @single_formats
 @pytest.mark.parametrize("head_dim", [1, 2, 7, 15, 17, 31, 33, 40, 72, 96, 128, 200, 256, 513])
 def test_any_head_size(backend, memory, rng, dtype, head_dim):
-    spec = CacheSpec(dtype, block_size=5, head_dim=head_dim, layout="HND", storage="padded")
+    spec = CacheSpec(dtype, block_size=5, head_dim=head_dim, layout="HND", storage=wrapped_if_possible(dtype, "padded"))
     seq_lens, query_lens = backend.size(([50, 37], [1, 37]), ([7, 3], [1, 3]))
     check_paged_attention(memory, *random_step(memory, rng, spec, seq_lens, query_lens, dtype=query_dtype(dtype)))
 
@@ -149,6 +155,7 @@ def test_any_head_size(backend, memory, rng, dtype, head_dim):
 @single_formats
 @pytest.mark.parametrize("storage", ["allocated", "contiguous"])
 def test_latent_cache_at_deepseek_sizes(backend, memory, rng, dtype, storage):
+    storage = storage if storage == "allocated" else wrapped_if_possible(dtype, storage)
     spec = CacheSpec(dtype, num_kv_heads=1, head_dim=576, value_dim=512, latent=True, storage=storage)
     seq_lens, query_lens = backend.size(([700, 40], [1, 21]), ([6, 3], [1, 2]))
     step = random_step(memory, rng, spec, seq_lens, query_lens, group=backend.size(16, 2), dtype=query_dtype(dtype))
@@ -283,7 +290,7 @@ def test_table_padding_is_never_read(memory, rng):
         assert_same_bits(attend(memory, query, cache, batch)[0], attend(memory, query, cache, batches[0])[0])
 
 
-@single_formats
+@pytest.mark.parametrize("dtype", [*FLOATS, "int8"])
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("count", [1, 13])
 def test_unused_slots_are_skipped_and_not_multiplied_by_zero(memory, dtype, junk, count):

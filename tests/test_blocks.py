@@ -63,7 +63,7 @@ def test_copy_into_another_cache_matches_the_reference(backend, draw, dtype):
 
 @pytest.mark.parametrize("source_layout", LAYOUTS)
 @pytest.mark.parametrize("target_layout", LAYOUTS)
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("dtype", ["float16", "int8", ("float8_e4m3fn", "int4")], ids=format_id)
 def test_the_target_may_have_another_layout(memory, rng, source_layout, target_layout, dtype):
     cache, target = (
         filled_cache(memory, rng, CacheSpec(dtype, 3, layout=layout), 2) for layout in (source_layout, target_layout)

@@ -3,7 +3,7 @@ import pytest
 from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Memory, on_both, on_device
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from scenarios import FORMATS, CacheSpec, assert_cache_equals_twin, cache_specs, format_id, head_dims
+from scenarios import FORMATS, CacheSpec, assert_cache_equals_twin, cache_specs, format_id, head_dims, write_on_both
 from support import (
     ACCURACY,
     FLOATS,
@@ -224,7 +224,7 @@ class TestWriteAndRead:
             count, slots, pad_slot = draw_slots(draw, memory, rng, num_blocks * spec.block_size)
             rows = spec.random_rows(rng, count, draw(st.sampled_from(INPUT_FLOATS)))
             key, value = (memory.place(array, draw(st.sampled_from(INPUT_VIEWS))) for array in rows)
-            assert on_both("write_kv", key, None if spec.latent else value, cache, slots, pad_slot=pad_slot)[0] is None
+            write_on_both(memory, key, None if spec.latent else value, cache, slots, pad_slot)
         assert_cache_equals_twin(memory, cache)
 
     @pytest.mark.parametrize("dtype", FORMATS, ids=format_id)
