@@ -2,7 +2,7 @@
 
 from numkv.cpu.codecs import Codec, load_channel, load_chunks, prefetch_chunks, store_channel, store_chunk
 from numkv.cpu.jit import PerCodec, inlined
-from numkv.cpu.simd import CHUNK_VECTORS, fma, load, load_tile, store, zeros
+from numkv.cpu.simd import CHUNK_VECTORS, fma, load, store, zeros
 from numkv.cpu.structs import Float32, Floats, Rows
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
@@ -24,6 +24,11 @@ def row_address(rows: Rows, block: int, token: int, head: int) -> int:
 @inlined
 def channel_offset(rows: Rows, channel: int) -> int:
     return channel // CHUNK * rows.chunk_stride + channel % CHUNK * rows.channel_stride
+
+
+@inlined
+def _has_dense_chunks(rows: Rows) -> bool:
+    return rows.channel_stride == rows.itemsize or rows.chunk_bytes == rows.itemsize
 
 
 @inlined
@@ -53,7 +58,7 @@ def widen(
 
     It prefetches what lies `ahead` bytes after each load.
     """
-    whole = dim & -CHUNK if rows.channel_stride == rows.itemsize else 0
+    whole = dim & -CHUNK if _has_dense_chunks(rows) else 0
     chunk_stride = rows.chunk_stride
     for _ in range(count):
         source = address
@@ -73,11 +78,11 @@ def widen(
 def narrow(codec: Codec, rows: Rows, address: int, stride: int, count: int, floats: Floats, pitch: int) -> None:
     """Encode `count` whole rows: the reverse of `widen`."""
     dim, chunk_stride = rows.dim, rows.chunk_stride
-    whole = dim & -CHUNK if rows.channel_stride == rows.itemsize else 0
+    whole = dim & -CHUNK if _has_dense_chunks(rows) else 0
     for _ in range(count):
         target = address
         for channel in range(0, whole, CHUNK):
-            store_chunk(codec, target, load_tile(zeros(1, CHUNK_VECTORS), floats + channel, 0))
+            store_chunk(codec, target, floats + channel)
             target += chunk_stride
         for channel in range(whole, dim):
             store_channel(codec, address + channel_offset(rows, channel), floats[channel])

@@ -5,6 +5,7 @@ every lane and broadcast scalars and single rows, as in NumPy. A function that t
 shape with the loops over it unrolled. The IR is portable: LLVM picks the instructions.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -71,7 +72,7 @@ def emitter(emit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def constant(like: Any, value: float) -> Any:
-    return ir.Constant(like.type, [value] * like.type.count)
+    return ir.Constant(like.type, [like.type.element(value)] * like.type.count)
 
 
 def retyped(like: Any, element: Any) -> Any:
@@ -83,7 +84,7 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
-def _splat(builder: Any, scalar: Any) -> Any:
+def emit_splat(builder: Any, scalar: Any) -> Any:
     vector = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), scalar, I32(0))
     return shuffle(builder, vector, vector, [0] * LANES)
 
@@ -125,7 +126,7 @@ def one_chunk_wide(typing: Any, like: TileType) -> Any:
 
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
-    return TileType(1, 1)(types.float32), emitter(lambda builder, value: [_splat(builder, value)])
+    return TileType(1, 1)(types.float32), emitter(lambda builder, value: [emit_splat(builder, value)])
 
 
 @intrinsic
@@ -175,7 +176,7 @@ def add_outer(typing: Any, sums: TileType, column: Any, pitch: Any, row: TileTyp
     def emit(builder: Any, totals: Any, column: Any, pitch: Any, vectors: Any) -> Any:
         result: list[Any] = []
         for at in _row_pointers(builder, column, pitch, sums.rows):
-            weight = _splat(builder, builder.load(at))
+            weight = emit_splat(builder, builder.load(at))
             for vector in vectors:
                 result.append(call_llvm(builder, "fmuladd", weight, vector, totals[len(result)]))
         return result
@@ -253,11 +254,12 @@ def smaller(builder: Any, first: Any, second: Any) -> Any:
 
 
 def _reduction(combine: Callable[..., Any]) -> Any:
-    def reduce_lanes(typing: Any, vector: TileType) -> Any:
+    def reduce_lanes(typing: Any, tile: TileType) -> Any:
         def emit(builder: Any, vectors: Any) -> Any:
-            return builder.extract_element(_fold(builder, vectors[0], 1, combine), I32(0))
+            vector = functools.reduce(functools.partial(combine, builder), vectors)
+            return builder.extract_element(_fold(builder, vector, 1, combine), I32(0))
 
-        return types.float32(TileType(1, 1)), emitter(emit)
+        return types.float32(tile), emitter(emit)
 
     return intrinsic(reduce_lanes)
 
@@ -266,12 +268,34 @@ sum_lanes = _reduction(_add)
 max_lanes = _reduction(larger)
 
 
+@intrinsic
+def hadamard(typing: Any, row: TileType) -> Any:
+    """The Walsh-Hadamard transform of a row of vectors, in Sylvester's order and not normalised."""
+
+    def emit(builder: Any, vectors: Any) -> Any:
+        for bit in (1 << level for level in range((LANES - 1).bit_length())):
+            signs = VECTOR([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            partners = [shuffle(builder, own, own, [lane ^ bit for lane in range(LANES)]) for own in vectors]
+            vectors = [call_llvm(builder, "fmuladd", own, signs, partners[at]) for at, own in enumerate(vectors)]
+        for bit in (1 << level for level in range((row.cols - 1).bit_length())):
+            combine = builder.fadd, builder.fsub
+            vectors = [combine[bool(at & bit)](vectors[at & ~bit], vectors[at | bit]) for at in range(row.cols)]
+        return vectors
+
+    return row(row), emitter(emit)
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     """Start to fetch a cache line. Any address is safe."""
     kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     read, into_level_two, data = I32(0), I32(2), I32(1)
     builder.call(function, [builder.inttoptr(address, BYTE_POINTER), read, into_level_two, data])
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    return types.none(types.int64), emitter(emit_prefetch)
 
 
 def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool = False) -> Any:
@@ -288,7 +312,9 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool
 
         def broadcast(kind: Any, value: Any) -> list[Any]:
             if not isinstance(kind, TileType):
-                return [_splat(builder, context.cast(builder, value, kind, types.float32))] * result.rows * result.cols
+                return (
+                    [emit_splat(builder, context.cast(builder, value, kind, types.float32))] * result.rows * result.cols
+                )
             vectors = cgutils.unpack_tuple(builder, value)
             places = ((r % kind.rows, c % kind.cols) for r in range(result.rows) for c in range(result.cols))
             return [vectors[r * kind.cols + c] for r, c in places]
@@ -333,6 +359,12 @@ def _exp(builder: Any, x: Any) -> Any:
     return builder.fmul(power, call_llvm(builder, "fmuladd", fraction, slope, constant(x, 1.0)))
 
 
+def _round_small(builder: Any, x: Any) -> Any:
+    """To nearest even, below 2**22. LLVM's own would call the C library on a processor without the instruction."""
+    shifter = constant(x, 1.5 * 2**23)
+    return builder.fsub(builder.fadd(x, shifter), shifter)
+
+
 def _tanh(builder: Any, x: Any) -> Any:
     # Through expm1, which keeps the relative error small near 0, where a large softcap works.
     power, fraction, slope = _exp_factors(builder, builder.fmul(call_llvm(builder, "fabs", x), constant(x, -2.0)))
@@ -358,4 +390,5 @@ maximum = _function(2, larger)
 minimum = _function(2, smaller)
 exp = _function(1, _exp)  # exactly 0 below -88, and NaN for NaN
 tanh = _function(1, _tanh)
+rint = _function(1, _round_small)
 swap_pairs = _function(1, lambda builder, a: shuffle(builder, a, a, [lane ^ 1 for lane in range(LANES)]))

@@ -70,6 +70,7 @@ class Rows(NamedTuple):
     chunk_stride: int
     channel_stride: int
     itemsize: int
+    chunk_bytes: int
     block_size: int
     heads: int
     dim: int
@@ -218,6 +219,7 @@ def _describe_rows(builder: Any, array: Any) -> Rows:
     chunked, blockless = (builder.icmp_signed("==", ndim, I32(axes)) for axes in (5, 3))
     token = builder.select(blockless, I32(0), I32(1))
     head, chunk, channel = builder.add(token, I32(1)), builder.add(token, I32(2)), builder.sub(ndim, I32(1))
+    itemsize = _members(builder, dtype, _DTYPE_OBJECT)[-1]
     return Rows(
         address=address,
         block_stride=builder.select(blockless, I64(0), stride(I32(0))),
@@ -225,7 +227,8 @@ def _describe_rows(builder: Any, array: Any) -> Rows:
         head_stride=stride(head),
         chunk_stride=builder.select(chunked, stride(chunk), builder.mul(stride(channel), I64(CHUNK))),
         channel_stride=stride(channel),
-        itemsize=_members(builder, dtype, _DTYPE_OBJECT)[-1],
+        itemsize=itemsize,
+        chunk_bytes=builder.mul(itemsize, builder.select(chunked, size(channel), I64(CHUNK))),
         block_size=size(token),
         heads=size(head),
         dim=builder.mul(size(chunk), builder.select(chunked, I64(CHUNK), I64(1))),

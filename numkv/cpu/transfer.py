@@ -9,18 +9,16 @@ from numba.extending import intrinsic
 
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.rows import channel_offset, multiply, narrow, padded, row_address, row_floats, widen
-from numkv.cpu.simd import emitter, load, max_lanes, maximum, store, sum_lanes, zeros
-from numkv.cpu.structs import I8, Float32, Floats, Ints, Rows, Strided, address_of, floats_at
-from numkv.cpu.target import LANES
+from numkv.cpu.rows import channel_offset, fill, row_address, row_floats
+from numkv.cpu.scales import UNSCALED, Scaling, dequantise, quantise
+from numkv.cpu.simd import emitter
+from numkv.cpu.structs import I8, Floats, Ints, Rows, Strided, address_of
 from numkv.cpu.threads import Kernel
+from numkv.formats import GROUP
 from numkv.operands import CHUNK
 
 _TOKENS_PER_ITEM = 64
 _BYTES_PER_NANOSECOND = 8
-
-# What a conversion does with scales.
-DEQUANTISE, QUANTISE, MEASURE_AND_QUANTISE = 1, 2, 3
 
 
 class Move(NamedTuple):
@@ -30,9 +28,8 @@ class Move(NamedTuple):
     target: Strided
     widen: int = 0
     narrow: int = 0
-    scaling: int = 0
-    scales: Strided = None
-    limit: Float32 = 0.0
+    scaling: Scaling = UNSCALED
+    reads: int = False  # whether the scaling is the source's
 
 
 NO_MOVE = Move(None, None)
@@ -95,29 +92,6 @@ def _copy_token(source: Rows, source_address: int, target: Rows, target_address:
         channel += channels
 
 
-@inlined
-def _largest_magnitude(row: Floats, count: int) -> Float32:
-    """NaN unless the row is finite."""
-    largest = poison = zeros(1, 1)
-    for at in range(0, count, LANES):
-        channels = load(row + at)
-        largest = maximum(abs(channels), largest)
-        poison += channels * 0
-    return max_lanes(largest) + sum_lanes(poison)
-
-
-@inlined
-def _apply_scale(move: Move, row: Floats, count: int, scale: Floats) -> None:
-    if move.scaling == DEQUANTISE:
-        multiply(row, count, scale[0])
-        return
-    if move.scaling == MEASURE_AND_QUANTISE:
-        scale[0] = _largest_magnitude(row, count) / move.limit
-    divisor = scale[0]
-    for at in range(0, count, LANES):
-        store(row + at, load(row + at) / divisor)
-
-
 @helper
 def _move_token(move: Move, source_slot: int, target_slot: int, scratch: Floats) -> None:
     source, target = move.source, move.target
@@ -128,12 +102,16 @@ def _move_token(move: Move, source_slot: int, target_slot: int, scratch: Floats)
     if not move.widen:
         _copy_token(source, read, target, written)
         return
-    pitch = row_floats(source.dim)
+    pitch = row_floats(max(source.dim, target.dim))
     call(move.widen, source, read, source.head_stride, source.heads, source.dim, scratch, pitch, 0)
-    if move.scaling:
-        block, token = (source_block, source_token) if move.scaling == DEQUANTISE else (target_block, target_token)
+    if move.scaling.limit:
         for head in range(source.heads):
-            _apply_scale(move, scratch + head * pitch, pitch, floats_at(row_address(move.scales, block, token, head)))
+            row = scratch + head * pitch
+            if move.reads:
+                dequantise(move.scaling, source_block, source_token, head, row, pitch)
+            else:
+                fill(row + row_floats(source.dim), pitch - row_floats(source.dim), np.float32(0))
+                quantise(move.scaling, target_block, target_token, head, row, pitch)
     call(move.narrow, target, written, target.head_stride, target.heads, scratch, pitch)
 
 
@@ -147,11 +125,6 @@ def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
                 _move_token(job.keys, source_slot, target_slot, scratch)
                 if job.values.source.address:
                     _move_token(job.values, source_slot, target_slot, scratch)
-
-
-def conversion(source: Any, target: Any, formats: tuple[Any, Any], *scaling: Any) -> Move:
-    """A move between two formats, with a `Move`'s last three fields if one is quantised."""
-    return Move(source, target, widen[formats[0]], narrow[formats[1]], *scaling)
 
 
 def transfer(
@@ -172,4 +145,4 @@ def _scratch_floats(move: tuple[Any, ...]) -> int:
     if not converts:
         return 0
     _, heads, dim = (source if source.ndim == 3 else target).shape  # one side of a conversion is a step's tokens
-    return int(heads * padded(dim))
+    return int(heads * -(-dim // GROUP) * GROUP)

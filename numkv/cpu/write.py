@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from numkv.cpu.transfer import DEQUANTISE, MEASURE_AND_QUANTISE, NO_MOVE, QUANTISE, conversion, transfer
+from numkv.cpu.rows import narrow, widen
+from numkv.cpu.scales import channel_rows, scaling_of
+from numkv.cpu.transfer import NO_MOVE, Move, transfer
 from numkv.formats import ALL_FORMATS, FLOAT32, FLOAT64
 from numkv.operands import Indices, Plane
 
@@ -20,14 +22,11 @@ def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     stored = plane.format
     if tokens.dtype == stored.dtype:
         return (tokens, plane.rows, *_COPY_BITS)  # a plain tuple: building a Move would slow a one-token write
-    formats = ALL_FORMATS[tokens.dtype], stored
-    if stored.quantised:
-        scaling = MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
-        return conversion(tokens, plane.rows, formats, scaling, plane.scales, stored.limit)
-    if formats[0] is FLOAT64 and stored is not FLOAT32:
+    given = ALL_FORMATS[tokens.dtype]
+    if given is FLOAT64 and stored is not FLOAT32 and not stored.quantised:
         with np.errstate(all="ignore"):
             return _into(plane, tokens.astype(stored.dtype))  # going through float32 would round twice
-    return conversion(tokens, plane.rows, formats)
+    return Move(tokens, channel_rows(plane), widen[given], narrow[stored], scaling_of(plane))
 
 
 def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> None:
@@ -37,7 +36,7 @@ def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Pla
 
 def _out_of(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     if plane.format.quantised:
-        return conversion(plane.rows, tokens, (plane.format, FLOAT32), DEQUANTISE, plane.scales)
+        return Move(channel_rows(plane), tokens, widen[plane.format], narrow[FLOAT32], scaling_of(plane), reads=True)
     return (plane.rows, tokens, *_COPY_BITS)
 
 

@@ -8,8 +8,10 @@ from numkv.cpu.attention.job import PEAK, TOTAL, Job, Piece, Side
 from numkv.cpu.claims import count_up
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import add_scaled, fill, multiply, row_address, row_floats
-from numkv.cpu.simd import Tile, tanh, where
+from numkv.cpu.scales import apply_groups, rotate, rotate_back
+from numkv.cpu.simd import Tile, load, store, tanh, where
 from numkv.cpu.structs import Float32, Floats, Ints, Rows, address_of, floats_at
+from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
@@ -38,7 +40,11 @@ def row_in(array: Rows, job: Job, piece: Piece, kv_head: int, row: int) -> int:
 @inlined
 def load_query(job: Job, piece: Piece, kv_head: int, row: int, floats: Floats) -> None:
     call(job.widen_query, job.query, row_in(job.query, job, piece, kv_head, row), 0, 1, job.query.dim, floats, 0, 0)
-    multiply(floats, job.query.dim, job.options.scale)
+    given, width = row_floats(job.query.dim), row_floats(job.keys.rows.dim)
+    multiply(floats, given, job.options.scale)
+    fill(floats + given, width - given, ZERO)
+    if job.keys.scaling.rotated:
+        rotate(floats, width)
 
 
 @inlined
@@ -56,21 +62,26 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
     address = row_address(rows, table[entry], token, head)
     while start < stop:
         count = min(rows.block_size - token, stop - start)
-        start, entry, token = start + count, entry + 1, 0
-        following = row_address(rows, table[entry], 0, head) if start < stop else address
+        following = row_address(rows, table[entry + 1], 0, head) if start + count < stop else address
         call(side.widen, rows, address, rows.token_stride, count, rows.dim, floats, pitch, following - address)
-        address, floats = following, floats + count * pitch
+        if side.scaling.groups.address:
+            for key in range(count):
+                apply_groups(side.scaling, table[entry], token + key, head, floats + key * pitch, rows.dim)
+        start, entry, token, address, floats = start + count, entry + 1, 0, following, floats + count * pitch
 
 
 @helper
 def load_scales(side: Side, table: Ints, sequence: int, head: int, start: int, stop: int, floats: Floats) -> None:
-    scales, block_size = side.scales, side.rows.block_size
+    scales, gain, block_size = side.scaling.scales, side.scaling.gain, side.rows.block_size
     entry, token = divmod(start, block_size)
     while start < stop:
         count, stride = min(block_size - token, stop - start), scales.token_stride
         address = row_address(scales, table[entry], token, head) + sequence * scales.channel_stride
-        for key in range(count):
-            floats[key] = floats_at(address + key * stride)[0]
+        whole = count & -LANES if stride == 4 else 0
+        for key in range(0, whole, LANES):
+            store(floats + key, load(floats_at(address) + key) * gain)
+        for key in range(whole, count):
+            floats[key] = floats_at(address + key * stride)[0] * gain
         start, entry, token, floats = start + count, entry + 1, 0, floats + count
 
 
@@ -112,7 +123,7 @@ def normaliser(job: Job, kv_head: int, row: int, peak: Float32, total: Float32) 
 
 @inlined
 def state_pitch(job: Job) -> int:
-    return int(row_floats(job.out.dim) + CHUNK)
+    return int(row_floats(job.values.rows.dim) + CHUNK)
 
 
 @inlined
@@ -152,6 +163,8 @@ def finish(job: Job, piece: Piece, scratch: Floats) -> None:
         if state[width + TOTAL] == 0:
             fill(state, width, ZERO)
         multiply(state, width, factor)
+        if job.values.scaling.rotated:
+            rotate_back(state, width)
         call(job.narrow_out, job.out, row_in(job.out, job, piece, kv_head, row), 0, 1, state, 0)
         if job.lse.address:
             floats_at(row_in(job.lse, job, piece, kv_head, row))[0] = lse

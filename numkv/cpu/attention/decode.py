@@ -32,7 +32,7 @@ def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratc
     """Point `tile` at some rows of the piece's heads, and load their queries."""
     tile.table, tile.scores = job.work.tables + piece.table, scratch + job.work.regions.scores
     tile.first_head, tile.heads, tile.first_row, tile.rows = piece.first_head, piece.heads, first_row, rows
-    queries, pitch = scratch + job.work.regions.queries, row_floats(job.query.dim)
+    queries, pitch = scratch + job.work.regions.queries, row_floats(job.keys.rows.dim)
     for index in range(piece.heads * rows):
         load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
 
@@ -46,18 +46,19 @@ def key_address(rows: Rows, tile: Sweep, key: int) -> int:
 @helper
 def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
     if side.in_place:
-        call(side.sweep, side.rows, tile)
+        call(side.sweep, side, tile)
         return
-    staged, one_head = local(Rows), local(Sweep)
+    staged_side, one_head = local(Side), local(Sweep)
+    staged = staged_side.rows
     staged.address, staged.dim, staged.block_size = address_of(staging), row_floats(side.rows.dim), DECODE_KEYS
-    staged.itemsize, staged.token_stride, staged.chunk_stride = 4, 4 * staged.dim, 4 * CHUNK
+    staged.token_stride, staged.chunk_stride, staged.chunk_bytes = 4 * staged.dim, 4 * CHUNK, 4 * CHUNK
     one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
     one_head.stop, one_head.heads, one_head.rows = tile.stop - tile.start, 1, tile.rows
     for head in range(tile.heads):
         stage(side, tile.table, tile.first_head + head, tile.start, tile.stop, staging, staged.dim)
         one_head.vectors = tile.vectors + head * tile.rows * staged.dim
         one_head.scores = tile.scores + head * tile.rows * SCORE_PITCH
-        call(side.sweep, staged, one_head)
+        call(side.sweep, staged_side, one_head)
 
 
 @helper
@@ -78,7 +79,7 @@ def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
     regions, count = job.work.regions, tile.stop - tile.start
     tile.vectors = scratch + regions.queries
     _sweep(job.keys, tile, scratch + regions.keys)
-    if job.keys.scales.address:
+    if job.keys.scaling.scales.address:
         _fold_scales(job.keys, piece, tile, scratch + regions.per_key)
     for index in range(tile.heads * tile.rows):
         kv_head, row = tile.first_head + index // tile.rows, tile.first_row + index % tile.rows
@@ -131,7 +132,7 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
             score_tile(job, piece, tile, scratch)
             for row in range(rows):
                 shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
-            if job.values.scales.address:
+            if job.values.scaling.scales.address:
                 _fold_scales(job.values, piece, tile, scratch + regions.per_key)
             fill(sums, rows * width, ZERO)
             tile.vectors, tile.following = sums, key_address(job.keys.rows, tile, min(tile.stop, piece.stop - 1))

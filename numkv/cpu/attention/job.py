@@ -6,6 +6,7 @@ the same keys, so a kernel loads each key once for several rows.
 
 from typing import Annotated, Any, NamedTuple
 
+from numkv.cpu.scales import Scaling
 from numkv.cpu.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
 from numkv.cpu.target import LANES, REGISTERS
 from numkv.operands import CHUNK
@@ -73,7 +74,7 @@ class Side(NamedTuple):
     """Keys or values. Rows that are not `in_place` are staged as float32, and `sweep` is the one for float32."""
 
     rows: Strided
-    scales: Strided
+    scaling: Scaling
     widen: int
     sweep: int
     in_place: int

@@ -5,6 +5,9 @@ keeps the hardware's stream prefetcher engaged, and reads half as fast again as 
 """
 
 from numkv.cpu.jit import inlined
+from numkv.cpu.rows import row_address
+from numkv.cpu.scales import Scaling
+from numkv.cpu.simd import prefetch
 from numkv.cpu.structs import MutableStruct, Rows
 from numkv.operands import CHUNK
 
@@ -22,9 +25,9 @@ class Lookahead(MutableStruct):
 @inlined
 def aim(ahead: Lookahead, rows: Rows, address: int, tokens: int, heads: int) -> None:
     """Point at the rows of some tokens and heads, of which the first is at `address`."""
-    row_bytes = rows.dim * rows.itemsize
-    if rows.dim > CHUNK and rows.chunk_stride != CHUNK * rows.itemsize:
-        size, stride, segments = tokens * CHUNK * rows.itemsize, rows.chunk_stride, heads * rows.dim // CHUNK
+    row_bytes = rows.dim // CHUNK * rows.chunk_bytes
+    if rows.dim > CHUNK and rows.chunk_stride != rows.chunk_bytes:
+        size, stride, segments = tokens * rows.chunk_bytes, rows.chunk_stride, heads * rows.dim // CHUNK
     elif rows.token_stride == row_bytes:
         size, stride, segments = tokens * row_bytes, rows.head_stride, heads
     else:
@@ -46,3 +49,11 @@ def advance(ahead: Lookahead, nbytes: int, spent: int) -> int:
         ahead.address = ahead.segment = ahead.segment + ahead.stride
         ahead.segments_left -= 1
     return address
+
+
+@inlined
+def prefetch_scales(scaling: Scaling, block: int, token: int, head: int, tokens: int) -> None:
+    measured = scaling.groups if scaling.rotated else scaling.scales
+    first = row_address(measured, block, token, head)
+    for line in range(first, first + tokens * measured.token_stride, 64):
+        prefetch(line)

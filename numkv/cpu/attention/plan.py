@@ -27,6 +27,7 @@ from numkv.cpu.attention.prefill import PANEL_RECORD, prefill
 from numkv.cpu.rows import padded
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import PARALLEL_NANOSECONDS, THREADS, Kernel
+from numkv.formats import GROUP
 from numkv.operands import CHUNK, Sequences
 
 _SHORTEST_SPLIT = 512
@@ -59,6 +60,11 @@ class Launch(NamedTuple):
 
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+def _pitch(dim: int) -> int:
+    """Enough floats for a row in any format's padding, and a chunk more."""
+    return _ceil_div(dim, GROUP) * GROUP + CHUNK
 
 
 def _wholes(sequences: Sequences, problem: Problem) -> Iterator[Piece]:
@@ -133,7 +139,7 @@ def _prefill_pieces(wholes: list[Piece], problem: Problem) -> Iterator[list[Piec
 
 
 def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
-    key_pitch, value_pitch = padded(problem.key_dim) + CHUNK, padded(problem.value_dim) + CHUNK
+    key_pitch, value_pitch = _pitch(problem.key_dim), _pitch(problem.value_dim)
     if kernel is prefill:
         panels, keys = _ceil_div(rows, PANEL_ROWS), PREFILL_KEYS + PANEL_HEIGHT
         rows, scores, bias, per_row = panels * PANEL_ROWS, keys * PANEL_ROWS, keys * PANEL_ROWS, panels * PANEL_RECORD
@@ -159,7 +165,7 @@ def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, pro
         for piece in group:
             fields += (*piece[:-2], partial_floats, arrivals)
         if len(group) > 1:
-            partial_floats += len(group) * group[0].heads * group[0].rows * (padded(problem.value_dim) + CHUNK)
+            partial_floats += len(group) * group[0].heads * group[0].rows * _pitch(problem.value_dim)
             arrivals += 1
     rows = DECODE_ROWS if kernel is weigh_keys else max(group[0].heads * group[0].rows for group in groups)
     *starts, scratch_floats = itertools.accumulate(map(padded, _scratch_sizes(kernel, rows, problem)), initial=0)

@@ -66,7 +66,7 @@ def _staged_pitch(side: Side) -> int:
 def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, floats: Floats, scales: Floats) -> None:
     table, pitch = job.work.tables + piece.table, _staged_pitch(side)
     stage(side, table, piece.first_head, start, stop, floats, pitch)
-    if side.scales.address:
+    if side.scaling.scales.address:
         load_scales(side, table, piece.sequence, piece.first_head, start, stop, scales)
         for key in range(stop - start):
             multiply(floats + key * pitch, side.rows.dim, scales[key])
@@ -74,9 +74,9 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
 
 @inlined
 def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
-    regions, dim = job.work.regions, job.query.dim
+    regions, dim = job.work.regions, job.keys.rows.dim
     query = scratch + regions.keys
-    fill(scratch + regions.sums, panels * PANEL_ROWS * row_floats(job.out.dim), ZERO)
+    fill(scratch + regions.sums, panels * PANEL_ROWS * row_floats(job.values.rows.dim), ZERO)
     for index in range(panels * PANEL_ROWS):
         panel, lane = divmod(index, PANEL_ROWS)
         row = piece.first_row + min(index, piece.rows - 1)  # spare lanes repeat the last row
@@ -138,7 +138,7 @@ def _attend_panel(job: Job, piece: Piece, panel: int, tile_start: int, staged_fr
         return
     scores, record = scratch + regions.scores, scratch + (regions.per_row + panel * PANEL_RECORD)
 
-    dim, pitch = job.query.dim, _staged_pitch(job.keys)
+    dim, pitch = job.keys.rows.dim, _staged_pitch(job.keys)
     keys = scratch + (regions.keys + (start - staged_from) * pitch)
     queries = scratch + (regions.queries + panel * dim * PANEL_ROWS)
     for key in range(0, stop - start, PANEL_HEIGHT):
@@ -150,8 +150,8 @@ def _attend_panel(job: Job, piece: Piece, panel: int, tile_start: int, staged_fr
 
     pitch = _staged_pitch(job.values)
     values = scratch + (regions.values + (start - staged_from) * pitch)
-    sums = scratch + (regions.sums + panel * row_floats(job.out.dim) * PANEL_ROWS)
-    for channel in range(0, job.out.dim, PANEL_HEIGHT):
+    sums = scratch + (regions.sums + panel * row_floats(job.values.rows.dim) * PANEL_ROWS)
+    for channel in range(0, job.values.rows.dim, PANEL_HEIGHT):
         newer, older = _product(values + channel, 1, pitch, scores, stop - start), sums + channel * PANEL_ROWS
         store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))
 

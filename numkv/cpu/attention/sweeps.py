@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from numkv.cpu.attention.job import SCORE_PITCH, Sweep
-from numkv.cpu.attention.lookahead import Lookahead, advance, aim
-from numkv.cpu.codecs import Codec, load_chunks, prefetch_chunks
+from numkv.cpu.attention.job import SCORE_PITCH, Side, Sweep
+from numkv.cpu.attention.lookahead import Lookahead, advance, aim, prefetch_scales
+from numkv.cpu.codecs import Codec, dequantised, load_chunks, prefetch_chunks
 from numkv.cpu.jit import PerCodec, inlined
 from numkv.cpu.rows import row_address
 from numkv.cpu.simd import (
@@ -18,99 +18,115 @@ from numkv.cpu.simd import (
     store_tile,
     zeros,
 )
-from numkv.cpu.structs import Floats, Rows, local
+from numkv.cpu.structs import Floats, MutableStruct, local
 from numkv.cpu.target import REGISTERS
+from numkv.formats import GROUP
 from numkv.operands import CHUNK
 
 # Every head takes this many keys before any takes more, so that each layout is read nearly in order.
 _RUN = 16
+_GROUP_CHUNKS = GROUP // CHUNK
 _SUMS = REGISTERS // 2
 
 
+class Run(MutableStruct):
+    """Adjacent keys of one head in one block: where their rows and their int4 groups start."""
+
+    address: int
+    groups: int
+    keys: int
+    ahead: Lookahead
+
+
 @inlined
-def score_keys(
-    codec: Codec, blank: Tile, keys: Rows, address: int, count: int, ahead: Lookahead, queries: Floats, scores: Floats
-) -> None:
+def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats, scores: Floats) -> None:
     """scores[r, j] = queries[r] . keys[j], for blank.rows queries and blank.cols keys at a time."""
-    dim, token_stride, chunk_stride = keys.dim, keys.token_stride, keys.chunk_stride
-    key = 0
-    while key < count:
+    dim, token_stride, chunk_stride = keys.rows.dim, keys.rows.token_stride, keys.rows.chunk_stride
+    groups_stride, group_stride = keys.scaling.groups.token_stride, keys.scaling.groups.channel_stride
+    row_bytes, key = dim // CHUNK * keys.rows.chunk_bytes, 0
+    while key < run.keys:
         # The last few keys each fill a tile alone, so nothing beyond them is read.
-        taken, stride = (blank.cols, token_stride) if key + blank.cols <= count else (1, 0)
-        chunk = address + key * token_stride
-        fetched = advance(ahead, taken * dim * keys.itemsize, chunk)
+        taken, step = (blank.cols, 1) if key + blank.cols <= run.keys else (1, 0)
+        chunk, groups = run.address + key * token_stride, run.groups + key * groups_stride
+        fetched = advance(run.ahead, taken * row_bytes, chunk)
         sums = blank
         for channel in range(0, dim, CHUNK):
             fetched = prefetch_chunks(codec, fetched, blank.cols)
-            sums = add_products(sums, queries + channel, dim, load_chunks(codec, chunk, stride, blank.cols))
+            codes = load_chunks(codec, chunk, step * token_stride, blank.cols)
+            stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
+            sums = add_products(sums, queries + channel, dim, stored)
             chunk += chunk_stride
         store_lane_sums(scores + key, SCORE_PITCH, sums)
         key += taken
 
 
 @inlined
-def _weigh_channels(
-    codec: Codec, sums: Tile, values: Rows, address: int, count: int, ahead: Lookahead, weights: Floats
-) -> Tile:
-    token_stride, chunk_stride = values.token_stride, values.chunk_stride
-    fetched = advance(ahead, count * sums.chunks * CHUNK * values.itemsize, address)
-    for key in range(count):
-        fetched = prefetch_chunks(codec, fetched, sums.chunks)
-        sums = add_outer(sums, weights + key, SCORE_PITCH, load_chunks(codec, address, chunk_stride, sums.chunks))
-        address += token_stride
-    return sums
+def _weigh_chunks(
+    codec: Codec, blank: Tile, values: Side, run: Run, channel: int, sums: Floats, weights: Floats
+) -> None:
+    dim, token_stride, chunk_stride = values.rows.dim, values.rows.token_stride, values.rows.chunk_stride
+    groups_stride, group_stride = values.scaling.groups.token_stride, values.scaling.groups.channel_stride
+    chunk, group = run.address + channel // CHUNK * chunk_stride, run.groups + channel // GROUP * group_stride
+    fetched = advance(run.ahead, run.keys * blank.chunks * values.rows.chunk_bytes, chunk)
+    tile = load_tile(blank, sums + channel, dim)
+    for key in range(run.keys):
+        fetched = prefetch_chunks(codec, fetched, blank.chunks)
+        codes = load_chunks(codec, chunk, chunk_stride, blank.chunks)
+        tile = add_outer(
+            tile, weights + key, SCORE_PITCH, dequantised(codec, codes, group, group_stride, _GROUP_CHUNKS)
+        )
+        chunk, group = chunk + token_stride, group + groups_stride
+    store_tile(sums + channel, dim, tile)
 
 
 @inlined
-def weigh_values(
-    codec: Codec, blank: Tile, values: Rows, address: int, count: int, ahead: Lookahead, sums: Floats, weights: Floats
-) -> None:
+def weigh_values(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats, weights: Floats) -> None:
     """sums[r] += weights[r, j] * values[j], for blank.rows rows and blank.chunks chunks at a time."""
-    dim, channel = values.dim, 0
-    while channel + blank.chunks * CHUNK <= dim:
-        wide = load_tile(blank, sums + channel, dim)
-        store_tile(sums + channel, dim, _weigh_channels(codec, wide, values, address, count, ahead, weights))
+    channel = 0
+    while channel + blank.chunks * CHUNK <= values.rows.dim:
+        _weigh_chunks(codec, blank, values, run, channel, sums, weights)
         channel += blank.chunks * CHUNK
-        address += blank.chunks * values.chunk_stride
-    while blank.chunks > 1 and channel < dim:
-        slim = load_tile(one_chunk_wide(blank), sums + channel, dim)
-        store_tile(sums + channel, dim, _weigh_channels(codec, slim, values, address, count, ahead, weights))
+    while blank.chunks > 1 and channel < values.rows.dim:
+        _weigh_chunks(codec, one_chunk_wide(blank), values, run, channel, sums, weights)
         channel += CHUNK
-        address += values.chunk_stride
 
 
 def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> PerCodec:
     """Walk a tile's keys through the block table. `columns(rows)` is the width of a register tile for `step`."""
     for_one, for_two, for_three, for_four = map(columns, (1, 2, 3, 4))
 
-    def sweep(codec: Codec, plane: Rows, tile: Sweep) -> None:
+    def sweep(codec: Codec, side: Side, tile: Sweep) -> None:
+        plane, run = side.rows, local(Run)
         entry, token = divmod(tile.start, plane.block_size)
-        run = row_address(plane, tile.table[entry], token, tile.first_head)
-        done, keys, ahead = 0, tile.stop - tile.start, local(Lookahead)
+        done, keys = 0, tile.stop - tile.start
         while done < keys:
-            count = min(min(_RUN, plane.block_size - token), keys - done)
-            token += count
+            block, first = tile.table[entry], token
+            run.keys = min(min(_RUN, plane.block_size - token), keys - done)
+            token += run.keys
             if token == plane.block_size:
                 entry, token = entry + 1, 0
             following = tile.following
-            if done + count < keys:
+            if done + run.keys < keys:
                 following = row_address(plane, tile.table[entry], token, tile.first_head)
-            aim(ahead, plane, following, min(_RUN, plane.block_size - token), tile.heads)
+            aim(run.ahead, plane, following, min(_RUN, plane.block_size - token), tile.heads)
             vectors, scores = tile.vectors, tile.scores + done
-            for _ in range(tile.heads):
-                for first in range(0, tile.rows, 4):
-                    rows = min(4, tile.rows - first)
+            for head in range(tile.first_head, tile.first_head + tile.heads):
+                run.address = row_address(plane, block, first, head)
+                run.groups = row_address(side.scaling.groups, block, first, head)
+                if side.scaling.dynamic and done + run.keys < keys:
+                    prefetch_scales(side.scaling, tile.table[entry], token, head, _RUN)
+                for row in range(0, tile.rows, 4):
+                    rows = min(4, tile.rows - row)
                     if rows == 4:
-                        step(codec, zeros(4, for_four), plane, run, count, ahead, vectors, scores)
+                        step(codec, zeros(4, for_four), side, run, vectors, scores)
                     elif rows == 3:
-                        step(codec, zeros(3, for_three), plane, run, count, ahead, vectors, scores)
+                        step(codec, zeros(3, for_three), side, run, vectors, scores)
                     elif rows == 2:
-                        step(codec, zeros(2, for_two), plane, run, count, ahead, vectors, scores)
+                        step(codec, zeros(2, for_two), side, run, vectors, scores)
                     else:
-                        step(codec, zeros(1, for_one), plane, run, count, ahead, vectors, scores)
+                        step(codec, zeros(1, for_one), side, run, vectors, scores)
                     vectors, scores = vectors + rows * plane.dim, scores + rows * SCORE_PITCH
-                run += plane.head_stride
-            done, run = done + count, following
+            done += run.keys
 
     sweep.__name__ = sweep.__qualname__ = f"sweep_{step.__name__}"
     return PerCodec(sweep)
