@@ -1,5 +1,7 @@
 """How kernels are declared, given their arguments, compiled and cached."""
 
+import dis
+import itertools
 import struct
 from typing import NamedTuple
 
@@ -137,3 +139,20 @@ def test_only_unrolled_loops_keep_a_tile_in_registers(gpu, count, in_registers):
     driver.launch(running_sums, 1, 0, 0, data.address)
     assert (gpu.to_host(data, np.float32)[: 128 * 32] == 16).all()
     assert (assemble(running_sums.ptx((8, 0))).stack_bytes == 0) == in_registers
+
+
+@pytest.mark.parametrize(("count", "loads"), [(unroll, 128 * 12), (loop, 12)])
+def test_a_loop_keeps_its_hint_when_its_jumps_are_too_long_for_a_byte(count, loads):
+    @kernel(threads=32)
+    def long_body(data: Address):
+        for i in count(128):
+            a = ptx.load32(data + i * 48) ^ ptx.load32(data + i * 48 + 4) ^ ptx.load32(data + i * 48 + 8)
+            b = ptx.load32(data + i * 48 + 12) ^ ptx.load32(data + i * 48 + 16) ^ ptx.load32(data + i * 48 + 20)
+            c = ptx.load32(data + i * 48 + 24) ^ ptx.load32(data + i * 48 + 28) ^ ptx.load32(data + i * 48 + 32)
+            d = ptx.load32(data + i * 48 + 36) ^ ptx.load32(data + i * 48 + 40) ^ ptx.load32(data + i * 48 + 44)
+            ptx.store32(data + i * 4, a + b + c + d)
+
+    assert ("EXTENDED_ARG", "FOR_ITER") in itertools.pairwise(
+        instruction.opname for instruction in dis.get_instructions(long_body.function)
+    )
+    assert long_body.ptx((8, 0)).count("ld.global") == loads

@@ -367,6 +367,7 @@ loop = _counted_loop("llvm.loop.unroll.disable")
 
 @lower_builtin("getiter", _Loop)
 def _getiter(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    builder.before_loop = builder.block
     return values[0]
 
 
@@ -383,13 +384,15 @@ def _iternext(context: Any, builder: Any, signature: Any, values: Any, result: A
 
 def _hint_back_edges(builder: Any, hint: str) -> None:
     """LLVM reads loop hints from the jumps back to the header, which Numba has yet to emit: tag them as it does."""
-    header, module = builder.block, builder.module
+    module, blocks = builder.module, builder.function.blocks
+    # Where the body is long, an EXTENDED_ARG comes first in a block of its own, and the jumps go back to that.
+    headers = blocks[blocks.index(builder.before_loop) + 1 : blocks.index(builder.block) + 1]
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, module.add_metadata([hint]))
 
     def emit_tagged(emit: Any, *operands: Any) -> Any:
         jump = emit(*operands)
-        if any(operand is header for operand in operands):
+        if any(operand is header for operand in operands for header in headers):
             jump.set_metadata("llvm.loop", identity)
         return jump
 
