@@ -33,7 +33,7 @@ def test_variants_are_few_and_have_names_of_their_own():
 def test_beside_attention_the_variants_are_just_what_public_calls_launch(interpreted):
     for dim in 6, 16:
         rows, lse = interpreted.put(np.ones((1, 1, dim), np.float32)), interpreted.put(np.ones((1, 1), np.float32))
-        for dtype in "float32", "int8":
+        for dtype in "float32", "int8", "int4":
             cache = interpreted.allocate(2, 1, 1, dim, dtype=dtype)
             numkv.write_kv(rows, rows, cache, [0])
             numkv.copy_blocks(cache, [0], [1])

@@ -25,6 +25,7 @@ from numkv.cuda.jit import Address, kernel
 
 pytestmark = pytest.mark.cuda
 
+QUANTISED = "int8", "float8_e4m3fn", "float8_e5m2", "int4"
 TOKENS, HEADS, DIM, BLOCK_SIZE, BLOCKS = 12, 4, 64, 8, 4
 SLOTS = np.random.default_rng(0).permutation(BLOCKS * BLOCK_SIZE)[:TOKENS]
 
@@ -71,7 +72,9 @@ class TestAlignedCalls:
         assert_vectors(launch, "read", *tokens)
         assert_vectors(launch, "write", *caches)
 
-    @pytest.mark.parametrize("stored", [*FLOATS, "int8", ("float16", "int8")], ids=str)
+    @pytest.mark.parametrize(
+        "stored", [*FLOATS, *QUANTISED, ("float16", "int8"), ("int8", "int4"), ("int4", "float16")], ids=str
+    )
     @pytest.mark.parametrize("given", FLOATS)
     def test_write_and_read(self, interpreted, rng, given, stored):
         cache, tokens = new_cache(interpreted, stored), new_tokens(interpreted, rng, given)
@@ -83,18 +86,37 @@ class TestAlignedCalls:
         assert_vectors(launch, "read", cache.key_cache, cache.value_cache)
         assert_vectors(launch, "write", *results)
 
+    @pytest.mark.parametrize("layout", ["NHD", "HND"])
+    @pytest.mark.parametrize("stored", QUANTISED)
+    def test_write_with_static_scales(self, interpreted, rng, stored, layout):
+        cache = new_cache(interpreted, stored, layout, k_scale=0.5, v_scale=0.25)
+        tokens = new_tokens(interpreted, rng, "float16")
+        launch, _ = only_launch(interpreted, numkv.write_kv, *tokens, cache, SLOTS)
+        assert_vectors(launch, "read", *tokens)
+        assert_vectors(launch, "write", cache.key_cache, cache.value_cache)
+        assert launch.count("st", "global") == launch.count("st", "global", "v4")
+
     @pytest.mark.parametrize(
-        ("dtype", "layouts"), [("int8", ("NZ", "NZ")), ("float16", ("HND", "NHD")), ("float16", ("NHD", "NZ"))], ids=str
+        ("dtype", "layouts"),
+        [
+            ("int8", ("NZ", "NZ")),
+            ("int4", ("NZ", "NZ")),
+            ("int4", ("HND", "NHD")),
+            ("float16", ("HND", "NHD")),
+            ("float16", ("NHD", "NZ")),
+        ],
+        ids=str,
     )
     def test_copy_blocks(self, interpreted, dtype, layouts):
-        scales = {"k_scale": 1, "v_scale": 1} if dtype == "int8" else {}
+        scales = {"k_scale": 1, "v_scale": 1} if dtype in QUANTISED else {}
         cache, target = (new_cache(interpreted, dtype, layout, **scales) for layout in layouts)
         launch, _ = only_launch(interpreted, numkv.copy_blocks, cache, [3, 0], [1, 2], target=target)
         assert_vectors(launch, "read", cache.key_cache, cache.value_cache)
         assert_vectors(launch, "write", target.key_cache, target.value_cache)
 
-    def test_copied_blocks_take_their_scales_along_in_vectors(self, interpreted):
-        cache = new_cache(interpreted, "int8")
+    @pytest.mark.parametrize("dtype", QUANTISED)
+    def test_copied_blocks_take_their_scales_along_in_vectors(self, interpreted, dtype):
+        cache = new_cache(interpreted, dtype)
         launch, _ = only_launch(interpreted, numkv.copy_blocks, cache, [3], [1])
         assert launch.count("st", "global") == launch.count("st", "global", "v4") == cache.nbytes // BLOCKS // 16
 
@@ -142,8 +164,11 @@ def awkward_rows(rng, shape, dtype):
         {"dtype": "int8"},
         {"dtype": ("int8", "bfloat16"), "k_scale": [0.013, 7.0, 1e-3]},
         {"dtype": ("float32", "float16")},
+        {"dtype": ("float8_e4m3fn", "float8_e5m2")},
+        {"dtype": ("float8_e5m2", "float8_e4m3fn"), "k_scale": [0.013, 7.0, 1e-3], "v_scale": 0.3},
+        {"dtype": ("int8", "int4"), "v_scale": [0.013, 7.0, 100.0]},
     ],
-    ids=["dynamic", "static", "floats"],
+    ids=["dynamic", "static", "floats", "dynamic float8", "static float8", "static int4"],
 )
 def test_writes_and_reads_give_the_bits_of_the_cpu(cuda, rng, options, given, dim):
     rows, slots = awkward_rows(rng, (7, 3, dim), given), [9, 2, 4, 11, -1, 0, 7]
@@ -158,6 +183,34 @@ def test_writes_and_reads_give_the_bits_of_the_cpu(cuda, rng, options, given, di
         numbers = ~np.isnan(expected.astype(np.float32))  # The payload of a converted NaN is the hardware's choice.
         assert_same_bits(actual[numbers], expected[numbers])
         assert np.isnan(actual[~numbers].astype(np.float32)).all()
+
+
+@pytest.mark.parametrize(
+    ("dim", "layout"), [(5, "HND"), (24, "NHD"), (48, "NZ"), (96, "HND"), (100, "NHD"), (264, "HND"), (576, "NZ")]
+)
+@pytest.mark.parametrize("given", INPUT_FLOATS)
+def test_rotated_int4_is_decoded_as_on_the_cpu_and_encoded_as_well(cuda, rng, given, dim, layout):
+    rows, slots = awkward_rows(rng, (7, 3, dim), given), [9, 2, 4, 11, 5, 0, 7]
+    rows[1, 0] = 1  # The errors of subnormal rows are not relative.
+    options = {"dtype": "int4", "layout": layout}
+    on_host, copied = (numkv.PagedCache.allocate(4, 3, 3, dim, **options) for _ in range(2))
+    on_gpu = cuda.allocate(4, 3, 3, dim, **options)
+    numkv.write_kv(rows, rows, on_host, slots)
+    numkv.write_kv(cuda.put(rows), cuda.put(rows), on_gpu, slots)
+    numkv.copy_blocks(on_gpu, range(4), range(4), target=copied)
+    actual = cuda.get(numkv.read_kv(on_gpu, slots)[1])
+    same_bytes, own_bytes = (numkv.read_kv(cache, slots)[1] for cache in (copied, on_host))
+    spoilt = np.isnan(own_bytes)
+    assert_array_equal(np.isnan(actual), spoilt)
+    assert_array_equal(np.isnan(same_bytes), spoilt)
+
+    def norms(difference):
+        return np.linalg.norm(np.where(spoilt, 0, difference), axis=-1)
+
+    exact = np.where(spoilt, 0, rows.astype(np.float64))
+    assert (norms(actual - same_bytes) <= 1e-6 * norms(exact)).all()
+    # A sum in another order can round a step or a zero the other way, by a unit in bfloat16's last place.
+    assert (norms(actual - exact) <= norms(own_bytes - exact) + 2**-7 * norms(exact)).all()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

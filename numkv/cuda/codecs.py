@@ -196,6 +196,13 @@ def pack_int8s(values: Floats) -> int:
 
 
 @device
+def pack_float8s(code: int, values: Floats) -> int:
+    low = ptx.permute_bytes(round_to_float8(code, values[0]), round_to_float8(code, values[1]), 0x40)
+    high = ptx.permute_bytes(round_to_float8(code, values[2]), round_to_float8(code, values[3]), 0x40)
+    return ptx.permute_bytes(low, high, 0x5410)
+
+
+@device
 def _encode_int8(values: Floats) -> Words:
     return pack_int8s(values[:4]), pack_int8s(values[4:8]), pack_int8s(values[8:12]), pack_int8s(values[12:])
 

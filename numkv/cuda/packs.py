@@ -8,7 +8,7 @@ from typing import Any
 
 from numkv import formats
 from numkv.cuda import codecs, ptx
-from numkv.cuda.codecs import BFLOAT16, FLOAT16, FLOAT32, INT8, Floats, Words
+from numkv.cuda.codecs import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, Floats, Words
 from numkv.cuda.jit import device, i64, u32
 from numkv.cuda.rows import VECTOR_BYTES, Rows, widest_access
 
@@ -18,7 +18,7 @@ ROUND_TO_ODD = 1 << 8
 _FLOAT16, _BFLOAT16 = codecs.CODECS[formats.FLOAT16], codecs.CODECS[formats.BFLOAT16]
 _decode_float16, _encode_float16 = _FLOAT16.decode, _FLOAT16.encode
 _decode_bfloat16, _encode_bfloat16 = _BFLOAT16.decode, _BFLOAT16.encode
-_VECTOR_CODES = INT8, FLOAT16, BFLOAT16, FLOAT32
+_VECTOR_CODES = INT8, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, BFLOAT16, FLOAT32
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _store_single(code: int, address: int, values: Floats) -> None:
         codecs.store_value(code, address, values[0])
 
 
-# Eight channels are one vector of 16-bit values. They are half a vector of int8 and two of float32, so there
+# Eight channels are one vector of 16-bit values. They are half a vector of bytes and two of float32, so there
 # neighbouring lanes trade words, and each access is still 128 bits wide and covers whole sectors.
 
 
@@ -96,11 +96,15 @@ def _decode_eight(code: int, words: Words) -> Floats:
         return _decode_float16(words[:4])
     if code == BFLOAT16:
         return _decode_bfloat16(words[:4])
+    if code == FLOAT32:
+        first, second = _transposed(words[:4], words[4:])
+        return codecs.decode_float32(first) + codecs.decode_float32(second)
+    low, high = words[2:4] if _is_odd_lane() else words[:2]
     if code == INT8:
-        low, high = words[2:4] if _is_odd_lane() else words[:2]
         return ptx.unpack_int8(low) + ptx.unpack_int8(high)
-    first, second = _transposed(words[:4], words[4:])
-    return codecs.decode_float32(first) + codecs.decode_float32(second)
+    if code == FLOAT8_E4M3:
+        return codecs.unpack_e4m3(low) + codecs.unpack_e4m3(high)
+    return codecs.unpack_e5m2(low) + codecs.unpack_e5m2(high)
 
 
 @device
@@ -112,8 +116,11 @@ def _store_eight(code: int, address: int, values: Floats) -> None:
             ptx.store128(even, first)
         if odd > VECTOR_BYTES:
             ptx.store128(odd, second)
-    elif code == INT8:
-        low, high = codecs.pack_int8s(values[:4]), codecs.pack_int8s(values[4:])
+    elif codecs.item_bytes(code) == 1:
+        if code == INT8:
+            low, high = codecs.pack_int8s(values[:4]), codecs.pack_int8s(values[4:])
+        else:
+            low, high = codecs.pack_float8s(code, values[:4]), codecs.pack_float8s(code, values[4:])
         vector = low, high, _neighbours(low), _neighbours(high)
         if address and not _is_odd_lane():
             ptx.store128(address, vector)
@@ -122,7 +129,7 @@ def _store_eight(code: int, address: int, values: Floats) -> None:
 
 
 SINGLE = Pack("single", 1, 2, codecs.load_bits, _decode_single, _store_single)
-VECTOR = Pack("vector", 8, 8, _fetch_eight, _decode_eight, _store_eight)  # Odd lanes must hold int8's odd packs.
+VECTOR = Pack("vector", 8, 8, _fetch_eight, _decode_eight, _store_eight)  # Odd packs of bytes must be in odd lanes.
 PACKS = SINGLE, VECTOR
 
 

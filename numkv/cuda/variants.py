@@ -3,6 +3,7 @@
 from numkv.cuda import attention
 from numkv.cuda.blocks import copy_planes
 from numkv.cuda.convert import converter
+from numkv.cuda.int4 import int4_converter
 from numkv.cuda.jit import Kernel
 from numkv.cuda.merge import merger
 from numkv.cuda.packs import PACKS
@@ -11,5 +12,5 @@ from numkv.cuda.transfer import copy_tokens
 
 
 def variants() -> list[Kernel]:
-    by_pack = [factory(pack) for factory in (converter, rotator, merger) for pack in PACKS]
+    by_pack = [factory(pack) for factory in (converter, int4_converter, rotator, merger) for pack in PACKS]
     return [copy_tokens, copy_planes, *by_pack, *attention.variants()]

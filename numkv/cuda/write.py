@@ -12,11 +12,12 @@ from numkv.cuda.convert import (
     converter,
     converting_move,
 )
+from numkv.cuda.int4 import int4_converter
 from numkv.cuda.packs import ROUND_TO_ODD, Pack, widest_pack
-from numkv.cuda.rows import describe
+from numkv.cuda.rows import describe, widest_access
 from numkv.cuda.transfer import NO_MOVE, Move, Side, bit_copy, copy_tokens, grid_for, resident, side
-from numkv.formats import FLOAT64
-from numkv.operands import Array, Indices, Plane
+from numkv.formats import FLOAT64, INT4
+from numkv.operands import CHUNK, Array, Indices, Plane
 
 
 class _Leg(NamedTuple):
@@ -32,6 +33,15 @@ class _Leg(NamedTuple):
     def converts(self) -> bool:
         return bool(self.tokens.dtype != self.plane.format.dtype)
 
+    @property
+    def pack(self) -> Pack:
+        sides = [describe(self.tokens)] if self.plane.format is INT4 else [self.source.rows, self.target.rows]
+        return widest_pack(self.tokens.shape[2], *sides)
+
+
+def _scales_of(plane: Plane) -> Array | None:
+    return plane.groups if plane.rotated else plane.scales
+
 
 def _copy(source: Side, target: Side, tokens: Array) -> Move:
     *blocks, count, heads, channels = tokens.shape
@@ -45,8 +55,13 @@ def _conversion(leg: _Leg, pack: Pack) -> Conversion:
     if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
         source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
     count, heads, channels = tokens.shape
-    move = converting_move(source, target, count, heads, channels, pack)
-    return Conversion(move, channels, scaling, describe(plane.scales), plane.format.limit)
+    if plane.format is INT4:
+        chunks = plane.rows.shape[3]
+        move = converting_move(source, target, count, heads, chunks * CHUNK, pack)
+        move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, chunks))
+    else:
+        move = converting_move(source, target, count, heads, channels, pack)
+    return Conversion(move, channels, scaling, describe(_scales_of(plane)), plane.format.limit)
 
 
 def _launch_copies(queue: Queue, moves: list[Move]) -> None:
@@ -55,13 +70,14 @@ def _launch_copies(queue: Queue, moves: list[Move]) -> None:
 
 
 def _launch(queue: Queue, legs: list[_Leg]) -> None:
-    packs = [widest_pack(leg.tokens.shape[2], leg.source.rows, leg.target.rows) for leg in legs if leg.converts]
+    packs = [leg.pack for leg in legs if leg.converts]
     if not packs:
         _launch_copies(queue, [_copy(leg.source, leg.target, leg.tokens) for leg in legs])
         return
     pack = min(packs, key=lambda each: each.channels)
     keys, values, *_ = *(_conversion(leg, pack) for leg in legs), Conversion(NO_MOVE)
-    queue.launch(converter(pack), grid_for(keys.move, values.move), 0, keys, values)
+    factory = int4_converter if any(leg.plane.format is INT4 for leg in legs) else converter
+    queue.launch(factory(pack), grid_for(keys.move, values.move), 0, keys, values)
 
 
 def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> None:
@@ -72,23 +88,23 @@ def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots:
 
 
 def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    scaling = MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE if plane.format.quantised else UNSCALED
+    scaling = UNSCALED if plane.scales is None else MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
     return _Leg(side(tokens), side(plane.rows, slots), tokens, plane, scaling)
 
 
 def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> None:
-    with call(key, value, keys.rows, values.rows, keys.scales, values.scales) as queue:
+    with call(key, value, keys.rows, values.rows, _scales_of(keys), _scales_of(values)) as queue:
         address = resident(queue, slots)
         pairs = (keys, key), (values, value)
         _launch(queue, [_into(plane, tokens, address) for plane, tokens in pairs if tokens is not None])
 
 
 def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    scaling = DEQUANTISE if plane.format.quantised else UNSCALED
+    scaling = UNSCALED if plane.scales is None else DEQUANTISE
     return _Leg(side(plane.rows, slots), side(tokens), tokens, plane, scaling)
 
 
 def read_kv(keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
-    with call(keys.rows, values.rows, keys.scales, values.scales, key, value) as queue:
+    with call(keys.rows, values.rows, _scales_of(keys), _scales_of(values), key, value) as queue:
         address = resident(queue, slots)
         _launch(queue, [_out_of(keys, key, address), _out_of(values, value, address)])
