@@ -14,6 +14,7 @@ from numkv.dispatch import HOST, backends
 from numkv.errors import BackendUnavailableError
 from numkv.ops.attention import _dense_sequences
 from numkv.ops.scoring import _ONLY_SLOT, _uploaded
+from numkv.storage import unit_scale
 
 from .fault import Fault
 from .memory import GlobalMemory
@@ -173,6 +174,7 @@ def forget_uploads() -> None:
     """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
     _dense_sequences.cache_clear()
     _uploaded.cache_clear()
+    unit_scale.cache_clear()
     _ONLY_SLOT.memo.clear()
     for device in backends.keys() - {HOST}:
         del backends[device]
