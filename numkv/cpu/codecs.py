@@ -57,6 +57,7 @@ class _Conversions(NamedTuple):
     """Both take an IR builder and a vector: a chunk of `elements`, or unless the format is `grouped`, one channel.
 
     A decoded value is `gain` times too small. A grouped format decodes to codes, which `dequantised` finishes.
+    `decode_evens_first` is a quicker way, which puts a chunk's even channels before its odd ones.
     """
 
     element: Any
@@ -65,6 +66,7 @@ class _Conversions(NamedTuple):
     gain: float = 1.0
     elements: int = CHUNK
     grouped: bool = False
+    decode_evens_first: Callable[[Any, Any], Any] | None = None
 
 
 def _round_to_bytes(builder: Any, floats: Any, lowest: int, highest: int, offset: int = 0) -> Any:
@@ -102,7 +104,12 @@ def _decode_bool(builder: Any, stored: Any) -> Any:
 _CODECS = {
     "float32": _Conversions(F32, lambda builder, stored: stored, lambda builder, floats: floats),
     "float16": _Conversions(I16, minifloats.decode_float16, minifloats.encode_float16),
-    "bfloat16": _Conversions(I16, minifloats.decode_bfloat16, minifloats.encode_bfloat16),
+    "bfloat16": _Conversions(
+        I16,
+        minifloats.decode_bfloat16,
+        minifloats.encode_bfloat16,
+        decode_evens_first=minifloats.decode_bfloat16_evens_first if CHUNK_VECTORS > 1 else None,
+    ),
     "float8_e4m3fn": _Conversions(I8, minifloats.decode_e4m3, minifloats.encode_e4m3, gain=minifloats.E4M3_GAIN),
     "float8_e5m2": _Conversions(I8, minifloats.decode_e5m2, minifloats.encode_e5m2),
     "int8": _Conversions(I8, _decode_int8, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
@@ -116,9 +123,18 @@ def gain_of(stored: Format) -> float:
     return _CODECS[stored.name].gain
 
 
-def _decode(builder: Any, codec: CodecType, address: Any, elements: int) -> Any:
+def loads_evens_first(stored: Format) -> bool:
+    return _CODECS[stored.name].decode_evens_first is not None
+
+
+def _load(builder: Any, codec: CodecType, address: Any, elements: int) -> Any:
     pointer = builder.inttoptr(address, ir.VectorType(codec.conversions.element, elements).as_pointer())
-    return codec.conversions.decode(builder, builder.load(pointer, align=1))
+    return builder.load(pointer, align=1)
+
+
+def _decode_chunk(builder: Any, codec: CodecType, address: Any, decode: Callable[[Any, Any], Any]) -> list[Any]:
+    chunk = decode(builder, _load(builder, codec, address, codec.conversions.elements))
+    return [shuffle(builder, chunk, chunk, range(at, at + LANES)) for at in range(0, CHUNK, LANES)]
 
 
 def _encode(builder: Any, codec: CodecType, address: Any, floats: Any) -> None:
@@ -128,17 +144,22 @@ def _encode(builder: Any, codec: CodecType, address: Any, floats: Any) -> None:
     builder.store(stored, builder.inttoptr(address, stored.type.as_pointer()), align=1)
 
 
+@intrinsic
+def load_chunk(typing: Any, codec: CodecType, address: Any) -> Any:
+    def emit(builder: Any, _: Any, address: Any) -> Any:
+        return _decode_chunk(builder, codec, address, codec.conversions.decode)
+
+    return TileType(1, CHUNK_VECTORS)(codec, types.int64), emitter(emit)
+
+
 @intrinsic(prefer_literal=True)
-def load_chunks(typing: Any, codec: CodecType, address: Any, stride: Any, count: Any) -> Any:
-    """A tile with a row for each of `count` (a constant) chunks of channels, which are `stride` bytes apart."""
+def load_chunks_quickly(typing: Any, codec: CodecType, address: Any, stride: Any, count: Any) -> Any:
+    """A row for each of `count` (a constant) chunks, `stride` bytes apart, in the order `loads_evens_first` tells."""
 
     def emit(builder: Any, _: Any, address: Any, stride: Any, __: Any) -> Any:
-        vectors = []
-        for row in range(count.literal_value):
-            start = builder.add(address, builder.mul(stride, I64(row)))
-            chunk = _decode(builder, codec, start, codec.conversions.elements)
-            vectors += [shuffle(builder, chunk, chunk, range(at, at + LANES)) for at in range(0, CHUNK, LANES)]
-        return vectors
+        decode = codec.conversions.decode_evens_first or codec.conversions.decode
+        starts = [builder.add(address, builder.mul(stride, I64(row))) for row in range(count.literal_value)]
+        return [vector for start in starts for vector in _decode_chunk(builder, codec, start, decode)]
 
     return TileType(count.literal_value, CHUNK_VECTORS)(codec, types.int64, types.int64, count), emitter(emit)
 
@@ -188,7 +209,7 @@ def load_channel(typing: Any, codec: CodecType, address: Any) -> Any:
     def emit(builder: Any, _: Any, address: Any) -> Any:
         if codec.conversions.grouped:  # its rows are whole chunks, so this is never reached
             return F32(0)
-        return builder.extract_element(_decode(builder, codec, address, 1), I32(0))
+        return builder.extract_element(codec.conversions.decode(builder, _load(builder, codec, address, 1)), I32(0))
 
     return types.float32(codec, types.int64), emitter(emit)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from numkv.cpu.simd import F32, call_llvm, constant, retyped, smaller
+from numkv.cpu.simd import F32, call_llvm, constant, retyped, shuffle, smaller
 from numkv.cpu.structs import I8, I32
 from numkv.cpu.target import CONVERTS_HALF
 
@@ -47,6 +47,13 @@ def _encode(builder: Any, floats: Any, element: Any, mantissa_bits: int, ceiling
 def decode_bfloat16(builder: Any, stored: Any) -> Any:
     bits = builder.zext(stored, retyped(stored, I32))
     return floats_of(builder, builder.shl(bits, constant(bits, 16)))
+
+
+def decode_bfloat16_evens_first(builder: Any, stored: Any) -> Any:
+    """One instruction for each vector, where keeping the order takes two."""
+    pairs = builder.bitcast(stored, ir.VectorType(I32, stored.type.count // 2))
+    evens, odds = builder.shl(pairs, constant(pairs, 16)), builder.and_(pairs, constant(pairs, -(2**16)))
+    return floats_of(builder, shuffle(builder, evens, odds, range(stored.type.count)))
 
 
 def encode_bfloat16(builder: Any, floats: Any) -> Any:

@@ -1,11 +1,15 @@
 """Rows of channels between an array, in any format and strides, and float32 scratch."""
 
-from numkv.cpu.codecs import Codec, load_channel, load_chunks, prefetch_chunks, store_channel, store_chunk
+from numkv.cpu.codecs import Codec, load_channel, load_chunk, prefetch_chunks, store_channel, store_chunk
 from numkv.cpu.jit import PerCodec, inlined
-from numkv.cpu.simd import CHUNK_VECTORS, fma, load, store, zeros
+from numkv.cpu.simd import CHUNK_VECTORS, fma, load, reordering, store, zeros
 from numkv.cpu.structs import Float32, Floats, Rows
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
+
+_EVENS_THEN_ODDS = [*range(0, CHUNK, 2), *range(1, CHUNK, 2)]
+_evens_first = reordering(_EVENS_THEN_ODDS)
+_in_order = reordering([_EVENS_THEN_ODDS.index(channel) for channel in range(CHUNK)])
 
 
 def padded(dim: int) -> int:
@@ -50,6 +54,18 @@ def add_scaled(sums: Floats, floats: Floats, count: int, factor: Float32) -> Non
         store(sums + at, fma(load(floats + at), factor, load(sums + at)))
 
 
+@inlined
+def put_evens_first(floats: Floats, count: int) -> None:
+    for at in range(0, count, CHUNK):
+        _evens_first(floats + at)
+
+
+@inlined
+def put_in_order(floats: Floats, count: int) -> None:
+    for at in range(0, count, CHUNK):
+        _in_order(floats + at)
+
+
 @PerCodec
 def widen(
     codec: Codec, rows: Rows, address: int, stride: int, count: int, dim: int, floats: Floats, pitch: int, ahead: int
@@ -64,7 +80,7 @@ def widen(
         source = address
         for channel in range(0, whole, CHUNK):
             prefetch_chunks(codec, source + ahead, 1)
-            store(floats + channel, load_chunks(codec, source, 0, 1))
+            store(floats + channel, load_chunk(codec, source))
             source += chunk_stride
         if whole < dim:
             store(floats + (row_floats(dim) - CHUNK), zeros(1, CHUNK_VECTORS))

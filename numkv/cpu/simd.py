@@ -285,6 +285,17 @@ def hadamard(typing: Any, row: TileType) -> Any:
     return row(row), emitter(emit)
 
 
+def reordering(order: Sequence[int]) -> Any:
+    """A function that reorders the floats at a pointer: the one at `order[i]` goes to place i."""
+
+    def emit(builder: Any, pointer: Any) -> None:
+        at = _vector_at(builder, pointer, 0, len(order))
+        floats = builder.load(at, align=1)
+        builder.store(shuffle(builder, floats, floats, order), at, align=1)
+
+    return intrinsic(lambda typing, pointer: (types.none(pointer), emitter(emit)))
+
+
 def emit_prefetch(builder: Any, address: Any) -> None:
     """Start to fetch a cache line. Any address is safe."""
     kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])

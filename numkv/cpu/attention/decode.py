@@ -19,12 +19,16 @@ from numkv.cpu.attention.common import (
 from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Side, Sweep
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.rows import fill, row_address, row_floats
-from numkv.cpu.simd import exp, fma, lane_numbers, load, max_lanes, maximum, splat, store, sum_lanes, zeros
+from numkv.cpu.rows import fill, put_evens_first, put_in_order, row_address, row_floats
+from numkv.cpu.simd import exp, fma, lane_numbers, load, load_tile, max_lanes, maximum, splat, store, sum_lanes, zeros
 from numkv.cpu.structs import Float32, Floats, Rows, address_of, local
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
 from numkv.operands import CHUNK
+
+# exp is one long chain of dependent instructions, so softmax takes several vectors at a time.
+_BATCH_VECTORS = 4
+_BATCH = _BATCH_VECTORS * LANES
 
 
 @inlined
@@ -35,6 +39,8 @@ def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratc
     queries, pitch = scratch + job.work.regions.queries, row_floats(job.keys.rows.dim)
     for index in range(piece.heads * rows):
         load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
+    if job.keys.evens_first:
+        put_evens_first(queries, piece.heads * rows * pitch)
 
 
 @inlined
@@ -75,7 +81,7 @@ def _fold_scales(side: Side, piece: Piece, tile: Sweep, scales: Floats) -> None:
 
 @helper
 def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
-    """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last vector."""
+    """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last batch."""
     regions, count = job.work.regions, tile.stop - tile.start
     tile.vectors = scratch + regions.queries
     _sweep(job.keys, tile, scratch + regions.keys)
@@ -94,19 +100,20 @@ def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
         for key in range(min(own_key - job.options.left, count)):
             scores[key] = HIDDEN
         seen = max(min(own_key + job.options.right + 1, count), 0)
-        fill(scores + seen, row_floats(count) - seen, HIDDEN)
+        fill(scores + seen, ((count + _BATCH - 1) & -_BATCH) - seen, HIDDEN)
 
 
 @inlined
 def absorb(scores: Floats, count: int, running: Floats) -> Float32:
     """One step of online softmax. Turns scores into weights, and returns the factor by which older sums shrink."""
     before = running[PEAK]
-    peaks = splat(before)
-    for key in range(0, count, LANES):
-        peaks = maximum(load(scores + key), peaks)
-    peak, totals = max_lanes(peaks), zeros(1, 1)
-    for key in range(0, count, LANES):
-        weights = exp(load(scores + key) - peak)
+    totals = zeros(1, _BATCH_VECTORS)
+    peaks = totals + before
+    for key in range(0, count, _BATCH):
+        peaks = maximum(load_tile(totals, scores + key, 0), peaks)
+    peak = max_lanes(peaks)
+    for key in range(0, count, _BATCH):
+        weights = exp(load_tile(totals, scores + key, 0) - peak)
         store(scores + key, weights)
         totals += weights
     shrink = max_lanes(exp(splat(before - peak)))
@@ -141,4 +148,7 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
                 older, newer, shrink = state + row * pitch, sums + row * width, shrinks[row]
                 for at in range(0, width, LANES):
                     store(older + at, fma(load(older + at), shrink, load(newer + at)))
+        if job.values.evens_first:
+            for row in range(rows):
+                put_in_order(state + row * pitch, width)
         finish(job, piece, scratch)

@@ -78,6 +78,7 @@ class Side(NamedTuple):
     widen: int
     sweep: int
     in_place: int
+    evens_first: int  # the order of each chunk's channels in the sweep
 
 
 class Options(NamedTuple):

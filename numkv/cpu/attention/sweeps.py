@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from numkv.cpu.attention.job import SCORE_PITCH, Side, Sweep
 from numkv.cpu.attention.lookahead import Lookahead, advance, aim, prefetch_scales
-from numkv.cpu.codecs import Codec, dequantised, load_chunks, prefetch_chunks
+from numkv.cpu.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.jit import PerCodec, inlined
 from numkv.cpu.rows import row_address
 from numkv.cpu.simd import (
@@ -52,7 +52,7 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
         sums = blank
         for channel in range(0, dim, CHUNK):
             fetched = prefetch_chunks(codec, fetched, blank.cols)
-            codes = load_chunks(codec, chunk, step * token_stride, blank.cols)
+            codes = load_chunks_quickly(codec, chunk, step * token_stride, blank.cols)
             stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
             sums = add_products(sums, queries + channel, dim, stored)
             chunk += chunk_stride
@@ -71,7 +71,7 @@ def _weigh_chunks(
     tile = load_tile(blank, sums + channel, dim)
     for key in range(run.keys):
         fetched = prefetch_chunks(codec, fetched, blank.chunks)
-        codes = load_chunks(codec, chunk, chunk_stride, blank.chunks)
+        codes = load_chunks_quickly(codec, chunk, chunk_stride, blank.chunks)
         tile = add_outer(
             tile, weights + key, SCORE_PITCH, dequantised(codec, codes, group, group_stride, _GROUP_CHUNKS)
         )
