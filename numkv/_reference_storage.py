@@ -151,7 +151,7 @@ def _encode_groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     step = bfloat16(slope * unit)
     zero = bfloat16(lowest + unit * mean(exact) - step * mean(first))
 
-    codes = np.nan_to_num(np.clip(np.rint(ratio(rotated - zero, step)), 0, 15))
+    codes = np.nan_to_num(np.clip(np.rint((rotated - zero) / step), 0, 15))
     parameters = np.concatenate([step, zero], axis=-1).astype(ml_dtypes.bfloat16)
     return _join(codes), parameters.view(np.uint32)[..., 0]
 

@@ -16,6 +16,7 @@ from support import (
     QUANTISED_ACCURACY,
     assert_lse_close,
     assert_rows_close,
+    assert_same_bits,
     normal,
     one_of,
     result_dtype,
@@ -121,6 +122,23 @@ def _assert_encoded_as_well(actual, expected, slots, rows):
     )
     # The last bit of a bfloat16 step or zero moves a row this far; int4's own error is ten times as much.
     assert (error <= expected_error + 2**-7 * norm).all()
+
+
+def filled_cache(memory, rng, spec, num_blocks):
+    cache = spec.build(memory, num_blocks)
+    num_slots = num_blocks * spec.block_size
+    spec.write(memory, cache, *spec.random_rows(rng, num_slots), np.arange(num_slots))
+    return cache
+
+
+def round_trip(backend, rows, **options):
+    """Write rows `[T, G, D]` as both keys and values, and return the keys that are read back."""
+    cache = backend.allocate(len(rows), 1, *rows.shape[1:], **options)
+    slots = np.arange(len(rows))
+    numkv.write_kv(backend.put(rows), backend.put(rows), cache, slots)
+    key, value = map(backend.get, numkv.read_kv(cache, slots))
+    assert_same_bits(key, value)
+    return key
 
 
 def head_dims(backend):

@@ -9,6 +9,7 @@ from scenarios import (
     CacheSpec,
     assert_cache_equals_twin,
     cache_specs,
+    filled_cache,
     format_id,
 )
 from support import (
@@ -25,13 +26,6 @@ import numkv
 from numkv import reference
 
 every_format = pytest.mark.parametrize("dtype", FORMATS, ids=format_id)
-
-
-def filled_cache(memory, rng, spec, num_blocks):
-    cache = spec.build(memory, num_blocks)
-    num_slots = num_blocks * spec.block_size
-    spec.write(memory, cache, *spec.random_rows(rng, num_slots), np.arange(num_slots))
-    return cache
 
 
 @every_format

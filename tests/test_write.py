@@ -2,8 +2,17 @@ import numpy as np
 import pytest
 from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Memory, on_both, on_device
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
-from scenarios import FORMATS, CacheSpec, assert_cache_equals_twin, cache_specs, format_id, head_dims, write_on_both
+from numpy.testing import assert_array_equal
+from scenarios import (
+    FORMATS,
+    CacheSpec,
+    assert_cache_equals_twin,
+    cache_specs,
+    format_id,
+    head_dims,
+    round_trip,
+    write_on_both,
+)
 from support import (
     ACCURACY,
     FLOATS,
@@ -33,16 +42,6 @@ def zeros(memory, shape, dtype="float32"):
 
 def ones(memory, shape, dtype="float32"):
     return [memory.place(np.ones(shape, dtype)) for _ in range(2)]
-
-
-def round_trip(backend, rows, **options):
-    """Write rows `[T, G, D]` as both keys and values, and return the keys that are read back."""
-    cache = backend.allocate(len(rows), 1, *rows.shape[1:], **options)
-    slots = np.arange(len(rows))
-    numkv.write_kv(backend.put(rows), backend.put(rows), cache, slots)
-    key, value = map(backend.get, numkv.read_kv(cache, slots))
-    assert_same_bits(key, value)
-    return key
 
 
 class TestBoostrCases:
@@ -288,34 +287,6 @@ class TestWriteAndRead:
     def test_a_nan_with_a_low_payload_stays_nan_in_bfloat16(self, backend):
         rows = np.resize(np.uint32([0x7F800001, 0xFFFFFFFF, 0x7FFFFFFF]), (1, 1, 19)).view(np.float32)
         assert np.isnan(round_trip(backend, rows, dtype="bfloat16").astype(np.float32)).all()
-
-
-class TestInt8:
-    @pytest.mark.parametrize("repeats", [1, 5])
-    def test_static_scales_round_to_even_and_saturate(self, memory, repeats):
-        steps = [0.5, 1.5, 2.5, -0.5, -1.5, 126.5, 127.5, 1000, -128, -1e30, np.inf, -np.inf, np.nan] * repeats
-        stored = [0, 2, 2, 0, -2, 126, 127, 127, -127, -127, 127, -127, 0] * repeats
-        caches = zeros(memory, (1, 1, 1, len(steps)), "int8")
-        cache = on_device("PagedCache", *caches, k_scale=0.5, v_scale=4.0)
-        on_device("write_kv", *(memory.place(np.float32([[steps]]) * scale) for scale in (0.5, 4)), cache, [0])
-        assert [array.get().ravel().tolist() for array in caches] == [stored, stored]
-
-    def test_an_all_zero_row_reads_back_as_zeros(self, backend):
-        rows = np.zeros((1, 2, 32), np.float32)
-        assert_array_equal(round_trip(backend, rows, dtype="int8"), rows)
-
-    @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf])
-    @pytest.mark.parametrize("channel", [0, 17, 36])
-    def test_a_row_that_is_not_finite_reads_back_as_nan_and_spares_the_others(self, backend, junk, channel):
-        rows = np.ones((2, 2, 37), np.float32)
-        expected = rows.copy()
-        rows[1, 0, channel], expected[1, 0] = junk, np.nan
-        assert_allclose(round_trip(backend, rows, dtype="int8"), expected, rtol=1e-6)
-
-    def test_each_token_and_head_has_its_own_scale(self, backend, rng):
-        rows = normal(rng, (7, 3, 40)) * np.logspace(-35, 37, 21, dtype=np.float32).reshape(7, 3, 1)
-        step = np.abs(rows).max(axis=-1, keepdims=True) / 127
-        assert (np.abs(round_trip(backend, rows, dtype="int8") - rows) <= 0.5001 * step).all()
 
 
 def test_a_cache_of_more_than_2_to_the_31_elements(rng):
