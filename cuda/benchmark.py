@@ -29,7 +29,7 @@ class Result(NamedTuple):
     def __str__(self) -> str:
         verdict = "ok" if self.passed else "SLOW" if self.correct else "WRONG"
         share = f"{self.share:5.0%} of {self.rival:<14} (target {self.target:.0%})"
-        return f"{self.name:<30} {self.seconds * 1e6:9.1f} us  {share}  {verdict}"
+        return f"{self.name:<32} {self.seconds * 1e6:9.1f} us  {share}  {verdict}"
 
 
 def copier(nbytes: int, device: str) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""What `check.py` times: public calls in float16 with shuffled blocks, each with a check of its result."""
+"""What `check.py` times: public calls on float16 tokens with shuffled blocks, each with a check of its result."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +13,8 @@ from numkv.cuda import memory
 
 BLOCK_SIZE = 16
 TOLERANCE = 4e-3  # A row's relative error, between two results that are each rounded to float16.
+QUANTISED_TOLERANCE = 1e-2  # The same, on the values that a quantised cache reads back.
+QUANTISATION_ERRORS = {"int8": 0.02, "float8_e4m3fn": 0.06, "int4": 0.16}  # About twice a normal row's.
 
 
 class Sizes(NamedTuple):
@@ -46,6 +48,11 @@ def workloads(sizes: Sizes, torch_device: str) -> Iterator[Workload]:
     for sequences, queries, keys in sizes.prefills:
         name = f"prefill {sequences} x {queries:,} on {keys:,}"
         yield _attention(name, rng, sizes, (keys,) * sequences, queries, torch_device)._replace(traffic=0)
+    for dtype in QUANTISATION_ERRORS:
+        yield _quantised_write(rng, sizes, dtype)
+        lengths = max(sizes.decodes, key=len)
+        name = f"decode {len(lengths)} x {max(lengths):,} {dtype}"
+        yield _attention(name, rng, sizes, lengths, 1, torch_device, dtype)._replace(sdpa=None)
 
 
 def _random(rng: np.random.Generator, *shape: int) -> np.ndarray:
@@ -61,9 +68,24 @@ def _shuffled_tables(rng: np.random.Generator, lengths: tuple[int, ...]) -> list
     return [table.tolist() for table in np.split(rng.permutation(ends[-1]), ends[:-1])]
 
 
-def _empty_cache(sizes: Sizes, tables: list[list[int]]) -> numkv.PagedCache:
+def _empty_cache(sizes: Sizes, tables: list[list[int]], dtype: str = "float16") -> numkv.PagedCache:
     blocks = sum(map(len, tables))
-    return numkv.PagedCache.allocate(blocks, BLOCK_SIZE, sizes.kv_heads, sizes.dim, layout="HND", device="cuda:0")
+    return numkv.PagedCache.allocate(
+        blocks, BLOCK_SIZE, sizes.kv_heads, sizes.dim, dtype=dtype, layout="HND", device="cuda:0"
+    )
+
+
+def _stored_bytes(cache: numkv.PagedCache, tokens: int) -> int:
+    return tokens * cache.nbytes // (cache.num_blocks * BLOCK_SIZE)
+
+
+def _read(cache: numkv.PagedCache, batch: numkv.Batch) -> np.ndarray:
+    return np.array([each.copy_to_host() for each in numkv.read_kv(cache, batch)], np.float16)
+
+
+def _rows_agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
+    expected = expected.astype(np.float32)
+    return bool((np.linalg.norm(actual - expected, axis=-1) <= tolerance * np.linalg.norm(expected, axis=-1)).all())
 
 
 def _writes(rng: np.random.Generator, sizes: Sizes) -> Iterator[Workload]:
@@ -95,26 +117,45 @@ def _writes(rng: np.random.Generator, sizes: Sizes) -> Iterator[Workload]:
     )
 
 
+def _quantised_write(rng: np.random.Generator, sizes: Sizes, dtype: str) -> Workload:
+    tokens = sizes.written
+    rows = _random(rng, 2, tokens, sizes.kv_heads, sizes.dim)
+    key, value = _on_gpu(rows)
+    tables = _shuffled_tables(rng, (tokens,))
+    cache, batch = _empty_cache(sizes, tables, dtype), numkv.Batch(tables, [tokens], [tokens], block_size=BLOCK_SIZE)
+    return Workload(
+        f"write_kv {tokens:,} {dtype}",
+        lambda: numkv.write_kv(key, value, cache, batch),
+        lambda: _rows_agree(_read(cache, batch), rows, QUANTISATION_ERRORS[dtype]),
+        rows.nbytes + _stored_bytes(cache, tokens),
+    )
+
+
 def _attention(
-    name: str, rng: np.random.Generator, sizes: Sizes, lengths: tuple[int, ...], queries: int, torch_device: str
+    name: str,
+    rng: np.random.Generator,
+    sizes: Sizes,
+    lengths: tuple[int, ...],
+    queries: int,
+    torch_device: str,
+    dtype: str = "float16",
 ) -> Workload:
     rows = _random(rng, 2, sum(lengths), sizes.kv_heads, sizes.dim)
     query = _random(rng, len(lengths) * queries, sizes.heads, sizes.dim)
     tables = _shuffled_tables(rng, lengths)
-    cache = _empty_cache(sizes, tables)
-    numkv.write_kv(*_on_gpu(rows), cache, numkv.Batch(tables, lengths, lengths, block_size=BLOCK_SIZE))
+    cache, whole = _empty_cache(sizes, tables, dtype), numkv.Batch(tables, lengths, lengths, block_size=BLOCK_SIZE)
+    numkv.write_kv(*_on_gpu(rows), cache, whole)
+    rows, tolerance = (rows, TOLERANCE) if dtype == "float16" else (_read(cache, whole), QUANTISED_TOLERANCE)
     batch = numkv.Batch(tables, lengths, [queries] * len(lengths), block_size=BLOCK_SIZE)
     gpu_query, out = _on_gpu(query), _on_gpu(np.zeros_like(query))
     sdpa = _sdpa(query, rows, lengths, torch_device)
 
     def is_correct() -> bool:
         expected = torch.cat(sdpa()).transpose(1, 2).reshape(query.shape).float().cpu().numpy()
-        errors = np.linalg.norm(out.copy_to_host() - expected, axis=-1)
-        return bool((errors <= TOLERANCE * np.linalg.norm(expected, axis=-1)).all())
+        return _rows_agree(out.copy_to_host(), expected, tolerance)
 
-    return Workload(
-        name, lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, rows.nbytes, sdpa
-    )
+    traffic = _stored_bytes(cache, sum(lengths))
+    return Workload(name, lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, traffic, sdpa)
 
 
 def _sdpa(query: np.ndarray, rows: np.ndarray, lengths: tuple[int, ...], device: str) -> Callable[[], list[Any]]:

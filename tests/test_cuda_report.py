@@ -16,7 +16,7 @@ from numkv.cuda.variants import variants
 pytestmark = pytest.mark.cuda
 
 SCRIPTS = Path(__file__).parent.parent / "cuda"
-MOST_VARIANTS = 32
+MOST_VARIANTS = 48
 
 
 @pytest.fixture
@@ -130,13 +130,14 @@ def test_the_benchmarks_compute_the_right_results(script, tiny_workloads):
 
     written_bytes = 2 * 20 * 2 * 64 * 2
     results = list(script("benchmark").measure(tiny_workloads, one_second, bandwidth=2 * written_bytes))
-    assert [result.correct for result in results] == [True] * 7
-    assert [result.share for result in results] == pytest.approx([1, 1, 1, 1, 43 / 40, 1, 1])
-    assert [result.target for result in results] == [0.8] * 5 + [0.5] * 2
-    assert all(str(result).endswith("ok") for result in results)
+    assert [result.correct for result in results] == [True] * 13
+    quantised = [share for size in (68 / 128, 68 / 128, 40 / 128) for share in ((1 + size) / 2, size)]
+    assert [result.share for result in results] == pytest.approx([1, 1, 1, 1, 43 / 40, 1, 1, *quantised])
+    assert [result.target for result in results] == [0.8] * 5 + [0.5] * 2 + [0.8] * 6
+    assert [str(result).split()[-1] for result in results] == ["ok"] * 7 + ["SLOW"] * 6  # Fewer bytes, as slowly.
     assert str(results[0]._replace(share=0.79)).endswith("SLOW")
 
 
 def test_the_benchmarks_notice_work_that_was_not_done(script, tiny_workloads):
     results = script("benchmark").measure(tiny_workloads, lambda run: 1.0, bandwidth=1.0)
-    assert [str(result).split()[-1] for result in results] == ["WRONG"] * 7
+    assert [str(result).split()[-1] for result in results] == ["WRONG"] * 13
