@@ -2,6 +2,7 @@
 
     pip install '.[examples]'
     python examples/llama.py
+    python examples/llama.py --cache-dtype int8,int4
     python examples/llama.py --model Qwen/Qwen2.5-0.5B-Instruct "Why is the sky blue?" "Name three rivers."
 
 All prompts run in one batch, and decoding is greedy. Text goes to stdout; progress and speed go to stderr.
@@ -37,6 +38,7 @@ DEFAULT_PROMPTS = [
     "In one sentence, explain to a child why we have day and night.",
 ]
 MODEL_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
+CACHE_DTYPES = "float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int8, int4, or KEYS,VALUES such as int8,int4"
 BLOCK_SIZE = 16
 
 # ---- The model
@@ -85,7 +87,7 @@ def silu(x: np.ndarray) -> np.ndarray:
 
 
 def forward(model: Model, tokens: list[int], batch: numkv.Batch, caches: list[numkv.PagedCache]) -> np.ndarray:
-    """Run one step's tokens, packed with no padding, and return the logits of each sequence's last one."""
+    """Run one step's tokens, packed with no padding, and return the states that `model.head` makes logits of."""
     keys_start, values_start = model.num_heads, model.num_heads + model.num_kv_heads
     x = model.embedding[tokens]
     for layer, cache in zip(model.layers, caches, strict=True):
@@ -100,7 +102,14 @@ def forward(model: Model, tokens: list[int], batch: numkv.Batch, caches: list[nu
 
         gate, up = np.split(layer.gate_up(rms_norm(x, layer.mlp_norm, model.norm_epsilon)), 2, axis=1)
         x += layer.down(silu(gate) * up)
-    return model.head(rms_norm(x[batch.cu_seqlens_q[1:] - 1], model.final_norm, model.norm_epsilon))
+    return rms_norm(x, model.final_norm, model.norm_epsilon)
+
+
+def allocate_caches(model: Model, num_blocks: int, dtype: str) -> list[numkv.PagedCache]:
+    """A cache for each layer. `dtype` is a format, or the keys' and the values' with a comma between."""
+    formats = tuple(name.strip() for name in dtype.split(",")) if "," in dtype else dtype
+    shape = num_blocks, BLOCK_SIZE, model.num_kv_heads, model.head_dim
+    return [numkv.PagedCache.allocate(*shape, dtype=formats) for _ in model.layers]
 
 
 # ---- Loading
@@ -196,6 +205,10 @@ def load_model(folder: Path) -> Model:
     )
 
 
+def load_tokenizer(folder: Path) -> Tokenizer:
+    return Tokenizer.from_file(str(folder / "tokenizer.json"))
+
+
 def encode(folder: Path, tokenizer: Tokenizer, prompt: str, raw: bool) -> list[int]:
     """The prompt as a user's turn, if the model has a chat template, and otherwise as text to continue."""
     settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
@@ -236,8 +249,7 @@ def generate(model: Model, sequences: list[Sequence], new_tokens: int, chunk_siz
         needed = -(-(len(sequence.prompt) + new_tokens) // BLOCK_SIZE)
         sequence.blocks = range(num_blocks, num_blocks + needed)
         num_blocks += needed
-    shape = num_blocks, BLOCK_SIZE, model.num_kv_heads, model.head_dim
-    caches = [numkv.PagedCache.allocate(*shape, dtype=dtype) for _ in model.layers]
+    caches = allocate_caches(model, num_blocks, dtype)
 
     while unfinished := [sequence for sequence in sequences if not sequence.finished]:
         started = time.perf_counter()
@@ -258,7 +270,7 @@ def generate(model: Model, sequences: list[Sequence], new_tokens: int, chunk_siz
         # The batch is checked here, once, and then serves every layer.
         block_tables, seq_lens = [each.blocks for each in running], [each.cached for each in running]
         batch = numkv.Batch(block_tables, seq_lens, query_lens, block_size=BLOCK_SIZE)
-        logits = forward(model, tokens, batch, caches)
+        logits = model.head(forward(model, tokens, batch, caches)[batch.cu_seqlens_q[1:] - 1])
 
         for sequence, token in zip(running, logits.argmax(axis=1).tolist(), strict=True):
             if sequence.cached >= len(sequence.prompt):
@@ -289,7 +301,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--raw", action="store_true", help="continue the prompts as they are, without the chat template")
     add("--new-tokens", type=int, default=128, metavar="N", help="the longest reply (default: %(default)s)")
     add("--chunk-size", type=int, default=256, metavar="N", help="prompt tokens in one step (default: %(default)s)")
-    add("--cache-dtype", default="float16", metavar="DTYPE", help="such as float32 or int8 (default: %(default)s)")
+    add("--cache-dtype", default="float16", metavar="DTYPE", help=f"{CACHE_DTYPES} (default: %(default)s)")
     args = parser.parse_intermixed_args(argv)
     if not all(prompt.strip() for prompt in args.prompts):
         sys.exit("error: a prompt is empty")
@@ -301,7 +313,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     folder = find_model(args.model)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = load_tokenizer(folder)
     sequences = [Sequence(encode(folder, tokenizer, prompt, args.raw)) for prompt in args.prompts]
     model = load_model(folder)
     if (longest := max(len(sequence.prompt) for sequence in sequences)) + args.new_tokens > len(model.cos):

@@ -187,6 +187,14 @@ def test_the_command_line_runs_without_torch(tiny_folder):
     )
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "int8,int4"])
+def test_the_cache_may_have_any_format_or_a_pair(tiny_folder, capsys, dtype):
+    llama.main(["--model", str(tiny_folder), "--new-tokens", "3", "--cache-dtype", dtype, "Hello"])
+    assert "decode: 2 tokens" in capsys.readouterr().err
+    caches = llama.allocate_caches(llama.load_model(tiny_folder), 1, dtype)
+    assert [cache.dtype for cache in caches] == [("int8", "int4") if "," in dtype else dtype] * 3
+
+
 def test_a_missing_package_names_the_extra():
     result = run_without(["tokenizers"])
     assert result.returncode == 1
