@@ -6,7 +6,7 @@ from .common import FORMATS, HEAD_DIM, HEADS, KV_HEADS, filled_cache, normal, sc
 
 
 class PagedDecode:
-    params = (FORMATS,)
+    params = ([*FORMATS, "float8_e5m2", "int8,int4"],)
     param_names = ("format",)
 
     def setup(self, dtype):

@@ -6,7 +6,7 @@ import numpy as np
 import numkv
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
-FORMATS = ["float32", "float16", "bfloat16", "int8"]
+FORMATS = ["float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "int4"]
 LAYOUTS = ["NHD", "HND", "NZ"]
 
 
@@ -20,6 +20,7 @@ def shuffled(count):
 
 def filled_cache(tokens, dtype, layout=None):
     """Written throughout: untouched memory is one shared page of zeros, which is unrealistically fast to read."""
+    dtype = tuple(dtype.split(",")) if "," in dtype else dtype
     cache = numkv.PagedCache.allocate(tokens // BLOCK_SIZE, BLOCK_SIZE, KV_HEADS, HEAD_DIM, dtype=dtype, layout=layout)
     rows = np.resize(normal(251, KV_HEADS, HEAD_DIM), (tokens, KV_HEADS, HEAD_DIM))
     numkv.write_kv(rows, rows, cache, np.arange(tokens))

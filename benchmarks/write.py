@@ -61,7 +61,7 @@ class ReadKV:
 
 
 class CopyBlocks:
-    params = (["float16", "int8"],)
+    params = (["float16", "int8", "int4"],)
     param_names = ("format",)
 
     def setup(self, dtype):
