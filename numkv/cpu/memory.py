@@ -1,6 +1,7 @@
 """Host arrays for results, caches and scratch."""
 
 import math
+import threading
 from collections.abc import Callable
 
 import numpy as np
@@ -16,8 +17,16 @@ def _aligned(allocate: Callable[..., np.ndarray], shape: tuple[int, ...], dtype:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def empty_aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    return _aligned(np.empty, shape, dtype)
+class Scratch(threading.local):
+    """Working memory, kept between one Python thread's calls."""
+
+    floats = np.empty(0, np.float32)
+
+    def reserve(self, count: int) -> np.ndarray:
+        floats = self.floats
+        if len(floats) < count:
+            self.floats = floats = _aligned(np.empty, (count,), np.dtype(np.float32))
+        return floats
 
 
 def zeros(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

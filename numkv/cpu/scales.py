@@ -134,7 +134,7 @@ def _fit_group(floats: Floats, parameters: int) -> None:
 
 
 @inlined
-def _largest_magnitude(row: Floats, width: int) -> Float32:
+def largest_magnitude(row: Floats, width: int) -> Float32:
     """NaN unless the row is finite."""
     largest = poison = zeros(1, 1)
     for at in range(0, width, LANES):
@@ -155,7 +155,7 @@ def quantise(scaling: Scaling, block: int, token: int, head: int, row: Floats, w
         return
     scale = floats_at(row_address(scaling.scales, block, token, head))
     if scaling.dynamic:
-        scale[0] = _largest_magnitude(row, width) / scaling.limit
+        scale[0] = largest_magnitude(row, width) / scaling.limit
     divisor = _ONE if scale[0] == 0 else scale[0]
     for at in range(0, width, LANES):
         store(row + at, load(row + at) / divisor)

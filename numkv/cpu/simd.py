@@ -184,22 +184,16 @@ def add_outer(typing: Any, sums: TileType, column: Any, pitch: Any, row: TileTyp
     return sums(sums, column, types.int64, row), emitter(emit)
 
 
-@intrinsic
-def add_products(typing: Any, sums: TileType, left: Any, pitch: Any, right: TileType) -> Any:
-    """sums[r, n] + left[r] * right[n], a vector at a time: dot products whose lanes are not yet added up."""
-
-    def emit(builder: Any, totals: Any, left: Any, pitch: Any, vectors: Any) -> Any:
-        result = list(totals)
-        rows = _row_pointers(builder, left, pitch, sums.rows)
-        for part in range(right.cols):
-            for r, row in enumerate(rows):
-                factor = builder.load(_vector_at(builder, row, part * LANES), align=1)
-                for n in range(sums.cols):
-                    at = r * sums.cols + n
-                    result[at] = call_llvm(builder, "fmuladd", factor, vectors[n * right.cols + part], result[at])
-        return result
-
-    return sums(sums, left, types.int64, right), emitter(emit)
+def emit_products(builder: Any, sums: TileType, totals: Any, left: Any, pitch: Any, right: Any) -> list[Any]:
+    """totals[r, n] + left[r] * right[n], a vector at a time. `left` is a pointer, and `right` has sums.cols rows."""
+    result, parts = list(totals), len(right) // sums.cols
+    for part in range(parts):
+        for r, row in enumerate(_row_pointers(builder, left, pitch, sums.rows)):
+            factor = builder.load(_vector_at(builder, row, part * LANES), align=1)
+            for n in range(sums.cols):
+                at = r * sums.cols + n
+                result[at] = call_llvm(builder, "fmuladd", factor, right[n * parts + part], result[at])
+    return result
 
 
 def _fold(builder: Any, vector: Any, lanes: int, combine: Callable[..., Any]) -> Any:

@@ -22,7 +22,7 @@ from numba.extending import intrinsic
 
 from numkv.cpu.claims import Queue
 from numkv.cpu.jit import call, compile_address, compile_entry
-from numkv.cpu.memory import empty_aligned
+from numkv.cpu.memory import Scratch
 from numkv.cpu.structs import I64, Floats, Ints, address_of, local
 
 THREADS: int = numba.config.NUMBA_NUM_THREADS
@@ -127,20 +127,8 @@ class _Pool:
                 self._credit = 0.0
 
 
-class _Scratch(threading.local):
-    """Working memory, kept between one Python thread's calls."""
-
-    floats = np.empty(0, np.float32)
-
-    def reserve(self, count: int) -> np.ndarray:
-        floats = self.floats
-        if len(floats) < count:
-            self.floats = floats = empty_aligned((count,), np.dtype(np.float32))
-        return floats
-
-
 _pool = _Pool()
-_scratch = _Scratch()
+_scratch = Scratch()
 _forked = False
 
 

@@ -5,28 +5,29 @@ from typing import Any
 import numpy as np
 
 from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.dots import takes_integers
 from numkv.cpu.attention.job import Side
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, value_sweep
 from numkv.cpu.codecs import loads_evens_first
 from numkv.cpu.jit import PerCodec
-from numkv.cpu.memory import empty_aligned
+from numkv.cpu.memory import Scratch
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
 from numkv.formats import ALL_FORMATS, FLOAT32
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
 
-_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 0)
+_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 0, 0)
+_partials = Scratch()
 
 
 def _side(plane: Plane, sweep: PerCodec | None) -> Side:
     rows = channel_rows(plane)
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
-    address = 0 if sweep is None else sweep[plane.format if in_place else FLOAT32]
-    return Side(
-        rows, scaling_of(plane), widen[plane.format], address, in_place, in_place and loads_evens_first(plane.format)
-    )
+    swept = plane.format if in_place else FLOAT32
+    address, integers = 0 if sweep is None else sweep[swept], sweep is key_sweep and takes_integers(swept.name)
+    return Side(rows, scaling_of(plane), widen[plane.format], address, in_place, loads_evens_first(swept), integers)
 
 
 def _sides(kernel: Any, keys: Plane, values: Plane) -> tuple[Side, Side]:
@@ -43,11 +44,7 @@ def _run(
     widen_query = widen[ALL_FORMATS[query.dtype]]
     for kernel, work, nanoseconds, scratch_floats, partial_floats, arrivals in launches:
         sides = keys.memo.get(kernel) or keys.memo.setdefault(kernel, _sides(kernel, keys, values))
-        splits = (
-            (empty_aligned((partial_floats,), FLOAT32.dtype), np.zeros(arrivals, np.int64))
-            if arrivals
-            else (None, None)
-        )
+        splits = (_partials.reserve(partial_floats), np.zeros(arrivals, np.int64)) if arrivals else (None, None)
         job = (work, *sides, scoring, widen_mask, query, widen_query, *results, *splits)  # a `Job`, built faster
         kernel.launch(job, nanoseconds, scratch_floats)
 

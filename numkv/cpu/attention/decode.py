@@ -3,6 +3,7 @@
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
+    ONE,
     ZERO,
     finish,
     load_mask,
@@ -16,7 +17,8 @@ from numkv.cpu.attention.common import (
     state_of,
     state_pitch,
 )
-from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Side, Sweep
+from numkv.cpu.attention.dots import make_integers
+from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Regions, Side, Sweep
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import fill, put_evens_first, put_in_order, row_address, row_floats
@@ -41,6 +43,9 @@ def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratc
         load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
     if job.keys.evens_first:
         put_evens_first(queries, piece.heads * rows * pitch)
+    if job.keys.integers:
+        for index in range(piece.heads * rows):
+            scratch[job.work.regions.query_units + index] = make_integers(queries + index * pitch, pitch)
 
 
 @inlined
@@ -68,15 +73,18 @@ def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
 
 
 @helper
-def _fold_scales(side: Side, piece: Piece, tile: Sweep, scales: Floats) -> None:
+def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratch: Floats) -> None:
     """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
-    scores = tile.scores
-    for head in range(tile.first_head, tile.first_head + tile.heads):
-        load_scales(side, tile.table, piece.sequence, head, tile.start, tile.stop, scales)
-        for _ in range(tile.rows):
-            for key in range(0, tile.stop - tile.start, LANES):
-                store(scores + key, load(scores + key) * load(scales + key))
-            scores = scores + SCORE_PITCH
+    scales, count = scratch + regions.per_key, tile.stop - tile.start
+    for head in range(tile.heads):
+        load_scales(side, tile.table, piece.sequence, tile.first_head + head, tile.start, tile.stop, scales)
+        for index in range(head * tile.rows, (head + 1) * tile.rows):
+            scores, unit = (
+                tile.scores + index * SCORE_PITCH,
+                scratch[regions.query_units + index] if side.integers else ONE,
+            )
+            for key in range(0, count, LANES):
+                store(scores + key, load(scores + key) * unit * load(scales + key))
 
 
 @helper
@@ -86,7 +94,7 @@ def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
     tile.vectors = scratch + regions.queries
     _sweep(job.keys, tile, scratch + regions.keys)
     if job.keys.scaling.scales.address:
-        _fold_scales(job.keys, piece, tile, scratch + regions.per_key)
+        _fold_scales(job.keys, piece, tile, regions, scratch)
     for index in range(tile.heads * tile.rows):
         kv_head, row = tile.first_head + index // tile.rows, tile.first_row + index % tile.rows
         scores, own_key = tile.scores + index * SCORE_PITCH, position_of(job, piece, row) - tile.start
@@ -140,7 +148,7 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
             for row in range(rows):
                 shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
             if job.values.scaling.scales.address:
-                _fold_scales(job.values, piece, tile, scratch + regions.per_key)
+                _fold_scales(job.values, piece, tile, regions, scratch)
             fill(sums, rows * width, ZERO)
             tile.vectors, tile.following = sums, key_address(job.keys.rows, tile, min(tile.stop, piece.stop - 1))
             _sweep(job.values, tile, scratch + regions.values)

@@ -57,6 +57,7 @@ class Regions(NamedTuple):
     scores: int
     bias: int
     per_row: int
+    query_units: int
     per_key: int
     keys: int
     values: int
@@ -79,6 +80,7 @@ class Side(NamedTuple):
     sweep: int
     in_place: int
     evens_first: int  # the order of each chunk's channels in the sweep
+    integers: int  # whether the sweep takes queries as int16
 
 
 class Options(NamedTuple):

@@ -152,6 +152,7 @@ def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
         scores=scores,
         bias=bias,
         per_row=per_row,
+        query_units=rows,
         per_key=keys,
         keys=keys * key_pitch,
         values=keys * value_pitch,

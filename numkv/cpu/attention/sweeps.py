@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from numkv.cpu.attention.dots import add_dots, as_floats
 from numkv.cpu.attention.job import SCORE_PITCH, Side, Sweep
 from numkv.cpu.attention.lookahead import Lookahead, advance, aim, prefetch_scales
 from numkv.cpu.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
@@ -11,7 +12,6 @@ from numkv.cpu.simd import (
     CHUNK_VECTORS,
     Tile,
     add_outer,
-    add_products,
     load_tile,
     one_chunk_wide,
     store_lane_sums,
@@ -54,9 +54,9 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
             fetched = prefetch_chunks(codec, fetched, blank.cols)
             codes = load_chunks_quickly(codec, chunk, step * token_stride, blank.cols)
             stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
-            sums = add_products(sums, queries + channel, dim, stored)
+            sums = add_dots(codec, sums, queries + channel, dim, stored)
             chunk += chunk_stride
-        store_lane_sums(scores + key, SCORE_PITCH, sums)
+        store_lane_sums(scores + key, SCORE_PITCH, as_floats(codec, sums))
         key += taken
 
 

@@ -1,0 +1,92 @@
+"""The products of queries and keys. On AVX2, int8 keys meet an int16 query, which takes half the instructions.
+
+The query then keeps 15 bits below its largest channel: 256 times finer than the keys themselves.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from numkv.cpu.codecs import CodecType
+from numkv.cpu.jit import helper
+from numkv.cpu.minifloats import I16, bits_of, floats_of
+from numkv.cpu.scales import largest_magnitude
+from numkv.cpu.simd import CHUNK_VECTORS, VECTOR, TileType, emit_products, emitter, load_tile, rint, shuffle, zeros
+from numkv.cpu.structs import I32, I64, Float32, Floats
+from numkv.cpu.target import LANES, VECTOR_UNIT
+from numkv.operands import CHUNK
+
+_WORDS = ir.VectorType(I16, CHUNK)
+
+
+def takes_integers(format_name: str) -> bool:
+    return format_name == "int8" and VECTOR_UNIT == "AVX2" and 2 * LANES == CHUNK
+
+
+def _as_words(builder: Any, whole_numbers: Any) -> Any:
+    chunk = shuffle(builder, *whole_numbers, range(CHUNK))
+    return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), _WORDS)
+
+
+@intrinsic
+def _store_words(typing: Any, pointer: Any, chunk: TileType) -> Any:
+    def emit(builder: Any, pointer: Any, vectors: Any) -> None:
+        if takes_integers("int8"):
+            builder.store(_as_words(builder, vectors), builder.bitcast(pointer, _WORDS.as_pointer()), align=1)
+
+    return types.none(pointer, chunk), emitter(emit)
+
+
+@helper
+def make_integers(query: Floats, dim: int) -> Float32:
+    """Put int16 in the first half of each chunk of a query, and return what one of them is worth."""
+    largest = largest_magnitude(query, dim)
+    most = np.float32(min(2**15 - 1, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
+    for at in range(0, dim, CHUNK):
+        shares = load_tile(zeros(1, CHUNK_VECTORS), query + at, 0) / largest if largest > 0 else zeros(1, CHUNK_VECTORS)
+        _store_words(query + at, rint(shares * most))
+    return largest / most
+
+
+@intrinsic
+def add_dots(typing: Any, codec: CodecType, sums: TileType, queries: Any, pitch: Any, keys: TileType) -> Any:
+    """sums[r, n] + queries[r] * keys[n] for one chunk: dot products whose lanes are not yet added up."""
+
+    def emit_integers(builder: Any, totals: Any, queries: Any, pitch: Any, vectors: Any) -> Any:
+        kind = ir.FunctionType(ir.VectorType(I32, LANES), [_WORDS, _WORDS])
+        multiply_pairs = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd")
+        # LLVM cancels this against the codec's conversion to float32, which leaves one widening load.
+        words = [_as_words(builder, vectors[n * keys.cols : (n + 1) * keys.cols]) for n in range(keys.rows)]
+        result: list[Any] = []
+        for r in range(sums.rows):
+            row = builder.gep(queries, [builder.mul(pitch, I64(r))])
+            query = builder.load(builder.bitcast(row, _WORDS.as_pointer()), align=1)
+            for key in words:
+                total = builder.add(bits_of(builder, totals[len(result)]), builder.call(multiply_pairs, [query, key]))
+                result.append(floats_of(builder, total))
+        return result
+
+    def emit(builder: Any, _: Any, *operands: Any) -> Any:
+        return (
+            emit_integers(builder, *operands)
+            if takes_integers(codec.format_name)
+            else emit_products(builder, sums, *operands)
+        )
+
+    return sums(codec, sums, queries, types.int64, keys), emitter(emit)
+
+
+@intrinsic
+def as_floats(typing: Any, codec: CodecType, sums: TileType) -> Any:
+    """What `add_dots` has summed, as float32."""
+
+    def emit(builder: Any, _: Any, totals: Any) -> Any:
+        if takes_integers(codec.format_name):
+            return [builder.sitofp(bits_of(builder, total), VECTOR) for total in totals]
+        return list(totals)
+
+    return sums(codec, sums), emitter(emit)
