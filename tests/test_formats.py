@@ -187,7 +187,7 @@ class TestDynamicScales:
     @not_finite
     def test_a_number_that_is_not_finite_spoils_only_what_shares_its_scale(self, backend, rng, dtype, junk):
         rows = normal(rng, (5, 2, 69))
-        expected = round_trip(backend, rows, dtype=dtype)
+        expected = round_trip(backend, rows.copy(), dtype=dtype)  # An array is uploaded only once.
         for token, channel in enumerate([0, 31, 49, 68]):
             rows[token, token % 2, channel], start = junk, channel // 32 * 32
             expected[token, token % 2, slice(start, start + 32) if dtype == "int4" else slice(None)] = np.nan
