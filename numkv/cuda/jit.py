@@ -384,15 +384,14 @@ def _iternext(context: Any, builder: Any, signature: Any, values: Any, result: A
 
 def _hint_back_edges(builder: Any, hint: str) -> None:
     """LLVM reads loop hints from the jumps back to the header, which Numba has yet to emit: tag them as it does."""
-    module, blocks = builder.module, builder.function.blocks
     # Where the body is long, an EXTENDED_ARG comes first in a block of its own, and the jumps go back to that.
-    headers = blocks[blocks.index(builder.before_loop) + 1 : blocks.index(builder.block) + 1]
+    (header,), module = builder.before_loop.terminator.operands, builder.module
     identity = ir.MDValue(module, [], name=str(len(module.metadata)))
     identity.operands = (identity, module.add_metadata([hint]))
 
     def emit_tagged(emit: Any, *operands: Any) -> Any:
         jump = emit(*operands)
-        if any(operand is header for operand in operands for header in headers):
+        if any(operand is header for operand in operands):
             jump.set_metadata("llvm.loop", identity)
         return jump
 
