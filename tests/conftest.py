@@ -11,7 +11,11 @@ pytest.register_assert_rewrite("guarded", "scenarios", "support")
 
 HAS_CUDA_EXTRA = importlib.util.find_spec("numba_cuda") is not None
 collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.py"]
-NEEDS_EXTRA = pytest.mark.skipif(not HAS_CUDA_EXTRA, reason="needs the cuda extra")
+
+
+def pytest_runtest_setup(item):
+    if not HAS_CUDA_EXTRA and item.get_closest_marker("cuda"):
+        pytest.skip("needs the cuda extra")
 
 
 class CpuBackend:
@@ -39,7 +43,7 @@ class CpuBackend:
         return numkv.PagedCache.allocate(*args, device=self.device, **options)
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=[pytest.mark.cuda, NEEDS_EXTRA])])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
     return CpuBackend() if request.param == "cpu" else request.getfixturevalue("cuda")
 

@@ -12,9 +12,9 @@ from support import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
 import numkv
 from numkv.cpu import jit
 
-CACHE_DTYPES = [*FLOATS, "int8"]
-# 8 kernels, 4 ways in, the launcher, a table filler, 6 decoders, 4 encoders, and 2 sweeps for each cache format.
-MOST_VARIANTS = 32
+CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
+# 7 kernels, 4 ways in, the launcher, a table filler, 2 decoders of other inputs, and 4 for each cache format.
+MOST_VARIANTS = 15 + 4 * len(CACHE_DTYPES)
 
 
 def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
@@ -83,7 +83,7 @@ def test_a_change_to_a_helper_in_another_file_is_never_served_stale(copy):
     assert [run(READ_BACK, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
     files = set(copy["package"].rglob("*.kernel"))
     codecs = copy["package"] / "cpu" / "codecs.py"
-    codecs.write_text(codecs.read_text().replace("127.0", "100.0"))
+    codecs.write_text(codecs.read_text().replace("-127, 127", "-100, 100"))
     assert run(READ_BACK, **copy) == "100 compiled"
     assert set(copy["package"].rglob("*.kernel")) == files
 

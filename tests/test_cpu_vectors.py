@@ -13,7 +13,7 @@ import numkv
 from numkv.cpu.jit import compile_entry
 from numkv.cpu.simd import exp, load, store, tanh
 from numkv.cpu.structs import Floats
-from numkv.cpu.target import LANES
+from numkv.cpu.target import LANES, VECTOR_UNIT
 
 x86_only = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="names x86 processors")
 
@@ -77,21 +77,21 @@ WITH_SHAPE = """
     sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-m", "not cuda", "-k", {chosen!r}, *{files}]))
 """
 KERNEL_TESTS = (
-    "(matches_the_reference and (float16 or rope) and not int8) or (every_group and float16) or 16_bit or tanh"
+    "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
+    " or 16_bit or tanh or every_float16 or every_byte"
 )
+SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
 
 
 @pytest.mark.parametrize(
     ("shape", "variables"),
     [
-        pytest.param((16, 32), {}, id="tiles of AVX-512"),
-        pytest.param((8, 16), {}, id="tiles of AVX2"),
-        pytest.param((4, 32), {}, id="tiles of NEON"),
+        *(pytest.param(shape, {}, id=f"tiles of {unit}") for unit, shape in SHAPES.items() if unit != VECTOR_UNIT),
         pytest.param(None, {"NUMBA_CPU_NAME": "generic"}, id="generic processor"),
     ],
 )
 def test_the_kernels_are_right_with_other_vectors(shape, variables):
-    names = "attention", "mass", "rope", "cpu_vectors"
+    names = "attention", "mass", "rope", "formats", "cpu_vectors"
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     code = WITH_SHAPE.format(target=str(PACKAGE / "cpu" / "target.py"), shape=shape, chosen=KERNEL_TESTS, files=files)
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
