@@ -5,10 +5,20 @@ import itertools
 import numpy as np
 import pytest
 from guarded import Memory, on_both, on_device
-from scenarios import CacheSpec, build_sequences, check_paged_attention, ramp, random_sequences, random_step
-from support import ACCURACY, FLOATS, LAYOUTS, assert_rows_close, assert_same_bits, normal
+from scenarios import (
+    CacheSpec,
+    both,
+    build_sequences,
+    check_paged_attention,
+    format_id,
+    ramp,
+    random_sequences,
+    random_step,
+)
+from support import ACCURACY, FLOAT8S, FLOATS, LAYOUTS, QUANTISED, assert_rows_close, assert_same_bits, normal
 
 import numkv
+from numkv import reference
 from numkv.cuda import attention, driver
 from numkv.cuda.attention import plan
 from numkv.cuda.attention.job import Piece
@@ -16,13 +26,19 @@ from numkv.cuda.attention.job import Piece
 pytestmark = pytest.mark.cuda
 
 HALVES, DIMS = ["float16", "bfloat16"], [64, 128, 256]
-every_decode_variant = pytest.mark.parametrize(("dtype", "dim"), list(itertools.product([*FLOATS, "int8"], DIMS)))
+FAST_QUANTISED = [*QUANTISED, ("int8", "int4")]
+every_decode_variant = pytest.mark.parametrize(
+    ("dtype", "dim"), list(itertools.product([*FLOATS, *FAST_QUANTISED], DIMS)), ids=format_id
+)
+every_fast_quantised_format = pytest.mark.parametrize("dtype", FAST_QUANTISED, ids=format_id)
 every_prefill_variant = pytest.mark.parametrize(("dtype", "dim"), list(itertools.product(HALVES, DIMS)))
 
 # A cache, and the queries of one sequence, that take each kernel.
 ROUTES = {
     "decode_float16_64": (CacheSpec("float16", head_dim=64), 2),
     "prefill_float16_64": (CacheSpec("float16", head_dim=64), 21),
+    "decode_int4_64": (CacheSpec("int4", head_dim=64), 2),
+    "prefill_quantised_64": (CacheSpec(("int8", "int4"), head_dim=64), 21),
     "general": (CacheSpec("float16", head_dim=35), 9),
 }
 every_kernel = pytest.mark.parametrize("route", ROUTES)
@@ -35,6 +51,10 @@ def memory(cuda):
 
 def query_dtype(dtype):
     return dtype if dtype in FLOATS else "float16"
+
+
+def decode_name(dtype, dim):
+    return f"decode_{'_'.join(dict.fromkeys(both(dtype)))}_{dim}"
 
 
 def launched(backend):
@@ -50,6 +70,12 @@ def profile(backend, *step, **options):
     backend.gpu.profile = True
     on_device("paged_attention", *step, **options)
     return backend.gpu.launches[0]
+
+
+def slots_of(batch, first_key=0):
+    """Those of the first sequence."""
+    entries, offsets = np.divmod(np.arange(first_key, batch.seq_lens[0]), batch.block_size)
+    return batch.block_tables[0][entries] * batch.block_size + offsets
 
 
 def all_options(memory, rng, query, batch, mask_dtype="float16", mask_view="contiguous"):
@@ -79,10 +105,10 @@ def test_decode_on_a_ragged_batch(memory, rng, dtype, dim, layout):
 @every_decode_variant
 def test_decode_keeps_a_float32_query_with_every_option_and_a_split(interpreted, rng, dtype, dim):
     memory, spec = Memory(interpreted), CacheSpec(dtype, 13, 1, head_dim=dim - 16, value_dim=dim - 32)
-    query, cache, batch = random_step(memory, rng, spec, [600, 40], [1, 4], group=5, view="stepped", window=530)
+    query, cache, batch = random_step(memory, rng, spec, [600, 40], [1, 3], group=5, view="stepped", window=530)
     options = all_options(memory, rng, query, batch)
     check_paged_attention(memory, query, cache, batch, sliding_window=530, **options)
-    assert launched(interpreted) == [f"decode_{dtype}_{dim}", "merge"]
+    assert launched(interpreted) == [decode_name(dtype, dim), "merge"]
 
 
 @every_prefill_variant
@@ -111,13 +137,64 @@ def test_few_rows_over_many_keys_are_split_in_prefill(interpreted, rng, dtype, d
     assert launched(interpreted) == [f"prefill_{dtype}_{dim}", "merge"]
 
 
+@every_fast_quantised_format
+@pytest.mark.parametrize(
+    ("dim", "layout", "storage", "block_size", "query"),
+    [
+        (64, "NZ", "allocated", 24, "bfloat16"),
+        (128, "HND", "allocated", 1, "float32"),
+        (256, "NHD", "static", 7, "float16"),
+    ],
+)
+def test_quantised_prefill_in_a_mixed_batch(interpreted, rng, dtype, dim, layout, storage, block_size, query):
+    memory, spec = Memory(interpreted), CacheSpec(dtype, block_size, head_dim=dim, layout=layout, storage=storage)
+    step = random_step(memory, rng, spec, [139, 30, 0, 5, 21], [45, 1, 20, 19, 21], group=3, dtype=query)
+    check_paged_attention(memory, *step)
+    assert launched(interpreted) == [f"prefill_quantised_{dim}", decode_name(dtype, dim)]
+
+
+@pytest.mark.parametrize(
+    ("spec", "dim"),
+    [
+        (CacheSpec("int4", 13, 1, head_dim=35, value_dim=9), 64),
+        (CacheSpec("int4", 13, 1, head_dim=70, value_dim=41, latent=True), 128),
+        (CacheSpec("int4", 13, 1, head_dim=100, value_dim=33, latent=True, storage="static"), 128),
+        (CacheSpec(("int8", "int4"), 13, 1, head_dim=144, value_dim=201), 256),
+    ],
+)
+def test_int4_with_every_option_and_padded_groups(interpreted, rng, spec, dim):
+    memory = Memory(interpreted)
+    query, cache, batch = random_step(memory, rng, spec, [150, 99], [47, 2], group=3, view="stepped", window=70)
+    out = memory.place(np.full((49, 3, spec.value_dim), np.nan, np.float32), "unaligned")
+    check_paged_attention(memory, query, cache, batch, out, sliding_window=70, **all_options(memory, rng, query, batch))
+    assert launched(interpreted) == [f"prefill_quantised_{dim}", decode_name(spec.dtype, dim)]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        CacheSpec("int4", 7, 1, head_dim=570, value_dim=530, latent=True),
+        CacheSpec("int4", 7, 1, head_dim=272, layout="NZ", storage="static"),
+        CacheSpec(("int4", "float16"), head_dim=45),
+        CacheSpec(("float8_e4m3fn", "int4"), head_dim=45),
+        CacheSpec("float8_e5m2", head_dim=45),
+    ],
+)
+def test_the_general_kernel_loses_nothing_of_a_quantised_cache(interpreted, rng, spec):
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [520, 9], [1, 9])
+    result, expected = on_both("paged_attention", query, cache, batch)
+    assert_rows_close(interpreted.get(result), expected, ACCURACY["float32"])
+    assert launched(interpreted) == ["general", "merge"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int4"])
 @pytest.mark.parametrize(
     "options",
     [{"sliding_window": 150}, {"causal": False}, {"causal": False, "sliding_window": 3}, {"scale": -0.1}, {"scale": 0}],
     ids=str,
 )
-def test_prefill_tells_interior_tiles_from_edges(memory, rng, options):
-    spec, window = CacheSpec("float16", num_kv_heads=1, head_dim=128), options.get("sliding_window")
+def test_prefill_tells_interior_tiles_from_edges(memory, rng, dtype, options):
+    spec, window = CacheSpec(dtype, num_kv_heads=1, head_dim=128), options.get("sliding_window")
     step = random_step(memory, rng, spec, [333, 64], [150, 64], group=1, dtype="float16", window=window)
     check_paged_attention(memory, *step, **options)
 
@@ -166,7 +243,9 @@ def test_masks_of_the_lowest_float_do_not_overflow(memory, rng, route):
     mask[0, 70] = 0
     query = memory.place(np.zeros((count, 2, spec.head_dim), np.float16))
     result, _ = attend(memory, query, cache, batch, mask=memory.place(mask))
-    np.testing.assert_allclose(result[-1, :, 0], [70, 50], rtol=ACCURACY["float16"])
+    _, value = reference.read_kv(cache.host, slots_of(batch))
+    expected = [70, 50] if spec.dtype == "float16" else [value[70, 0, 0], value[:, 1, 0].mean()]
+    np.testing.assert_allclose(result[-1, :, 0], expected, rtol=ACCURACY["float16"])
 
 
 @every_kernel
@@ -191,12 +270,46 @@ def test_small_weights_do_not_vanish_in_float16(memory, rng, route):
 
 
 @pytest.mark.parametrize("size", [1e-12, 1e12])
-@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_queries_beyond_the_range_of_float16(memory, rng, size):
+    _, cache, batch = random_step(memory, rng, CacheSpec("float16", head_dim=64), [50], [1])
+    check_paged_attention(memory, memory.place(normal(rng, (1, 4, 64)) * size), cache, batch, scale=0.125 / size)
+
+
+@every_fast_quantised_format
+@pytest.mark.parametrize("size", [1e-25, 1e25])
 def test_queries_and_scales_beyond_the_range_of_float16(memory, rng, dtype, size):
     spec = CacheSpec(dtype, head_dim=64)
     key, value = spec.random_rows(rng, 50)
-    cache, batch = build_sequences(memory, rng, spec, [(key, value * (size if dtype == "int8" else 1))], [1])
-    check_paged_attention(memory, memory.place(normal(rng, (1, 4, 64)) * size), cache, batch, scale=0.125 / size)
+    cache, batch = build_sequences(memory, rng, spec, [(key / size, value * size)] * 2, [1, 19])
+    check_paged_attention(memory, memory.place(normal(rng, (20, 4, 64)) * size), cache, batch)
+
+
+@every_fast_quantised_format
+@pytest.mark.parametrize("direction", [1, -1])
+def test_a_large_value_does_not_drown_rows_that_weigh_only_small_ones(memory, rng, dtype, direction):
+    spec = CacheSpec(dtype, num_kv_heads=1, head_dim=64)
+    key, value = spec.random_rows(rng, 150)
+    sizes = np.geomspace(1e-20, 1e20, 150, dtype=np.float32)[::direction]
+    cache, batch = build_sequences(memory, rng, spec, [(key, value * sizes[:, None, None])] * 2, [4, 40])
+    mask = memory.place(sizes <= rng.choice(sizes, (44, 2, 1)))
+    check_paged_attention(memory, memory.place(normal(rng, (44, 2, 64))), cache, batch, mask=mask, causal=False)
+
+
+@pytest.mark.parametrize("dtype", FLOAT8S)
+@pytest.mark.parametrize(("count", "view"), [(1, "contiguous"), (17, "contiguous"), (1, "odd strides")])
+def test_every_float8_byte_decodes_exactly(memory, dtype, count, view):
+    """Each sequence has one key. Its value is the result, and under a query of ones its sum is the lse."""
+    codes = np.arange(256, dtype=np.uint8).view(dtype)
+    finite = np.isfinite(codes)
+    rows = np.zeros((4 + np.count_nonzero(~finite), 1, 1, 64), dtype)
+    rows[:4].flat, rows[4:, 0, 0, 5] = np.where(finite, codes, codes[0]), codes[~finite]
+    stored, zeros = memory.place(rows, view).device, memory.place(np.zeros_like(rows), view).device
+    query, exact = memory.place(np.ones((len(rows), count, 1, 64), np.float32)).device, rows.astype(np.float32)
+    result = memory.backend.get(numkv.attention(query, zeros, stored))
+    np.testing.assert_allclose(result, np.broadcast_to(exact, result.shape), rtol=1e-6)
+    lse = memory.backend.get(numkv.attention(query, stored, zeros, scale=1, return_lse=True)[1])[:, 0, 0]
+    np.testing.assert_allclose(lse[:4], exact[:4].sum(axis=(1, 2, 3)), rtol=1e-6)
+    assert not np.isfinite(lse[4:]).any()
 
 
 @every_kernel
@@ -225,7 +338,8 @@ def test_same_bits_beside_other_sequences_and_in_several_waves(interpreted, rng,
         (CacheSpec("float16", head_dim=64), "bfloat16", "decode_float16_64"),
         (CacheSpec("bfloat16", head_dim=80), "float64", "decode_bfloat16_128"),
         (CacheSpec("float32", head_dim=96), "float32", "decode_float32_128"),
-        (CacheSpec("int8", head_dim=64), "float16", "decode_int8_64"),
+        (CacheSpec("int8", head_dim=48), "float64", "prefill_quantised_64"),
+        (CacheSpec(("int4", "float8_e5m2"), head_dim=80), "float32", "prefill_quantised_128"),
         (CacheSpec("float16", head_dim=96, value_dim=64, latent=True), "float16", "prefill_float16_128"),
         (CacheSpec("float16", head_dim=64, storage="unaligned"), "float16", "general"),
         (CacheSpec(("int8", "float16"), head_dim=64), "float16", "general"),
@@ -247,21 +361,27 @@ def test_prefill_gives_way_where_shared_memory_is_short(interpreted, rng, monkey
     assert launched(interpreted) == ["decode_float16_256"]
 
 
-@pytest.mark.parametrize("options", [{}, {"sliding_window": 70}, {"causal": False}], ids=str)
-def test_mass_over_several_tiles_and_splits(memory, rng, options):
-    spec, window = CacheSpec("int8", 7, head_dim=32), options.get("sliding_window")
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("int8", {}), ("int4", {"sliding_window": 70}), ("float8_e4m3fn", {"causal": False})],
+    ids=str,
+)
+def test_mass_over_several_tiles_and_splits(memory, rng, dtype, options):
+    spec, window = CacheSpec(dtype, 7, head_dim=40), options.get("sliding_window")
     query, cache, batch = random_step(memory, rng, spec, [530, 140], [1, 90], group=1, window=window)
     mass, expected = on_both("attention_mass", query, cache, batch, **options, **all_options(memory, rng, query, batch))
     assert_rows_close(memory.backend.get(mass), expected, 10 * ACCURACY["float32"])
 
 
-def assert_read_once_in_whole_sectors(launch, cache, batch, first_key=0):
+def assert_read_once_in_whole_sectors(launch, cache, batch, first_key=0, with_groups=True):
     """The cache is one sequence's, with as many values as keys."""
-    blocks, offsets = np.divmod(np.arange(first_key, batch.seq_lens[0]), cache.block_size)
-    for storage in cache.key_cache, cache.value_cache:
+    blocks, offsets = np.divmod(slots_of(batch, first_key), cache.block_size)
+    arrays = [(side.array, cache.layout) for side in cache._storage]
+    arrays += [(side.dynamic, "HND") for side in cache._storage if with_groups and side.format.name == "int4"]
+    for storage, layout in arrays:
         wanted = np.zeros((*storage.shape, storage.itemsize), int)
-        by_slot = wanted if cache.layout == "NHD" else wanted.swapaxes(1, 2)
-        by_slot[batch.block_tables[0][blocks], offsets] = 1
+        by_slot = wanted if layout == "NHD" else wanted.swapaxes(1, 2)
+        by_slot[blocks, offsets] = 1
         np.testing.assert_array_equal(launch.accesses_per_byte(storage.address, storage.nbytes), wanted.ravel())
         assert launch.sector_use(storage.address, storage.nbytes) >= 0.9
 
@@ -272,10 +392,12 @@ def test_decode_reads_each_byte_once_for_its_whole_group(interpreted, rng, dtype
     spec = CacheSpec(dtype, head_dim=dim, layout=layout)
     query, cache, batch = random_step(Memory(interpreted), rng, spec, [77], [1], group=8, dtype=query_dtype(dtype))
     launch = profile(interpreted, query, cache, batch, sliding_window=61)
-    assert launch.name == f"attention_decode_{dtype}_{dim}"
+    assert launched(interpreted) == [decode_name(dtype, dim)]
     assert_read_once_in_whole_sectors(launch, cache.device, batch, first_key=16)
-    key_bytes = 61 * 2 * dim * np.dtype(dtype).itemsize
-    assert 16 * launch.count("ld", "global", "v4") >= (key_bytes if (dtype, dim) == ("int8", 64) else 2 * key_bytes)
+    # Four lanes share a key and eight a value. A lane takes no more than a chunk of int4 at once.
+    row_bytes = [0 if name == "int4" else dim * np.dtype(name).itemsize for name in both(dtype)]
+    in_vectors = sum(size for size, lanes in zip(row_bytes, (4, 8), strict=True) if size >= 16 * lanes)
+    assert 16 * launch.count("ld", "global", "v4") >= 61 * 2 * in_vectors
     assert launch.count("shfl") > 0
     assert launch.count("mma") > 0
 
@@ -300,6 +422,16 @@ def test_prefill_feeds_tensor_cores_without_bank_conflicts(interpreted, rng, dty
     assert_read_once_in_whole_sectors(launch, cache.device, batch)
 
 
+@every_fast_quantised_format
+@pytest.mark.parametrize("dim", DIMS)
+def test_quantised_prefill_reads_the_cache_once_for_128_rows(interpreted, rng, dtype, dim):
+    spec = CacheSpec(dtype, num_kv_heads=1, head_dim=dim)
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [64], [32], group=4)
+    launch = profile(interpreted, query, cache, batch, causal=False)
+    assert launch.count("mma") == 32 * 2 * (128 * 64 * dim) // (16 * 8 * 16)
+    assert_read_once_in_whole_sectors(launch, cache.device, batch, with_groups=False)
+
+
 def test_prefill_skips_hidden_tiles(interpreted, rng):
     spec = CacheSpec("float16", num_kv_heads=1, head_dim=128)
     step = random_step(Memory(interpreted), rng, spec, [256], [256], group=1, dtype="float16")
@@ -322,8 +454,9 @@ def test_prefill_starts_with_the_heaviest_tiles(interpreted, rng, monkeypatch):
 
 
 @pytest.mark.parametrize("operation", ["paged_attention", "attention_mass"])
-def test_a_later_layer_neither_copies_nor_waits(interpreted, rng, operation):
-    memory, spec = Memory(interpreted), CacheSpec("float16", head_dim=64)
+@pytest.mark.parametrize("dtype", ["float16", "int4"])
+def test_a_later_layer_neither_copies_nor_waits(interpreted, rng, operation, dtype):
+    memory, spec = Memory(interpreted), CacheSpec(dtype, head_dim=64)
     query, cache, batch = random_step(memory, rng, spec, [520, 20], [1, 20], dtype="float16")
     later = spec.build(memory, cache.host.num_blocks)
     on_device(operation, query, cache, batch)
@@ -338,8 +471,9 @@ def test_blocks_beyond_32_bit_offsets(interpreted, rng, route):
     memory, (spec, count) = Memory(interpreted), ROUTES[route]
     key, value = (memory.place(rows).device for rows in spec.random_rows(rng, 32))
     query, results = memory.place(normal(rng, (count, 2, spec.head_dim), "float16")), []
-    for blocks in 2, 2**31 // (16 * 2 * spec.head_dim) + 2:
-        cache = interpreted.allocate(blocks, 16, 2, spec.head_dim, dtype="float16")
+    key_bytes = {"float16": 2, "int8": 1, "int4": 0.5}[spec.dtypes[0]]
+    for blocks in 2, 2**32 // int(16 * 2 * spec.head_dim * key_bytes) + 2:
+        cache = interpreted.allocate(blocks, 16, 2, spec.head_dim, dtype=spec.dtype)
         numkv.write_kv(key, value, cache, np.arange(32) + (blocks - 2) * 16)
         results.append(
             attend(memory, query, cache, numkv.Batch([[blocks - 2, blocks - 1]], [32], [count], block_size=16))
@@ -356,5 +490,5 @@ def test_a_sequence_too_long_for_32_bit_positions_is_refused(memory):
 
 def test_the_variants_are_few_and_fit_an_a100():
     kernels = list(attention.variants())
-    assert len({kernel.name for kernel in kernels}) == len(kernels) == 21
+    assert len({kernel.name for kernel in kernels}) == len(kernels) == 36
     assert max(kernel.shared_bytes for kernel in kernels) <= 163 * 1024

@@ -8,40 +8,53 @@ from numkv.cuda.attention.job import PIECE_BYTES, Job, Side
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.merge import merge
 from numkv.cuda.attention.plan import LONGEST, Plan, Problem, plan_attention, plan_mass
-from numkv.cuda.attention.terms import OPERANDS
 from numkv.cuda.calls import Queue, call
 from numkv.cuda.codecs import FLOAT32
 from numkv.cuda.jit import Kernel
 from numkv.cuda.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
-from numkv.operands import Array, Plane, Scoring, Sequences
+from numkv.formats import INT4
+from numkv.operands import CHUNK, Array, Plane, Scoring, Sequences
 
 _FAST_DIMS = 64, 128, 256  # A smaller head is padded with zeros, which are not read from the cache.
-_NO_SIDE = Side(NO_ROWS, NO_ROWS, 0)
+_NO_SIDE = Side(NO_ROWS, NO_ROWS, NO_ROWS, 0, 0, 0)
 
 
 def variants() -> Iterator[Kernel]:
     """Every kernel that a call can launch."""
     yield from (general.general, merge, weigh_keys)
-    yield from (decode.decode(stored, dim) for stored in OPERANDS for dim in _FAST_DIMS)
-    yield from (prefill.prefill(stored, dim) for stored in prefill.FORMATS for dim in _FAST_DIMS)
+    yield from (decode.decode(*pair, dim) for pair in decode.PAIRS for dim in _FAST_DIMS)
+    yield from (prefill.prefill(stored, dim) for stored in (*prefill.FORMATS, None) for dim in _FAST_DIMS)
 
 
-def _side(plane: Plane) -> tuple[Side, bool]:
+def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
     """The plane as kernels see it, and whether it can be read in vectors."""
-    if Side not in plane.memo:
-        side = Side(describe(plane.rows), describe(plane.scales), channels_of(plane.rows))
-        plane.memo[Side] = side, allows_vectors(plane.rows)
-    return plane.memo[Side]
+    if (Side, dim) not in plane.memo:
+        rows, packed = describe(plane.rows), plane.format is INT4
+        if packed:
+            rows = rows._replace(chunk_stride=rows.channel_stride, channel_stride=0)
+        width = channels_of(plane.rows) * (CHUNK if packed else 1)
+        side = Side(rows, describe(plane.scales), describe(plane.groups), dim, width, plane.rotated)
+        plane.memo[Side, dim] = side, packed or allows_vectors(plane.rows)
+    return plane.memo[Side, dim]
 
 
-def _fast_kernels(query: Array, keys: Plane, values: Plane) -> tuple[Kernel | None, Kernel | None]:
-    """Decode takes a query of any dtype. Prefill would round one that differs from the cache's."""
-    (key_side, key_vectors), (value_side, value_vectors), stored = _side(keys), _side(values), keys.format
-    dim = next((dim for dim in _FAST_DIMS if dim >= max(key_side.dim, value_side.dim)), None)
-    if dim is None or values.format is not stored or stored not in OPERANDS or not (key_vectors and value_vectors):
+def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> tuple[Kernel | None, Kernel | None]:
+    """Decode takes any query. Prefill rounds it to 16 bits, which only a quantised cache's accuracy allows."""
+    (key_side, key_vectors), (value_side, value_vectors) = _side(keys, query.shape[-1]), _side(values, value_dim)
+    dim = next((dim for dim in _FAST_DIMS if dim >= max(key_side.width, value_side.width)), None)
+    if dim is None or not (key_vectors and value_vectors):
         return None, None
-    tall = prefill.prefill(stored, dim) if stored in prefill.FORMATS and query.dtype == stored.dtype else None
-    return decode.decode(stored, dim), tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None
+    pair, tall = (keys.format, values.format), None
+    if keys.format.quantised and values.format.quantised:
+        tall = prefill.prefill(None, dim)
+    elif keys.format is values.format and keys.format in prefill.FORMATS and query.dtype == keys.format.dtype:
+        tall = prefill.prefill(keys.format, dim)
+    short = decode.decode(*pair, dim) if pair in decode.PAIRS else None
+    return short, tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None
+
+
+def _arrays(plane: Plane) -> tuple[Array, Array | None, Array | None]:
+    return plane.rows, plane.scales, plane.groups
 
 
 def _run(
@@ -63,7 +76,7 @@ def _run(
     table, tables = queue.resident(sequences.memo, problem, plan.table), sequences.block_tables
     job = Job(
         query=describe(query),
-        keys=_side(keys)[0],
+        keys=_side(keys, query.shape[-1])[0],
         values=values,
         out=out,
         lse=lse,
@@ -92,13 +105,13 @@ def attend(
     query: Array, keys: Plane, values: Plane, sequences: Sequences, scoring: Scoring, out: Array, lse: Array | None
 ) -> None:
     options = scoring.mask, scoring.slopes, scoring.sinks
-    with call(query, *options, out, lse, keys.rows, keys.scales, values.rows, values.scales) as queue:
-        kernels, results = _fast_kernels(query, keys, values), (describe(out), describe(lse))
-        _run(queue, plan_attention, kernels, query, keys, _side(values)[0], sequences, scoring, *results)
+    with call(query, *options, out, lse, *_arrays(keys), *_arrays(values)) as queue:
+        kernels, results = _fast_kernels(query, keys, values, out.shape[-1]), (describe(out), describe(lse))
+        _run(queue, plan_attention, kernels, query, keys, _side(values, out.shape[-1])[0], sequences, scoring, *results)
 
 
 def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
-    with call(query, scoring.mask, scoring.slopes, scoring.sinks, mass, keys.rows, keys.scales) as queue:
+    with call(query, scoring.mask, scoring.slopes, scoring.sinks, mass, *_arrays(keys)) as queue:
         tokens, heads, _ = query.shape
         peaks_and_factors = Rows(queue.scratch(tokens * heads * 8), 0, heads * 8, 8, 0, 4, FLOAT32)
         out = describe(mass[:, None])

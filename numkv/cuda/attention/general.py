@@ -5,19 +5,21 @@ To score, a warp takes 4 rows and a lane 2 keys. To weigh values, a thread takes
 
 from numkv.cuda import ptx
 from numkv.cuda.attention.job import (
-    VALUE_LANE,
     Job,
     Piece,
+    Side,
     Tile,
-    address_from,
     gather,
+    load_each,
     load_piece,
     load_scale,
     locate,
+    locate_groups,
     look_up,
     or_zeros,
     query_address,
 )
+from numkv.cuda.attention.rotation import rotate
 from numkv.cuda.attention.softmax import (
     NO_PEAK,
     ZERO,
@@ -26,11 +28,13 @@ from numkv.cuda.attention.softmax import (
     finish,
     max_of_lanes,
     shape,
-    store_channel,
+    store_group,
     sum_of_lanes,
 )
-from numkv.cuda.jit import WARP, Address, device, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8
+from numkv.cuda.jit import WARP, Address, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 from numkv.cuda.rows import channel_offset
+from numkv.formats import GROUP
 
 THREADS, ROWS, KEYS = 128, 16, 64
 WARP_ROWS, LANE_KEYS = 4, 2
@@ -44,27 +48,54 @@ _STAGE_PITCH, _ROWS_PITCH = WARP * 4 + 16, ROWS * 4 + 16
 _QUERIES = 0  # [row, 32 channels]
 _KEYS = _QUERIES + ROWS * _STAGE_PITCH  # [key, 32 channels]
 _SCALES = _KEYS + KEYS * _STAGE_PITCH  # [keys or values, key]
-_VALUE_ADDRESSES = _SCALES + 2 * KEYS * 4  # [key]
-SCORING_BYTES = _VALUE_ADDRESSES + KEYS * 8
+_ADDRESSES = _SCALES + 2 * KEYS * 4  # [keys or values, key, row or groups]
+SCORING_BYTES = _ADDRESSES + 2 * KEYS * 16
 _SHRINKS = SCORING_BYTES  # [row]
 _WEIGHTS = _SHRINKS + ROWS * 4  # [key, row]
 _SUMS = _WEIGHTS + KEYS * _ROWS_PITCH  # [channel, row]
 
 
 def shared_bytes(value_dim: int) -> int:
-    return _SUMS + min(value_dim, _MOST_CHANNELS) * _ROWS_PITCH
+    return _SUMS + min(-(-value_dim // GROUP) * GROUP, _MOST_CHANNELS) * _ROWS_PITCH
 
 
 @device
-def _stage(job: Job, piece: Piece, located: int, channel: int) -> None:
+def _listed(index: int, field: int) -> int:
+    low, high = ptx.shared_load64(ptx.shared_base() + _ADDRESSES + index * 16 + field * 8)
+    return i64(high) << 32 | i64(low)
+
+
+@device
+def _load_channel(job: Job, side: Side, first: int, channel: int, addresses: Tile, values: Tile) -> None:
+    """One channel, not yet scaled, of the rows that are listed from `first` on."""
+    count, real, code = len(values[()]), channel < side.width, side.rows.format
+    offset = channel_offset(side.rows, channel) + (channel & 7 if code == INT4 else 0)
+    for i in unroll(count):
+        row = _listed(first + i, 0)
+        addresses[i] = or_zeros(job, row + offset, real & (row != 0))
+    if code == INT4:
+        offset = ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
+        for i in unroll(count):
+            groups = _listed(first + i, 1)
+            step, zero = ptx.unpack_bf16(ptx.load32_nc(or_zeros(job, groups + offset, real & (groups != 0))))
+            values[i] = ptx.fma(f32(i32(ptx.load8_nc(addresses[i]) >> (channel >> 1 & 4) & 15)), step, zero)
+    elif code == INT8:
+        load_each(INT8, addresses, values)
+    elif code == FLOAT8_E4M3:
+        load_each(FLOAT8_E4M3, addresses, values)
+    elif code == FLOAT8_E5M2:
+        load_each(FLOAT8_E5M2, addresses, values)
+    else:
+        gather(code, addresses, values)
+
+
+@device
+def _stage(job: Job, piece: Piece, channel: int) -> None:
     """Widen 32 channels of the queries and of the keys, a channel to a lane."""
     warp, lane = ptx.divmod32(ptx.thread_index(), WARP)
     column, real = ptx.shared_base() + lane * 4, channel < job.keys.dim
-    key_addresses, keys = tile(_WARP_KEYS, i64(0)), tile(_WARP_KEYS, ZERO)
-    for i in unroll(_WARP_KEYS):
-        key = address_from(located, i)
-        key_addresses[i] = or_zeros(job, key + channel_offset(job.keys.rows, channel), real & (key != 0))
-    gather(job.keys.rows.format, key_addresses, keys)
+    keys = tile(_WARP_KEYS, ZERO)
+    _load_channel(job, job.keys, warp * _WARP_KEYS, channel, tile(_WARP_KEYS, i64(0)), keys)
     for i in unroll(_WARP_KEYS):
         ptx.shared_store_f32(column + _KEYS + (warp * _WARP_KEYS + i) * _STAGE_PITCH, keys[i])
 
@@ -74,7 +105,10 @@ def _stage(job: Job, piece: Piece, located: int, channel: int) -> None:
         query_addresses[i] = or_zeros(job, query + channel * job.query.channel_stride, real & (query != 0))
     gather(job.query.format, query_addresses, queries)
     for i in unroll(WARP_ROWS):
-        ptx.shared_store_f32(column + _QUERIES + (warp * WARP_ROWS + i) * _STAGE_PITCH, queries[i])
+        own = tile(1, queries[i])
+        if job.keys.rotated:
+            rotate(own)
+        ptx.shared_store_f32(column + _QUERIES + (warp * WARP_ROWS + i) * _STAGE_PITCH, own[0])
 
 
 @device
@@ -97,13 +131,14 @@ def score(job: Job, piece: Piece, first_key: int, scores: Tile) -> None:
     warp, lane = ptx.divmod32(ptx.thread_index(), WARP)
     side, own = lane >> 4, warp * _WARP_KEYS + (lane & 15)
     slot = look_up(job, piece, first_key + own)
-    located = locate(job, piece, slot)
+    located, groups = locate(job, piece, slot), locate_groups(job, piece, slot)
     ptx.sync_block()
     ptx.shared_store_f32(ptx.shared_base() + _SCALES + (side * KEYS + own) * 4, load_scale(job, piece, slot))
-    if lane >= VALUE_LANE:
-        ptx.shared_store64(ptx.shared_base() + _VALUE_ADDRESSES + own * 8, (u32(located), u32(located >> 32)))
+    addresses = u32(located), u32(located >> 32), u32(groups), u32(groups >> 32)
+    ptx.shared_store128(ptx.shared_base() + _ADDRESSES + (side * KEYS + own) * 16, addresses)
+    ptx.sync_warp()
     for channel in loop(0, job.keys.dim, WARP):
-        _stage(job, piece, located, i32(channel + lane))
+        _stage(job, piece, i32(channel + lane))
         ptx.sync_block()
         _add_products(scores)
         ptx.sync_block()
@@ -147,11 +182,7 @@ def _weigh_values(job: Job, channel: int, count: int, running: int) -> None:
     """Add one channel of `count` values to every row's sum, which is at `running`."""
     sums, addresses, values = tile(_QUADS, 4, ZERO), tile(_AT_ONCE, i64(0)), tile(_AT_ONCE, ZERO)
     for first in loop(0, count, _AT_ONCE):
-        for j in unroll(_AT_ONCE):
-            low, high = ptx.shared_load64(ptx.shared_base() + _VALUE_ADDRESSES + (first + j) * 8)
-            value = i64(high) << 32 | i64(low)
-            addresses[j] = or_zeros(job, value + channel_offset(job.values.rows, channel), value != 0)
-        gather(job.values.rows.format, addresses, values)
+        _load_channel(job, job.values, KEYS + first, channel, addresses, values)
         for j in unroll(_AT_ONCE):
             for quad in unroll(_QUADS):
                 weights = ptx.shared_load_f32x4(ptx.shared_base() + _WEIGHTS + (first + j) * _ROWS_PITCH + quad * 16)
@@ -171,7 +202,7 @@ def general(job: Job, pieces: Address) -> None:
     warp, lane = ptx.divmod32(ptx.thread_index(), WARP)
     sums = ptx.shared_base() + _SUMS
     for first_channel in loop(0, max(job.values.dim, 1), _MOST_CHANNELS):
-        channels = min(job.values.dim - first_channel, _MOST_CHANNELS)
+        channels = min(job.values.width - first_channel, _MOST_CHANNELS)
         for channel in loop(ptx.thread_index(), channels, THREADS):
             for offset in unroll(0, ROWS * 4, 16):
                 ptx.shared_store_f32x4(sums + channel * _ROWS_PITCH + offset, (ZERO, ZERO, ZERO, ZERO))
@@ -191,7 +222,7 @@ def general(job: Job, pieces: Address) -> None:
             row, total = warp * WARP_ROWS + i, sum_of_lanes(totals[i], 5)
             if row < piece.rows:
                 target = finish(job, piece, row, peaks[i], total, lane == 0)
-                for channel in loop(lane, channels, WARP):
-                    weighted_sum = ptx.shared_load_f32(sums + channel * _ROWS_PITCH + row * 4)
-                    store_channel(target, first_channel + channel, weighted_sum)
+                for first in loop(0, channels, GROUP):
+                    address = sums + min(first + lane, channels - 1) * _ROWS_PITCH + row * 4
+                    store_group(job, target, first_channel + first, ptx.shared_load_f32(address))
         ptx.sync_block()

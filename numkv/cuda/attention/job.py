@@ -7,7 +7,7 @@ A thread block takes one *piece* (some rows of a sequence, and a range of its ke
 from typing import Any, NamedTuple
 
 from numkv.cuda import ptx
-from numkv.cuda.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT8, load_value
+from numkv.cuda.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
 from numkv.cuda.jit import Address, Float32, Int32, Int64, device, f32, i32, i64, loop, u32, unroll
 from numkv.cuda.rows import Rows, row_address
 
@@ -16,11 +16,14 @@ VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the othe
 
 
 class Side(NamedTuple):
-    """The keys or the values."""
+    """The keys or the values. `width` is `dim` with any padding. In int4, `channel_offset` finds a channel's chunk."""
 
     rows: Rows
     scales: Rows
+    groups: Rows
     dim: Int32
+    width: Int32
+    rotated: Int32
 
 
 class Job(NamedTuple):
@@ -137,6 +140,13 @@ def locate(job: Job, piece: Piece, slot: Slot) -> int:
 
 
 @device
+def locate_groups(job: Job, piece: Piece, slot: Slot) -> int:
+    """The address of the groups of what `locate` finds, if that is int4; 0 outside the piece."""
+    address = _address_on_side(job.keys.groups, job.values.groups, piece, slot)
+    return address if slot.token >= 0 else 0
+
+
+@device
 def load_scale(job: Job, piece: Piece, slot: Slot) -> float:
     """The scale of what `locate` finds; 0 outside the piece."""
     scales = job.keys.scales if ptx.lane_index() < VALUE_LANE else job.values.scales
@@ -152,7 +162,7 @@ def address_from(address: int, lane: int) -> int:
 
 
 @device
-def _load_each(code: int, addresses: Tile, values: Tile) -> None:
+def load_each(code: int, addresses: Tile, values: Tile) -> None:
     for i in unroll(len(values[()])):
         values[i] = load_value(code, addresses[i])
 
@@ -161,15 +171,13 @@ def _load_each(code: int, addresses: Tile, values: Tile) -> None:
 def gather(code: int, addresses: Tile, values: Tile) -> None:
     """Load a value from each address, which this spoils. One branch on the format lets the loads overlap."""
     if code == FLOAT16:
-        _load_each(FLOAT16, addresses, values)
+        load_each(FLOAT16, addresses, values)
     elif code == BFLOAT16:
-        _load_each(BFLOAT16, addresses, values)
+        load_each(BFLOAT16, addresses, values)
     elif code == FLOAT32:
-        _load_each(FLOAT32, addresses, values)
-    elif code == INT8:
-        _load_each(INT8, addresses, values)
+        load_each(FLOAT32, addresses, values)
     elif code == BOOL:
-        _load_each(BOOL, addresses, values)
+        load_each(BOOL, addresses, values)
     else:  # The rare formats share one copy of the code. Registers cannot be indexed, so they move past it.
         last = len(values[()]) - 1
         for _ in loop(last + 1):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.cuda.attention import decode, general, prefill
+from numkv.cuda.attention import decode, general, staging
 from numkv.cuda.attention.job import PIECE_BYTES
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.softmax import partial_bytes
@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
 _GENERAL = Tiling(general.ROWS, 512, 256, 2**13)
 _DECODE = Tiling(decode.ROWS, 512, 256, 2**13)
-_PREFILL = Tiling(prefill.ROWS, 256, 1024, 2**16)
+_PREFILL = Tiling(staging.ROWS, 256, 1024, 2**16)
 _MOST_SPLITS = 128  # for the sake of parallelism: the merge goes through them in turn
 
 

@@ -1,6 +1,7 @@
 """What the kernels share of the softmax: shaping scores, and finishing rows.
 
 A row's state is its *peak*, the *total* of `exp(score - peak)`, and the sum of values under those weights.
+Where weights times their values' scales go through float16, they and the sum are in units of the row's *bound*.
 """
 
 import math
@@ -10,6 +11,7 @@ import numpy as np
 
 from numkv.cuda import ptx
 from numkv.cuda.attention.job import Job, Piece, Tile, gather, or_zeros, position_of, query_and_head, row_in
+from numkv.cuda.attention.rotation import rotate_back
 from numkv.cuda.codecs import FLOAT32, store_value
 from numkv.cuda.jit import device, f32, i32, unroll
 
@@ -17,6 +19,7 @@ from numkv.cuda.jit import device, f32, i32, unroll
 NO_PEAK = np.finfo(np.float32).min
 HIDDEN, ZERO, ONE = f32("-inf"), f32(0), f32(1)
 LOG2_E, LN_2 = f32(math.log2(math.e)), f32(math.log(2))
+LEAST_BOUND, _GREATEST_BOUND = f32(2.0**-110), f32(2.0**126)  # Both have a reciprocal, with room to be lifted.
 PARTIAL_HEADER = 16  # A partial row's peak and total, and padding that aligns its sums.
 
 
@@ -67,6 +70,13 @@ def sum_of_lanes(value: float, bits: int) -> float:
     for bit in unroll(bits):
         value += ptx.shuffle_xor(value, 1 << bit)
     return value
+
+
+@device
+def raise_bound(bound: float, highest: float) -> tuple[float, float]:
+    """A bound that also covers the highest scaled weight of four lanes, and by how much the sum shrinks under it."""
+    raised = ptx.fmin(ptx.fmax(ptx.fmax(bound, max_of_lanes(highest, 2)), LEAST_BOUND), _GREATEST_BOUND)
+    return raised, bound * ptx.reciprocal(raised)
 
 
 @device
@@ -163,3 +173,12 @@ def normalised(target: Target, weighted_sum: float) -> float:
 @device
 def store_channel(target: Target, channel: int, weighted_sum: float) -> None:
     store_value(target.format, target.address + channel * target.stride, normalised(target, weighted_sum))
+
+
+@device
+def store_group(job: Job, target: Target, first_channel: int, weighted_sum: float) -> None:
+    """A warp stores 32 channels, as far as the row goes. Partial results are rotated back too, so merges need not."""
+    if job.values.rotated:
+        weighted_sum = rotate_back(weighted_sum)
+    if first_channel + ptx.lane_index() < job.values.dim:
+        store_channel(target, first_channel + ptx.lane_index(), weighted_sum)

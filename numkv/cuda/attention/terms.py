@@ -10,9 +10,11 @@ from numkv import formats
 from numkv.cuda import ptx
 from numkv.cuda.attention.job import Tile
 from numkv.cuda.codecs import Words
-from numkv.cuda.jit import device, u32
+from numkv.cuda.jit import device, f32, u32
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
+_EXPONENT = 0x7F800000
+_ONES = 0x3C003C00  # in float16
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,29 @@ class Operand:
     """A stored value has `terms` terms, and the float32 that it is multiplied by is cut to `precision` terms.
 
     In a tile of words with a row for each key, `along(words, key, pair)` gives the terms of channel `2 * pair` and
-    the next, and `across(words, key, channel)` those of one channel of `key` and of the next.
+    the next, and `across(words, key, channel)` those of one channel of `key` and of the next. The terms add up to
+    the value over `gain`. An int4 row ends with the group of each of its chunks, in float16 and in reverse order.
     """
 
     name: str
-    itemsize: int
+    bits: int
     half: Half
     terms: int
     precision: int
     along: Any
     across: Any
+    gain: float = 1.0
+
+    @property
+    def packed(self) -> bool:
+        return self.bits == 4
+
+
+@device
+def unit_and_inverse(largest: float) -> tuple[float, float]:
+    """The power of two that brings values of any size well within float16's range."""
+    exponent = ptx.float_to_bits(ptx.fmin(ptx.fmax(largest, f32(2.0**-126)), f32(2.0**126))) & _EXPONENT
+    return ptx.bits_to_float(exponent), ptx.bits_to_float(0x7F000000 - exponent)
 
 
 @device
@@ -87,31 +102,100 @@ def _across_floats(words: Tile, key: int, channel: int) -> Words:
     return _split_bf16(ptx.bits_to_float(words[key, channel]), ptx.bits_to_float(words[key + 1, channel]))
 
 
-@device
-def _widen_int8(word: int) -> Words:
-    """Bytes 0 and 2 as bfloat16, which takes any scale: (128 + the low seven bits) - (128 + the sign bit's 128)."""
-    low_bits, sign_bit = ptx.and_or(word, 0x007F007F, 0x43004300), ptx.and_or(word, 0x00800080, 0xC300C300)
-    return (ptx.fma_bf16x2(low_bits, 0x3F803F80, sign_bit),)
+# Each widens the two bytes of a word that holds either of them twice.
 
 
 @device
-def _along_int8(words: Tile, key: int, pair: int) -> Words:
-    return _widen_int8(ptx.permute_bytes(words[key, pair >> 1], 0, 0x0302 if pair & 1 else 0x0100))
+def _widen_int8(word: int) -> int:
+    """A byte under the exponent of 1024 is that number plus the byte, which flipping its sign bit raised by 128."""
+    return ptx.fma_f16x2(word & 0x00FF00FF ^ 0x64806480, _ONES, 0xE480E480)
 
 
 @device
-def _across_int8(words: Tile, key: int, channel: int) -> Words:
-    selector = 0x0400 + 0x0101 * (channel & 3)
-    return _widen_int8(ptx.permute_bytes(words[key, channel >> 2], words[key + 1, channel >> 2], selector))
+def _widen_e4m3(word: int) -> int:
+    """The exponent keeps its bias, so the result is 256 times too small. Only NaN carries into its top bit."""
+    magnitudes = word >> 1 & 0x3F803F80
+    return ptx.and_or(word, 0x80008000, ptx.and_or(magnitudes + 0x00800080, 0x40004000, magnitudes))
+
+
+@device
+def _widen_e5m2(word: int) -> int:
+    return u32(word & 0xFF00FF00)
+
+
+@device
+def _byte_of_two_keys(words: Tile, key: int, word: int, byte: int) -> int:
+    return ptx.permute_bytes(words[key, word], words[key + 1, word], 0x4400 + 0x1111 * byte)
+
+
+@device
+def _pair_of_bytes(word: int, pair: int) -> int:
+    return ptx.permute_bytes(word, 0, 0x3322 if pair else 0x1100)
+
+
+def _byte_operand(name: str, widen: Any, gain: float = 1.0) -> Operand:
+    @device
+    def along(words: Tile, key: int, pair: int) -> Words:
+        return (widen(_pair_of_bytes(words[key, pair >> 1], pair & 1)),)
+
+    @device
+    def across(words: Tile, key: int, channel: int) -> Words:
+        return (widen(_byte_of_two_keys(words, key, channel >> 2, channel & 3)),)
+
+    return Operand(name, 8, _F16, 1, 1, along, across, gain)
+
+
+@device
+def size_of_group(group: int) -> float:
+    step, zero = ptx.unpack_bf16(group)
+    return ptx.fmax(ptx.fabs(step), ptx.fabs(zero))
+
+
+@device
+def group_in_float16(group: int, inverse: float) -> int:
+    """Divided by its token's unit. A value then rounds to 11 bits, where bfloat16 would leave it 8."""
+    step, zero = ptx.unpack_bf16(group)
+    return ptx.pack_f16(step * inverse, zero * inverse)
+
+
+@device
+def _widen_int4(word: int, high: int, first_group: int, second_group: int) -> Words:
+    """A low code is added to 1024 by its place, and a high one to 64."""
+    mask, base = (0x00F000F0, 0x54005400) if high else (0x000F000F, 0x64006400)
+    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), _ONES, base | 0x80008000)
+    steps = ptx.permute_bytes(first_group, second_group, _LOW_HALVES)
+    return (ptx.fma_f16x2(codes, steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
+
+
+@device
+def _along_int4(words: Tile, key: int, pair: int) -> Words:
+    group = words[key, len(words[0]) - 1 - (pair >> 3)]
+    return _widen_int4(_pair_of_bytes(words[key, 2 * (pair >> 3) + (pair >> 1 & 1)], pair & 1), pair & 4, group, group)
+
+
+@device
+def _across_int4(words: Tile, key: int, channel: int) -> Words:
+    """Here channels are counted word by word, so that a lane can take half a chunk: see `int4_channel`."""
+    word, group = _byte_of_two_keys(words, key, channel >> 3, channel & 3), len(words[0]) - 1 - (channel >> 4)
+    return _widen_int4(word, channel & 4, words[key, group], words[key + 1, group])
+
+
+@device
+def int4_channel(counted: int) -> int:
+    """A chunk's first word holds channels 0 to 3 and 8 to 11."""
+    return counted & ~12 | counted >> 1 & 4 | counted << 1 & 8
 
 
 _F16 = Half(ptx.mma_f16, ptx.pack_f16, _split_f16, headroom=15)
 _BF16 = Half(ptx.mma_bf16, ptx.pack_bf16, _split_bf16, headroom=8)
 
-# Two terms of bfloat16 hold 16 bits: too few for a float32 result, and plenty for a quantised cache's.
+# The 11 bits of one float16 term are plenty for a quantised cache's result.
 OPERANDS = {
-    formats.FLOAT32: Operand("float32", 4, _BF16, 3, 3, _along_floats, _across_floats),
-    formats.FLOAT16: Operand("float16", 2, _F16, 1, 2, _along_halves, _across_halves),
-    formats.BFLOAT16: Operand("bfloat16", 2, _BF16, 1, 3, _along_halves, _across_halves),
-    formats.INT8: Operand("int8", 1, _BF16, 1, 2, _along_int8, _across_int8),
+    formats.FLOAT32: Operand("float32", 32, _BF16, 3, 3, _along_floats, _across_floats),
+    formats.FLOAT16: Operand("float16", 16, _F16, 1, 2, _along_halves, _across_halves),
+    formats.BFLOAT16: Operand("bfloat16", 16, _BF16, 1, 3, _along_halves, _across_halves),
+    formats.INT8: _byte_operand("int8", _widen_int8),
+    formats.FLOAT8_E4M3: _byte_operand("float8_e4m3fn", _widen_e4m3, gain=256.0),
+    formats.FLOAT8_E5M2: _byte_operand("float8_e5m2", _widen_e5m2),
+    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4),
 }

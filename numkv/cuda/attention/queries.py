@@ -1,0 +1,30 @@
+"""Queries of any dtype and size, made fit for 16-bit operands."""
+
+from numkv.cuda import ptx
+from numkv.cuda.attention.job import Job, Piece, Tile, gather, or_zeros, query_address
+from numkv.cuda.attention.rotation import rotate
+from numkv.cuda.attention.softmax import ZERO, max_of_lanes
+from numkv.cuda.attention.terms import unit_and_inverse
+from numkv.cuda.jit import device, unroll
+
+ROW_LANES = 16
+
+
+@device
+def load_query(job: Job, piece: Piece, row: int, values: Tile, addresses: Tile) -> float:
+    """Half a warp shares a row, each lane with a run of channels. Gives the unit that the row was divided by."""
+    query, count = query_address(job, piece, row), len(values[()])
+    for i in unroll(count):
+        channel = (ptx.lane_index() & ROW_LANES - 1) * count + i
+        wanted = (query != 0) & (channel < job.keys.dim)
+        addresses[i] = or_zeros(job, query + channel * job.query.channel_stride, wanted)
+    gather(job.query.format, addresses, values)
+    if job.keys.rotated:
+        rotate(values)
+    largest = ZERO
+    for i in unroll(count):
+        largest = ptx.fmax(largest, ptx.fabs(values[i]))
+    unit, inverse = unit_and_inverse(max_of_lanes(largest, 4))
+    for i in unroll(count):
+        values[i] *= inverse
+    return unit

@@ -1,0 +1,45 @@
+"""The Hadamard rotation of int4's groups. A product of two rotated rows is that of the rows, and a sum of rotated rows
+is the rotated sum, so only queries and results are ever turned.
+"""
+
+from numkv.cuda import ptx
+from numkv.cuda.attention.job import Tile
+from numkv.cuda.jit import device, f32, unroll
+from numkv.formats import GROUP, ROTATION_SIGNS
+
+_GROUP_BITS = GROUP.bit_length() - 1
+_NORM = f32(GROUP**-0.5)
+
+
+@device
+def _signed(value: float, channel: int) -> float:
+    return value * (-_NORM if ROTATION_SIGNS >> (channel & GROUP - 1) & 1 else _NORM)
+
+
+@device
+def _butterfly(value: float, lanes_apart: int) -> float:
+    other = ptx.shuffle_xor(value, lanes_apart)
+    return other - value if ptx.lane_index() & lanes_apart else other + value
+
+
+@device
+def rotate(values: Tile) -> None:
+    """Each lane has the channels that follow those of the lane before: a power of two of them, up to a group."""
+    count = len(values[()])
+    for i in unroll(count):
+        values[i] = _signed(values[i], ptx.lane_index() * count + i)
+    for bit in unroll(_GROUP_BITS):
+        apart = 1 << bit
+        for i in unroll(count):
+            if apart >= count:
+                values[i] = _butterfly(values[i], apart // count)
+            elif i & apart:
+                values[i ^ apart], values[i] = values[i ^ apart] + values[i], values[i ^ apart] - values[i]
+
+
+@device
+def rotate_back(value: float) -> float:
+    """A warp has a group, a channel to a lane."""
+    for bit in unroll(_GROUP_BITS):
+        value = _butterfly(value, 1 << bit)
+    return _signed(value, ptx.lane_index())

@@ -1,0 +1,208 @@
+"""What prefill adds for a quantised cache: its tiles and any queries become float16, with their scales kept apart.
+
+Codes are exact in float16, and int4's values good to 11 bits. The format is a run-time value. Half of a thread block
+takes the keys of a tile and half the values, four lanes to a token. A thread holds its part of the next tile in
+registers while this one is worked on: for every fourth chunk, four words of codes and its group.
+"""
+
+from typing import Any
+
+from numkv import formats
+from numkv.cuda import ptx
+from numkv.cuda.attention.job import Job, Piece, Side, Slot, Tile, or_zeros
+from numkv.cuda.attention.queries import ROW_LANES, load_query
+from numkv.cuda.attention.softmax import (
+    LEAST_BOUND,
+    NO_PEAK,
+    ONE,
+    ZERO,
+    finish,
+    max_of_lanes,
+    raise_bound,
+    store_group,
+    sum_of_lanes,
+)
+from numkv.cuda.attention.staging import swizzled
+from numkv.cuda.attention.terms import OPERANDS, Operand, group_in_float16, size_of_group, unit_and_inverse
+from numkv.cuda.codecs import FLOAT8_E4M3, INT4, INT8
+from numkv.cuda.jit import WARP, device, f32, i32, i64, loop, tile, u32, unroll
+from numkv.cuda.rows import channel_offset, row_address
+from numkv.formats import GROUP
+from numkv.operands import CHUNK
+
+WARPS, KEYS = 8, 32
+SCALE_BYTES = 2 * KEYS * 4  # They follow a tile's keys and values.
+HELD_WORDS = 5
+_WARP_ROWS = 16
+_SIDE_THREADS = WARPS * WARP // 2
+_STRIDE = 4 * CHUNK  # The channels from one of a thread's chunks to the next.
+_SLACK = 8  # A scaled weight may pass its row's bound by this many powers of two before the sums are rescaled.
+_LIFT = 15 - _SLACK
+
+
+@device
+def own_key() -> int:
+    return i32(ptx.thread_index() >> 2 & KEYS - 1)
+
+
+@device
+def _takes_keys() -> bool:
+    return ptx.thread_index() < _SIDE_THREADS
+
+
+@device
+def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> float:
+    first, inside = (ptx.lane_index() & 3) * CHUNK, slot.token >= 0
+    row = row_address(side.rows, slot.block, slot.token, piece.kv_head)
+    groups = row_address(side.groups, slot.block, slot.token, piece.kv_head)
+    for i in unroll(len(held[()])):
+        channel = i32(first + i * _STRIDE)
+        wanted = inside & (channel < side.width)
+        address = or_zeros(job, row + channel_offset(side.rows, channel), wanted)
+        if side.rows.format == INT4:
+            held[i, 0], held[i, 1] = ptx.load64_nc(address)
+            group = groups + ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
+            held[i, 4] = ptx.load32_nc(or_zeros(job, group, wanted))
+        else:
+            held[i, 0], held[i, 1], held[i, 2], held[i, 3] = ptx.load128_nc(address)
+    scale = row_address(side.scales, slot.block, slot.token, piece.kv_head)
+    scale += piece.sequence * side.scales.channel_stride
+    return ptx.load_f32_nc(or_zeros(job, scale, inside)) if side.scales.address else ONE
+
+
+@device
+def fetch_tile(job: Job, piece: Piece, slot: Slot, held: Tile) -> float:
+    """Gives the token's scale. Whatever is not there becomes zeros."""
+    if _takes_keys():
+        return _fetch_side(job, piece, job.keys, slot, held)
+    return _fetch_side(job, piece, job.values, slot, held)
+
+
+def _widener(operand: Operand) -> Any:
+    along, gain = operand.along, f32(operand.gain)
+
+    @device
+    def widen(held: Tile, target: int) -> float:
+        """Gives what the widened values must be multiplied by."""
+        row_bytes, words = len(held[()]) * _STRIDE * 2, tile(4, u32(0))
+        for i in unroll(len(held[()])):
+            for half in unroll(2):
+                for word in unroll(4):
+                    words[word] = along(held, i, 4 * half + word)[0]
+                vector = 8 * i + 2 * (ptx.lane_index() & 3) + half
+                ptx.shared_store128(target + swizzled(own_key(), vector, row_bytes), words[()])
+        return gain
+
+    return widen
+
+
+_widen_int8, _widen_e4m3, _widen_e5m2, _widen_int4 = (
+    _widener(OPERANDS[stored]) for stored in (formats.INT8, formats.FLOAT8_E4M3, formats.FLOAT8_E5M2, formats.INT4)
+)
+
+
+@device
+def _narrow_groups(held: Tile) -> float:
+    largest = ZERO
+    for i in unroll(len(held[()])):
+        largest = ptx.fmax(largest, size_of_group(held[i, 4]))
+    unit, inverse = unit_and_inverse(max_of_lanes(largest, 2))
+    for i in unroll(len(held[()])):
+        held[i, 4] = group_in_float16(held[i, 4], inverse)
+    return unit
+
+
+@device
+def widen_tile(job: Job, held: Tile, scale: float, target: int) -> None:
+    tile_bytes = KEYS * len(held[()]) * _STRIDE * 2
+    stored, rows = (
+        (job.keys.rows.format, target) if _takes_keys() else (job.values.rows.format, i32(target + tile_bytes))
+    )
+    if stored == INT4:
+        scale *= _narrow_groups(held)
+        gain = _widen_int4(held, rows)
+    elif stored == INT8:
+        gain = _widen_int8(held, rows)
+    elif stored == FLOAT8_E4M3:
+        gain = _widen_e4m3(held, rows)
+    else:
+        gain = _widen_e5m2(held, rows)
+    if ptx.lane_index() & 3 == 0:
+        ptx.shared_store_f32(target + 2 * tile_bytes + ptx.thread_index(), scale * gain)
+
+
+@device
+def scale_columns(scales: int, scores: Tile) -> None:
+    for j in unroll(0, KEYS // 4, 2):
+        pair = ptx.shared_load64(scales + (4 * j + 2 * (ptx.lane_index() & 3)) * 4)
+        for i in unroll(2):
+            scores[i, j] *= ptx.bits_to_float(pair[0])
+            scores[i, j + 1] *= ptx.bits_to_float(pair[1])
+
+
+@device
+def scale_rows(factors: Any, scores: Tile) -> None:
+    for i in unroll(2):
+        for j in unroll(len(scores[0])):
+            scores[i, j] *= factors[i]
+
+
+@device
+def fit_weights(weights: Tile, bounds: Tile, sums: Tile) -> None:
+    """Divide weights that carry their values' scales by their row's bound, `bounds[row, 0]`."""
+    highest, outgrown = tile(2, ZERO), False
+    for i in unroll(2):
+        for j in unroll(KEYS // 4):
+            highest[i] = ptx.fmax(highest[i], weights[i, j])
+        outgrown |= ptx.fmax(highest[i] * f32(2.0**-_SLACK), LEAST_BOUND) > bounds[i, 0]
+    if ptx.any_lane(outgrown):
+        bounds[0, 0], near = raise_bound(bounds[0, 0], highest[0])
+        bounds[1, 0], far = raise_bound(bounds[1, 0], highest[1])
+        scale_rows((near, far), sums)
+    lift = f32(2.0**_LIFT)
+    scale_rows((lift * ptx.reciprocal(bounds[0, 0]), lift * ptx.reciprocal(bounds[1, 0])), weights)
+
+
+def row_movers(dim: int) -> tuple[Any, Any]:
+    """Both use only the warp's own rows of the queries' shared memory."""
+    row_bytes, own_channels, columns = dim * 2, dim // ROW_LANES, dim // 4
+
+    @device
+    def stage_queries(job: Job, piece: Piece, first_row: int, queries: int, gains: Tile) -> None:
+        """`gains` get the unit and the softmax scale of this lane's two rows."""
+        side, part = ptx.divmod32(ptx.lane_index(), ROW_LANES)
+        for g in loop(_WARP_ROWS // 2):
+            row, values = i32(first_row + 8 * side + g), tile(own_channels, ZERO)
+            gain = load_query(job, piece, row, values, tile(own_channels, i64(0))) * job.scale
+            near, far = ptx.shuffle_from(gain, 0), ptx.shuffle_from(gain, ROW_LANES)
+            if ptx.lane_index() >> 2 == g:
+                gains[()] = near, far
+            for i in unroll(0, own_channels, 4):
+                vector, channel = ptx.divmod32(part * own_channels + i, 8)
+                words = ptx.pack_f16(values[i], values[i + 1]), ptx.pack_f16(values[i + 2], values[i + 3])
+                ptx.shared_store64(queries + swizzled(row, vector, row_bytes) + channel * 2, words)
+
+    @device
+    def store_rows(
+        job: Job, piece: Piece, first_row: int, queries: int, peaks: Tile, totals: Tile, bounds: Tile, sums: Tile
+    ) -> None:
+        """Eight rows at a time pass through shared memory, from which a warp reads a group."""
+        lane, own = ptx.lane_index(), queries + first_row * row_bytes
+        g, t = ptx.divmod32(lane, 4)
+        for i in unroll(2):
+            total = sum_of_lanes(totals[i], 2)
+            peak = NO_PEAK if total == ZERO else peaks[i]
+            ptx.sync_warp()
+            for j in unroll(0, columns, 2):
+                pair = ptx.float_to_bits(sums[i, j]), ptx.float_to_bits(sums[i, j + 1])
+                ptx.shared_store64(own + (g * dim + (4 * j + 2 * t ^ (g & 3) << 3)) * 4, pair)
+            ptx.sync_warp()
+            for row in loop(min(piece.rows - first_row - 8 * i, 8)):
+                row_peak, row_total = ptx.shuffle_from(peak, 4 * row), ptx.shuffle_from(total, 4 * row)
+                unit = ptx.shuffle_from(bounds[i, 0], 4 * row) * f32(2.0**-_LIFT)
+                target = finish(job, piece, first_row + 8 * i + row, row_peak, row_total, lane == 0)
+                for first in loop(0, job.values.dim, GROUP):
+                    weighted_sum = ptx.shared_load_f32(own + (row * dim + (first + lane ^ (row & 3) << 3)) * 4)
+                    store_group(job, target, first, weighted_sum * unit)
+
+    return stage_queries, store_rows
