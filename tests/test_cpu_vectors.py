@@ -100,15 +100,16 @@ def test_the_kernels_are_right_with_other_vectors(shape, variables):
 ASSEMBLY = """
     from numkv.cpu import jit, target
     from numkv.cpu.attention.sweeps import key_sweep, value_sweep
-    from numkv.formats import FLOAT16
-    key_sweep[FLOAT16], value_sweep[FLOAT16]
+    from numkv.formats import FLOAT16, INT8
+    key_sweep[FLOAT16], key_sweep[INT8], value_sweep[FLOAT16]
     print(target.VECTOR_UNIT, *(result.library.get_asm_str() for result in jit.compiled.values()))
 """
 
 
 @x86_only
 @pytest.mark.parametrize(
-    ("processor", "unit", "register"), [("icelake-server", "AVX-512", "zmm"), ("haswell", "AVX2", "ymm")]
+    ("processor", "unit", "register"),
+    [("icelake-server", "AVX-512", "zmm"), ("haswell", "AVX2", "ymm"), ("ivybridge", "AVX", "ymm")],
 )
 def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, unit, register):
     output = run(ASSEMBLY, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=tmp_path)

@@ -68,6 +68,10 @@ class _Conversions(NamedTuple):
     grouped: bool = False
     decode_evens_first: Callable[[Any, Any], Any] | None = None
 
+    def decode_exactly(self, builder: Any, stored: Any) -> Any:
+        floats = self.decode(builder, stored)
+        return floats if self.gain == 1 else builder.fmul(floats, constant(floats, self.gain))
+
 
 def _round_to_bytes(builder: Any, floats: Any, lowest: int, highest: int, offset: int = 0) -> Any:
     numbers = builder.select(is_nan(builder, floats), constant(floats, 0.0), floats)
@@ -114,7 +118,11 @@ _CODECS = {
     "float8_e5m2": _Conversions(I8, minifloats.decode_e5m2, minifloats.encode_e5m2),
     "int8": _Conversions(I8, _decode_int8, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
     "int4": _Conversions(I8, _decode_int4, _encode_int4, elements=CHUNK // 2, grouped=True),
-    "float64": _Conversions(ir.DoubleType(), lambda builder, stored: builder.fptrunc(stored, retyped(stored, F32))),
+    "float64": _Conversions(
+        ir.DoubleType(),
+        lambda builder, stored: builder.fptrunc(stored, retyped(stored, F32)),
+        lambda builder, floats: builder.fpext(floats, retyped(floats, ir.DoubleType())),
+    ),
     "bool": _Conversions(I8, _decode_bool),
 }
 
@@ -147,14 +155,14 @@ def _encode(builder: Any, codec: CodecType, address: Any, floats: Any) -> None:
 @intrinsic
 def load_chunk(typing: Any, codec: CodecType, address: Any) -> Any:
     def emit(builder: Any, _: Any, address: Any) -> Any:
-        return _decode_chunk(builder, codec, address, codec.conversions.decode)
+        return _decode_chunk(builder, codec, address, codec.conversions.decode_exactly)
 
     return TileType(1, CHUNK_VECTORS)(codec, types.int64), emitter(emit)
 
 
 @intrinsic(prefer_literal=True)
 def load_chunks_quickly(typing: Any, codec: CodecType, address: Any, stride: Any, count: Any) -> Any:
-    """A row for each of `count` (a constant) chunks, `stride` bytes apart, in the order `loads_evens_first` tells."""
+    """A row for each of `count` (a constant) chunks, `stride` bytes apart. See `loads_evens_first` and `gain_of`."""
 
     def emit(builder: Any, _: Any, address: Any, stride: Any, __: Any) -> Any:
         decode = codec.conversions.decode_evens_first or codec.conversions.decode
@@ -209,7 +217,9 @@ def load_channel(typing: Any, codec: CodecType, address: Any) -> Any:
     def emit(builder: Any, _: Any, address: Any) -> Any:
         if codec.conversions.grouped:  # its rows are whole chunks, so this is never reached
             return F32(0)
-        return builder.extract_element(codec.conversions.decode(builder, _load(builder, codec, address, 1)), I32(0))
+        return builder.extract_element(
+            codec.conversions.decode_exactly(builder, _load(builder, codec, address, 1)), I32(0)
+        )
 
     return types.float32(codec, types.int64), emitter(emit)
 

@@ -8,10 +8,9 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from numkv.cpu.codecs import gain_of
 from numkv.cpu.jit import helper, inlined
 from numkv.cpu.minifloats import I16, decode_bfloat16, encode_bfloat16
-from numkv.cpu.rows import row_address
+from numkv.cpu.rows import multiply, row_address
 from numkv.cpu.simd import (
     F32,
     VECTOR,
@@ -46,14 +45,13 @@ class Scaling(NamedTuple):
     dynamic: int = 0
     rotated: int = 0
     limit: Float32 = 0.0
-    gain: Float32 = 1.0
 
 
 UNSCALED = Scaling()
 
 
 def scaling_of(plane: Plane) -> Scaling:
-    return Scaling(plane.scales, plane.groups, plane.dynamic, plane.rotated, plane.format.limit, gain_of(plane.format))
+    return Scaling(plane.scales, plane.groups, plane.dynamic, plane.rotated, plane.format.limit)
 
 
 def channel_rows(plane: Plane) -> np.ndarray:
@@ -178,6 +176,4 @@ def dequantise(scaling: Scaling, block: int, token: int, head: int, row: Floats,
     if scaling.rotated:
         rotate_back(row, width)
         return
-    scale = floats_at(row_address(scaling.scales, block, token, head))[0]
-    for at in range(0, width, LANES):
-        store(row + at, load(row + at) * scaling.gain * scale)
+    multiply(row, width, floats_at(row_address(scaling.scales, block, token, head))[0])

@@ -1,5 +1,7 @@
 """What the processor that Numba compiles for can do."""
 
+import re
+
 import llvmlite.binding as llvm
 from numba.core.registry import cpu_target
 
@@ -8,7 +10,9 @@ define void @probe(ptr %halves, ptr %floats) {
   %stored = load <16 x half>, ptr %halves
   %widened = fpext <16 x half> %stored to <16 x float>
   %squared = fmul <16 x float> %widened, %widened
-  store <16 x float> %squared, ptr %floats
+  %bits = bitcast <16 x float> %squared to <16 x i32>
+  %shifted = shl <16 x i32> %bits, splat (i32 3)
+  store <16 x i32> %shifted, ptr %floats
   ret void
 }
 """
@@ -26,7 +30,7 @@ def _vector_unit(assembly: str) -> tuple[str, int, int]:
     if "zmm" in assembly:
         return "AVX-512", 16, 32
     if "ymm" in assembly:
-        return "AVX" if "-avx2" in FEATURES else "AVX2", 8, 16
+        return "AVX2" if re.search(r"vpslld.*ymm", assembly) else "AVX", 8, 16
     if TRIPLE.startswith(("aarch64", "arm64")):
         return "NEON", 4, 32
     return "generic", 4, 16

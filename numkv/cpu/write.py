@@ -20,7 +20,7 @@ def scatter(key: np.ndarray, value: np.ndarray, key_rows: np.ndarray, value_rows
 
 def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     stored = plane.format
-    if tokens.dtype == stored.dtype:
+    if tokens.dtype == stored.dtype and plane.scales is None:
         return (tokens, plane.rows, *_COPY_BITS)  # a plain tuple: building a Move would slow a one-token write
     given = ALL_FORMATS[tokens.dtype]
     if given is FLOAT64 and stored is not FLOAT32 and not stored.quantised:

@@ -10,7 +10,7 @@ from numkv.cpu.attention.job import Side
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, value_sweep
-from numkv.cpu.codecs import loads_evens_first
+from numkv.cpu.codecs import gain_of, loads_evens_first
 from numkv.cpu.jit import PerCodec
 from numkv.cpu.memory import Scratch
 from numkv.cpu.rows import narrow, widen
@@ -18,7 +18,7 @@ from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
 from numkv.formats import ALL_FORMATS, FLOAT32
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
 
-_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 0, 0)
+_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0)
 _partials = Scratch()
 
 
@@ -27,7 +27,16 @@ def _side(plane: Plane, sweep: PerCodec | None) -> Side:
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
     swept = plane.format if in_place else FLOAT32
     address, integers = 0 if sweep is None else sweep[swept], sweep is key_sweep and takes_integers(swept.name)
-    return Side(rows, scaling_of(plane), widen[plane.format], address, in_place, loads_evens_first(swept), integers)
+    return Side(
+        rows,
+        scaling_of(plane),
+        widen[plane.format],
+        address,
+        in_place,
+        gain_of(swept),
+        loads_evens_first(swept),
+        integers,
+    )
 
 
 def _sides(kernel: Any, keys: Plane, values: Plane) -> tuple[Side, Side]:

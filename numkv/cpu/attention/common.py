@@ -72,16 +72,16 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
 
 @helper
 def load_scales(side: Side, table: Ints, sequence: int, head: int, start: int, stop: int, floats: Floats) -> None:
-    scales, gain, block_size = side.scaling.scales, side.scaling.gain, side.rows.block_size
+    scales, block_size = side.scaling.scales, side.rows.block_size
     entry, token = divmod(start, block_size)
     while start < stop:
         count, stride = min(block_size - token, stop - start), scales.token_stride
         address = row_address(scales, table[entry], token, head) + sequence * scales.channel_stride
         whole = count & -LANES if stride == 4 else 0
         for key in range(0, whole, LANES):
-            store(floats + key, load(floats_at(address) + key) * gain)
+            store(floats + key, load(floats_at(address) + key))
         for key in range(whole, count):
-            floats[key] = floats_at(address + key * stride)[0] * gain
+            floats[key] = floats_at(address + key * stride)[0]
         start, entry, token, floats = start + count, entry + 1, 0, floats + count
 
 

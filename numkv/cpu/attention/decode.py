@@ -17,11 +17,12 @@ from numkv.cpu.attention.common import (
     state_of,
     state_pitch,
 )
-from numkv.cpu.attention.dots import make_integers
+from numkv.cpu.attention.dots import REMAINDERS, largest_integer, make_integers, too_coarse
 from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Regions, Side, Sweep
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.rows import fill, put_evens_first, put_in_order, row_address, row_floats
+from numkv.cpu.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
+from numkv.cpu.scales import largest_magnitude
 from numkv.cpu.simd import exp, fma, lane_numbers, load, load_tile, max_lanes, maximum, splat, store, sum_lanes, zeros
 from numkv.cpu.structs import Float32, Floats, Rows, address_of, local
 from numkv.cpu.target import LANES
@@ -72,17 +73,39 @@ def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
         call(side.sweep, staged_side, one_head)
 
 
+@inlined
+def _refine(keys: Side, tile: Sweep, head: int, regions: Regions, scratch: Floats) -> None:
+    """Add the products of the integer queries' remainders to one head's scores, if they matter."""
+    count, dim, first = tile.stop - tile.start, keys.rows.dim, head * tile.rows
+    scales, unit = scratch + regions.per_key, ZERO
+    fill(scales + count, LANES, ZERO)
+    for row in range(tile.rows):
+        unit = max(unit, scratch[regions.query_units + first + row])
+    if too_coarse(unit, largest_magnitude(scales, count), dim):
+        rest = local(Sweep)
+        rest.table, rest.start, rest.stop, rest.following = tile.table, tile.start, tile.stop, tile.following
+        rest.first_head, rest.heads, rest.rows = tile.first_head + head, 1, tile.rows
+        rest.vectors, rest.scores = (
+            tile.vectors + (first * dim + REMAINDERS),
+            scratch + regions.keys,
+        )  # nothing is staged
+        call(keys.sweep, keys, rest)
+        for row in range(tile.rows):
+            finer = rest.scores + row * SCORE_PITCH
+            add_scaled(tile.scores + (first + row) * SCORE_PITCH, finer, count, ONE / largest_integer(dim))
+
+
 @helper
 def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratch: Floats) -> None:
     """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
     scales, count = scratch + regions.per_key, tile.stop - tile.start
     for head in range(tile.heads):
         load_scales(side, tile.table, piece.sequence, tile.first_head + head, tile.start, tile.stop, scales)
+        if side.integers:
+            _refine(side, tile, head, regions, scratch)
         for index in range(head * tile.rows, (head + 1) * tile.rows):
-            scores, unit = (
-                tile.scores + index * SCORE_PITCH,
-                scratch[regions.query_units + index] if side.integers else ONE,
-            )
+            scores = tile.scores + index * SCORE_PITCH
+            unit = scratch[regions.query_units + index] if side.integers else side.gain
             for key in range(0, count, LANES):
                 store(scores + key, load(scores + key) * unit * load(scales + key))
 

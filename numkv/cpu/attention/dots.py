@@ -1,8 +1,9 @@
 """The products of queries and keys. On AVX2, int8 keys meet an int16 query, which takes half the instructions.
 
-The query then keeps 15 bits below its largest channel: 256 times finer than the keys themselves.
+The query then keeps 15 bits below its largest channel. Where that could move a score, a second pass adds 15 more.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numkv.cpu.codecs import CodecType
-from numkv.cpu.jit import helper
+from numkv.cpu.jit import helper, inlined
 from numkv.cpu.minifloats import I16, bits_of, floats_of
 from numkv.cpu.scales import largest_magnitude
 from numkv.cpu.simd import CHUNK_VECTORS, VECTOR, TileType, emit_products, emitter, load_tile, rint, shuffle, zeros
@@ -20,6 +21,8 @@ from numkv.cpu.structs import I32, I64, Float32, Floats
 from numkv.cpu.target import LANES, VECTOR_UNIT
 from numkv.operands import CHUNK
 
+REMAINDERS = CHUNK // 2
+_SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
 _WORDS = ir.VectorType(I16, CHUNK)
 
 
@@ -28,7 +31,8 @@ def takes_integers(format_name: str) -> bool:
 
 
 def _as_words(builder: Any, whole_numbers: Any) -> Any:
-    chunk = shuffle(builder, *whole_numbers, range(CHUNK))
+    low, high = whole_numbers
+    chunk = shuffle(builder, low, high, range(CHUNK))
     return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), _WORDS)
 
 
@@ -41,15 +45,26 @@ def _store_words(typing: Any, pointer: Any, chunk: TileType) -> Any:
     return types.none(pointer, chunk), emitter(emit)
 
 
+@inlined
+def largest_integer(dim: int) -> Float32:
+    return np.float32(min(2**15 - 1, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
+
+
 @helper
 def make_integers(query: Floats, dim: int) -> Float32:
-    """Put int16 in the first half of each chunk of a query, and return what one of them is worth."""
-    largest = largest_magnitude(query, dim)
-    most = np.float32(min(2**15 - 1, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
+    """Put int16 in each chunk of a query, then what they miss from `REMAINDERS` on. Return what one is worth."""
+    largest, most, blank = largest_magnitude(query, dim), largest_integer(dim), zeros(1, CHUNK_VECTORS)
     for at in range(0, dim, CHUNK):
-        shares = load_tile(zeros(1, CHUNK_VECTORS), query + at, 0) / largest if largest > 0 else zeros(1, CHUNK_VECTORS)
-        _store_words(query + at, rint(shares * most))
+        exact = load_tile(blank, query + at, 0) / largest * most if largest > 0 else blank
+        _store_words(query + at, rint(exact))
+        _store_words(query + (at + REMAINDERS), rint((exact - rint(exact)) * most))
     return largest / most
+
+
+@inlined
+def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
+    """Whether rounding the query could move a score noticeably, were every channel of a key at its limit."""
+    return not query_unit * key_scale * 127 * math.sqrt(dim / 12) < _SCORE_ERROR
 
 
 @intrinsic

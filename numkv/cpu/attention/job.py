@@ -79,6 +79,7 @@ class Side(NamedTuple):
     widen: int
     sweep: int
     in_place: int
+    gain: Float32  # how much too small the sweep's results are
     evens_first: int  # the order of each chunk's channels in the sweep
     integers: int  # whether the sweep takes queries as int16
 

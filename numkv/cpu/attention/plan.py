@@ -153,7 +153,7 @@ def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
         bias=bias,
         per_row=per_row,
         query_units=rows,
-        per_key=keys,
+        per_key=keys + LANES,
         keys=keys * key_pitch,
         values=keys * value_pitch,
     )
