@@ -56,8 +56,8 @@ class Batch:
         lengths = _as_lengths("seq_lens", seq_lens, len(tables))
         queries = np.ones_like(lengths) if query_lens is None else _as_lengths("query_lens", query_lens, len(tables))
         tokens = sum(queries.tolist())
-        if tokens >= UNBOUNDED:
-            raise BoundsError("query_lens", f"query_lens adds up to {tokens} tokens, but must stay below 2**61")
+        if tokens > INT64_MAX // 8:
+            raise BoundsError("query_lens", f"query_lens adds up to {tokens} tokens, but must stay below 2**60")
         blocks = -(-lengths // block_size)
         if (short := blocks > widths).any():
             held = widths[np.argmax(short)]

@@ -35,6 +35,7 @@ class PagedCache:
         "_backend",
         "_device",
         "_geometry",
+        "_given",
         "_keys",
         "_latent",
         "_layout",
@@ -77,11 +78,12 @@ class PagedCache:
         key_format = format_of("key_cache", key_rows.dtype, WRAPPED_FORMATS)
         value_format = format_of("value_cache", value_rows.dtype, WRAPPED_FORMATS)
         static = _check_scales(k_scale, v_scale, (key_format, value_format), key_rows.shape[2], latent)
-        keys = _wrap("k_scale", key_cache, key_format, static[0], key_rows.shape[2])
-        values = _wrap("v_scale", value_cache, value_format, static[1], key_rows.shape[2])
+        keys = _wrap("k_scale", key_view, key_format, static[0], key_rows.shape[2])
+        values = _wrap("v_scale", value_view, value_format, static[1], key_rows.shape[2])
         self._adopt(
             (keys, values), (key_rows, value_rows), layout, geometry_of(key_rows), geometry_of(value_rows).dim, latent
         )
+        self._given = key_cache, value_cache
 
     def _adopt(
         self,
@@ -96,6 +98,7 @@ class PagedCache:
         self._backend: Backend = backends[self._device]
         self._storage, self._layout, self._latent = storage, layout, latent
         self._geometry, self._value_dim = geometry, value_dim
+        self._given = storage[0].array[:], storage[1].array[:]  # callers may reshape these; `storage` is private
         self._keys, self._values = map(plane_of, storage, rows)
         self._self_overlap: OverlapError | None = None  # such storage can still be read
         try:
@@ -162,17 +165,17 @@ class PagedCache:
             raise OverlapError(arg, self._self_overlap.reason)
         check_writable(arg, self._keys.rows)
         check_writable(arg, self._values.rows)
-        for storage in self._storage:  # the caller's arrays may have been made read-only since they were wrapped
-            if isinstance(storage.array, np.ndarray):
-                check_writable(arg, storage.array)
+        for array in self._given:  # they may have been made read-only since they were wrapped
+            if isinstance(array, np.ndarray):
+                check_writable(arg, array)
 
     @property
     def key_cache(self) -> Any:
-        return self._storage[0].array
+        return self._given[0]
 
     @property
     def value_cache(self) -> Any:
-        return self._storage[1].array
+        return self._given[1]
 
     @property
     def dtype(self) -> np.dtype | tuple[np.dtype, np.dtype]:

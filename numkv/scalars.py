@@ -14,7 +14,9 @@ _FLOAT32 = np.finfo(np.float32)
 
 
 def as_integer(arg: str, given: Any) -> int:
-    if not isinstance(given, bool | np.bool_):
+    if type(given) is int:
+        return given
+    if not isinstance(given, bool) and "bool" not in str(getattr(given, "dtype", "")):  # torch's has __index__
         try:
             return operator.index(given)
         except TypeError:
@@ -53,7 +55,7 @@ def as_float(arg: str, given: Any, *, positive: bool = False) -> float:
     """A number that is finite, and if asked positive, also once it is rounded to float32."""
     if type(given) is not float and not _is_real(given):
         raise DTypeError(arg, f"{arg} is {given!r}, but must be a number")
-    number = given if isinstance(given, int) else float(given)  # a huge int does not convert
+    number: Any = given if isinstance(given, numbers.Rational) else float(given)  # a huge one does not convert
     if not (_SMALLEST if positive else -_LARGEST) <= number <= _LARGEST:
         raise InvalidArgumentError(arg, f"{arg} is {given}, but must be a {'positive, ' * positive}finite float32")
     return float(number)

@@ -1,3 +1,4 @@
+import copy
 import gc
 
 import numpy as np
@@ -125,3 +126,13 @@ def test_a_cache_keeps_its_storage_alive():
     key, value = numkv.read_kv(cache, [0, 1023])
     assert (key == 1).all()
     assert (value == 2).all()
+
+
+def test_a_copy_keeps_the_shape_that_was_checked():
+    storage = np.zeros((3, 4, 4, 1, 16), np.float32)
+    keys = storage[0]
+    cache = numkv.PagedCache(keys, storage[2])
+    keys.shape = (2, 4, 1, 32)
+    row = np.ones((1, 1, 16), np.float16)
+    numkv.write_kv(row, row, copy.copy(cache), [15])
+    assert storage.sum(axis=(1, 2, 3, 4)).tolist() == [16, 0, 16]

@@ -21,7 +21,16 @@ from scenarios import (
     random_step,
     round_trip,
 )
-from support import FLOAT8S, LARGEST, LAYOUTS, QUANTISED, QUANTISED_ACCURACY, assert_same_bits, normal
+from support import (
+    FLOAT8S,
+    LARGEST,
+    LAYOUTS,
+    QUANTISED,
+    QUANTISED_ACCURACY,
+    assert_rows_close,
+    assert_same_bits,
+    normal,
+)
 
 import numkv
 from numkv import reference
@@ -354,3 +363,29 @@ def test_a_pickled_cache_holds_the_same_and_stands_alone(rng, dtype, layout):
             for copied, original in zip(numkv.read_kv(copy, slots), numkv.read_kv(cache, np.arange(6)), strict=True):
                 assert_same_bits(copied, original)
             numkv.write_kv(key, value, copy, slots[::-1])
+
+
+@pytest.mark.parametrize("largest", [1e2, 1e3, 1e5])
+@pytest.mark.parametrize("dtype", ["int8", "float8_e4m3fn"])
+def test_one_huge_query_channel_does_not_drown_the_others(backend, rng, dtype, largest):
+    key, value = normal(rng, (2, 60, 2, 64))
+    query = normal(rng, (1, 6, 64))
+    key[..., 0], query[:, 1::2, 0] = 0, largest
+    cache, host = backend.allocate(4, 16, 2, 64, dtype=dtype), numkv.PagedCache.allocate(4, 16, 2, 64, dtype=dtype)
+    numkv.write_kv(key, value, host, np.arange(60))
+    numkv.copy_blocks(host, range(4), range(4), target=cache)
+    batch = numkv.Batch([range(4)], [60], block_size=16)
+    out = backend.get(numkv.paged_attention(backend.put(query), cache, batch))
+    assert_rows_close(out, numkv.reference.paged_attention(query, host, batch), QUANTISED_ACCURACY)
+
+
+@pytest.mark.parametrize("dim", [32, 5])
+@pytest.mark.parametrize("stored", ["float32", "int8", "int4", *FLOAT8S])
+@pytest.mark.parametrize("given", FLOAT8S)
+def test_float8_tokens_are_stored_as_their_values_are(backend, rng, given, stored, dim):
+    tokens, results = normal(rng, (3, 2, dim), given), []
+    for rows in tokens, tokens.astype(np.float32):
+        cache = backend.allocate(1, 4, 2, dim, dtype=stored)
+        numkv.write_kv(backend.put(rows), backend.put(rows), cache, [0, 1, 2])
+        results.append(backend.get(numkv.read_kv(cache, [0, 1, 2])[0]))
+    assert_same_bits(*results)

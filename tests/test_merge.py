@@ -16,6 +16,7 @@ from support import (
     rngs,
 )
 
+import numkv
 from numkv import reference
 
 
@@ -72,3 +73,8 @@ def test_lses_are_natural_logs_of_any_size(memory, offset):
     result, lse = merge(memory, [[[0]], [[1]]], [[offset], [offset + 1]])
     assert_allclose(result, [[math.e / (1 + math.e)]], rtol=2e-5)
     assert_allclose(lse, [offset + math.log(1 + math.e)], rtol=0, atol=2e-4)
+
+
+def test_a_stack_of_single_rows(backend):
+    out, lse = numkv.merge_attention(backend.put(np.eye(2, dtype=np.float32)), backend.put(np.zeros(2, np.float32)))
+    np.testing.assert_allclose([*backend.get(out), backend.get(lse)], [0.5, 0.5, np.log(2)], rtol=1e-6)

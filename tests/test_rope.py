@@ -111,3 +111,17 @@ def test_a_theta_in_the_scaling_replaces_the_default_but_must_not_contradict_a_g
     np.testing.assert_array_equal(numkv.rope_tables(8, 5, scaling={**scaling, "rope_theta": 500.0}), expected)
     with pytest.raises(numkv.InvalidArgumentError, match="rope_theta"):
         numkv.rope_tables(8, 5, theta=600.0, scaling={**scaling, "rope_theta": 500.0})
+
+
+def test_float64_rotates_in_place_and_its_other_channels_keep_their_bits(backend, rng):
+    x, tables = rng.standard_normal((3, 2, 40)), numkv.rope_tables(32, 9)
+    expected, placed = numkv.reference.apply_rope(x, [0, 4, 8], *tables), backend.put(x.copy())
+    assert numkv.apply_rope(placed, [0, 4, 8], *map(backend.put, tables), out=placed) is placed
+    np.testing.assert_allclose(backend.get(placed), expected, atol=1e-6)
+    np.testing.assert_array_equal(backend.get(placed)[..., 32:], x[..., 32:])
+
+
+@pytest.mark.parametrize("sizes", [(2, 2**63 - 1), (2, 2**62), (2**62, 0)])
+def test_tables_whose_size_overflows_are_refused(sizes):
+    with pytest.raises(numkv.BoundsError):
+        numkv.rope_tables(*sizes)

@@ -317,3 +317,11 @@ def test_a_cache_of_more_than_2_to_the_31_elements(rng):
     assert_same_bits(key_cache[last, -1], value[0])
     assert not key_cache[:2].any()
     assert not value_cache[:2].any()
+
+
+def test_slots_that_lie_in_the_cache_are_refused():
+    cache = numkv.PagedCache.allocate(1, 4, 1, 16, dtype="float32", layout="NHD")
+    row = np.ones((1, 1, 16), np.float32)
+    with pytest.raises(numkv.OverlapError, match="slots"):
+        numkv.write_kv(row, row, cache, cache.value_cache.view(np.int32)[0, 0, 0, :1])
+    assert not cache.key_cache.any()

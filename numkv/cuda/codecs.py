@@ -129,7 +129,7 @@ def load_value(code: int, address: int) -> float:
 
 @device
 def store_value(code: int, address: int, value: float) -> None:
-    """To a cache format: float64 and bool are only ever read."""
+    """To a cache format."""
     if is_format(code, FLOAT32):
         bits = ptx.float_to_bits(value)
     elif is_format(code, FLOAT16):

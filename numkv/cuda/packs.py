@@ -9,7 +9,7 @@ from typing import Any
 from numkv import formats
 from numkv.cuda import codecs, ptx
 from numkv.cuda.codecs import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, Floats, Words
-from numkv.cuda.jit import device, i64, u32
+from numkv.cuda.jit import device, i64, u32, unroll
 from numkv.cuda.rows import VECTOR_BYTES, Rows, widest_access
 
 # Added to the code of float64 that is bound for 16 bits, which would otherwise be rounded twice.
@@ -47,7 +47,12 @@ def _decode_single(code: int, words: Words) -> Floats:
 
 @device
 def _store_single(code: int, address: int, values: Floats) -> None:
-    if address:
+    if address and codecs.is_format(code, codecs.FLOAT64):  # Only rotating in place stores it, so bytes will do.
+        low, high = ptx.widen_f64_low(values[0]), ptx.widen_f64_high(values[0])
+        for byte in unroll(4):
+            ptx.store8(address + byte, low >> 8 * byte)
+            ptx.store8(address + 4 + byte, high >> 8 * byte)
+    elif address:
         codecs.store_value(code, address, values[0])
 
 

@@ -211,6 +211,10 @@ pack_f16 = _pure("cvt.rn.f16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 pack_bf16 = _pure("cvt.rn.bf16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
 unpack_f16 = _pure("{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }", _FLOAT2, _WORD)
 narrow_f64 = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
+widen_f64_low, widen_f64_high = (
+    _pure(f"{{ .reg .f64 wide; .reg .b32 rest; cvt.f64.f32 wide, $1; mov.b64 {{{words}}}, wide; }}", _WORD, _FLOAT)
+    for words in ("$0, rest", "rest, $0")
+)
 narrow_f64_down = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rm.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 narrow_f64_up = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rp.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 round_to_i32 = _pure("cvt.rni.s32.f32 $0, $1;", _INT, _FLOAT)  # To nearest even, saturated; NaN gives 0.

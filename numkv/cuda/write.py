@@ -31,7 +31,7 @@ class _Leg(NamedTuple):
 
     @property
     def converts(self) -> bool:
-        return bool(self.tokens.dtype != self.plane.format.dtype)
+        return self.plane.format.quantised or bool(self.tokens.dtype != self.plane.format.dtype)
 
     @property
     def pack(self) -> Pack:

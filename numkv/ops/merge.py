@@ -13,7 +13,8 @@ from numkv.operands import Array
 def _as_parts(arg: str, given: Any, device: str | None) -> list[Array]:
     """The arrays of a sequence, or of a stack, all on one device."""
     if not isinstance(given, list | tuple) and is_array(given):
-        given = as_array(arg, given, device)
+        stack = as_array(arg, given, device)
+        given = [stack[at, ...] for at in range(len(stack))] if stack.ndim else stack
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be a sequence of arrays")
     parts = []

@@ -9,7 +9,6 @@ import numpy as np
 from numkv.arrays import (
     arrays_among,
     as_array,
-    as_out,
     check_axes,
     check_destination,
     check_dtype,
@@ -17,11 +16,11 @@ from numkv.arrays import (
     starts_like,
 )
 from numkv.dispatch import backends
-from numkv.errors import DTypeError, InvalidArgumentError, ShapeError
+from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
 from numkv.indices import as_vector, check_range, describe_range
 from numkv.operands import Indices
-from numkv.scalars import as_flag, as_float, as_size
+from numkv.scalars import INT64_MAX, as_flag, as_float, as_size
 
 _DEFAULT_THETA = 10000.0
 
@@ -108,6 +107,11 @@ def rope_tables(
     in Transformers' `rope_parameters`, takes the place of the default `theta`.
     """
     rotary_dim, max_position = as_size("rotary_dim", rotary_dim), as_size("max_position", max_position, least=0)
+    if rotary_dim * max(max_position, 1) > INT64_MAX // 8:
+        raise BoundsError(
+            "max_position",
+            f"max_position is {max_position}, and tables of {rotary_dim} channels would overflow 64 bits",
+        )
     if rotary_dim % 2:
         raise ShapeError("rotary_dim", f"rotary_dim is {rotary_dim}, but must be even")
     frequencies, amplitude = _frequencies(
@@ -121,7 +125,8 @@ def apply_rope(x: Any, positions: Any, cos: Any, sin: Any, *, interleaved: bool 
     """Rotate each token of `x` `[T, heads, D]` by the angles of its position. `out=x` rotates in place.
 
     Channel i is paired with `i + rotary_dim // 2`, or with its neighbour if `interleaved`; channels past
-    `rotary_dim` pass through. The result has the dtype of `x` (float32 for float64).
+    `rotary_dim` pass through. The arithmetic is float32, and so is the result for a float64 `x`, unless it
+    is rotated in place.
     """
     x = as_array("x", x)
     cos, sin = as_array("cos", cos, x.device), as_array("sin", sin, x.device)
@@ -141,9 +146,14 @@ def apply_rope(x: Any, positions: Any, cos: Any, sin: Any, *, interleaved: bool 
     if out is None:
         result = backend.empty(x.shape, dtype)
     else:
-        result = as_out(out, x.shape, dtype, x.device)
-        inputs = {"x": None if starts_like(result, x) else x, "cos": cos, "sin": sin}
+        result = as_array("out", out, x.device)
+        check_shape("out", result, x.shape, "that of x")
+        in_place = starts_like(result, x)
+        check_dtype("out", result, x.dtype if in_place else dtype, "the result")
+        inputs = {"x": None if in_place else x, "cos": cos, "sin": sin}
         check_destination("out", result, inputs | arrays_among(x.device, positions=positions))
+        if in_place and 2 * pairs < x.shape[2]:
+            x = result = result[..., : 2 * pairs]
     if x.size:
         backend.apply_rope(x, checked, cos[:, None], sin[:, None], interleaved, result)
     return result if out is None else out

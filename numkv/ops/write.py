@@ -4,12 +4,21 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape, overlaps
+from numkv.arrays import (
+    arrays_among,
+    as_array,
+    check_apart,
+    check_axes,
+    check_destination,
+    check_dtype,
+    check_shape,
+    overlaps,
+)
 from numkv.batch import Batch
 from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of
+from numkv.formats import FLOAT32, TOKEN_FORMATS, format_of
 from numkv.indices import as_slots, as_vector, check_distinct, check_range
 from numkv.layouts import as_rows, check_layout, check_same_slots, geometry_of
 from numkv.operands import Array, Indices, Plane
@@ -112,10 +121,10 @@ def reshape_and_cache(
 
 def _as_tokens(arg: str, given: Any, cache: PagedCache, tokens: int | None, dim: int) -> Array:
     array = as_array(arg, given, cache._device)
-    if array.shape != (tokens, cache._geometry.heads, dim) or array.dtype not in FLOAT_FORMATS:
+    if array.shape != (tokens, cache._geometry.heads, dim) or array.dtype not in TOKEN_FORMATS:
         check_axes(arg, array, _TOKEN_AXES, 3)
         check_shape(arg, array, (array.shape[0] if tokens is None else tokens, cache._geometry.heads, dim), _TOKEN_AXES)
-        format_of(arg, array.dtype, FLOAT_FORMATS)
+        format_of(arg, array.dtype, TOKEN_FORMATS)
     if overlaps(array, cache._keys.rows) or overlaps(array, cache._values.rows):
         raise OverlapError(arg, f"{arg} shares memory with the cache")
     return array
@@ -139,6 +148,8 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
         key = _as_tokens("key", key, cache, None, geometry.dim)
         checked = Indices(as_slots("slots", slots, key.shape[0], geometry.blocks * geometry.block_size, pad_slot))
         check_distinct("slots", checked.values)
+        for rows in cache._keys.rows, cache._values.rows:
+            check_apart("cache", rows, arrays_among(cache._device, slots=slots))
     tokens = len(checked.values)
     if not cache._latent:
         value = _as_tokens("value", value, cache, tokens, cache._value_dim)

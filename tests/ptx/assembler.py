@@ -36,5 +36,5 @@ def assemble(text: str) -> Resources:
 def float64_arithmetic(text: str) -> set[str]:
     """The opcodes on float64, other than those that load one and narrow it."""
     opcodes = {instruction.opcode for instruction in parse(text).instructions}
-    narrowing = {"ld.global.f64", "cvt.rn.f32.f64", "cvt.rm.f32.f64", "cvt.rp.f32.f64"}
-    return {opcode for opcode in opcodes if ".f64" in opcode} - narrowing
+    conversions = {"ld.global.f64", "cvt.rn.f32.f64", "cvt.rm.f32.f64", "cvt.rp.f32.f64", "cvt.f64.f32"}
+    return {opcode for opcode in opcodes if ".f64" in opcode} - conversions
