@@ -16,6 +16,11 @@ collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.p
 def pytest_runtest_setup(item):
     if not HAS_CUDA_EXTRA and item.get_closest_marker("cuda"):
         pytest.skip("needs the cuda extra")
+    if item.get_closest_marker("gpu"):
+        try:
+            numkv.PagedCache.allocate(0, 1, 1, 1, device="cuda")
+        except numkv.BackendUnavailableError as error:
+            pytest.skip(str(error))
 
 
 class CpuBackend:

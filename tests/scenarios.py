@@ -100,9 +100,11 @@ def write_on_both(memory, key, value, cache, slots, pad_slot=None):
     kept = slots != pad_slot
     for side, rows in enumerate([key] if value is None else [key, value]):
         storage, twin = cache.device._storage[side], cache.host._storage[side]
-        if twin.format.name in FLOAT8S:  # Any NaN will do.
+        # A converted NaN may be any NaN: a GPU makes them all one, where NumPy keeps their signs and payloads.
+        if twin.format.name in FLOAT8S or (twin.format.name in FLOATS and rows.host.dtype != twin.array.dtype):
             stored = memory.backend.get(storage.array)
-            np.copyto(twin.array, stored, where=np.isnan(stored) & np.isnan(twin.array))
+            with np.errstate(invalid="ignore"):
+                np.copyto(twin.array, stored, where=np.isnan(stored) & np.isnan(twin.array))
         elif twin.format.name == "int4" and twin.dynamic is not None:  # A code may lie on a rounding edge.
             expected = read_all(cache.host)[side]
             twin.array[...], twin.dynamic[...] = map(memory.backend.get, (storage.array, storage.dynamic))

@@ -119,6 +119,9 @@ class FakeCuda:
         ctypes.memmove(dstHost, self.memory.view(srcDevice, ByteCount).ctypes.data, ByteCount)
         return self._log("download", hStream)
 
+    def cuStreamIsCapturing(self, hStream):
+        return OK, bindings.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE
+
     def cuStreamSynchronize(self, hStream):
         return self._log("synchronize", hStream)
 

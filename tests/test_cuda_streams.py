@@ -159,3 +159,24 @@ def test_memory_exported_to_a_stream_that_may_end_is_freed_once_the_device_is_id
     assert order(gpu) == waits
     del capsule
     assert [event[:2] for event in gpu.events] == [("synchronize", driver.ANY_STREAM), ("free", 5)]
+
+
+def test_a_stream_that_is_being_captured_is_refused_before_any_work(gpu, interpreted, torch):
+    cache = interpreted.allocate(2, 2, 1, 8)
+    torch.current, gpu.capturing = 5, {5}
+    gpu.clear_log()
+    with pytest.raises(numkv.NumKVError, match="graph"):
+        numkv.copy_blocks(cache, [0], [1])
+    assert not gpu.logged("launch", "upload", "wait_for")
+
+
+def test_indices_that_another_thread_uploads_during_a_call_are_waited_for(gpu, torch):
+    array, memo = zeros(1), {}
+    torch.current = 5
+    with call(array) as queue:
+        torch.current = 0
+        with call(zeros(1)) as other:
+            other.resident(memo, "slots", lambda: np.arange(3))
+        gpu.clear_log()
+        queue.resident(memo, "slots", lambda: np.arange(3))
+        assert order(gpu) == [(5, 0)]

@@ -9,6 +9,7 @@ import numpy as np
 from numkv.cuda import driver
 from numkv.cuda.array import DeviceArray
 from numkv.cuda.streams import Memory, Stream, current_stream
+from numkv.errors import NumKVError
 
 if TYPE_CHECKING:
     from numkv.cuda.jit import Kernel
@@ -48,6 +49,8 @@ class Queue:
             allocation = driver.allocate(values.nbytes, self.stream)
             driver.upload(allocation.address, values, self.stream)
             memory = memo[entry] = Memory(allocation, self.ordinal, self.stream)
+        elif memory.last is not None and memory.last != self.stream:
+            self._awaited.discard(memory.last)  # Another thread may have uploaded it after this call's earlier wait.
         self._use(memory)
         return int(memory.owner.address)
 
@@ -83,6 +86,8 @@ def call(*arrays: DeviceArray | None) -> Iterator[Queue]:
         streams = [(peer(ordinal), borrowable) for peer, borrowable in sources if peer is not None]
         offered = [stream for stream, borrowable in streams if borrowable and stream is not None]
         queue = Queue(ordinal, next(filter(None, offered), offered[0]) if offered else current_stream(ordinal))
+        if queue.stream and driver.is_capturing(queue.stream):
+            raise NumKVError("numkv cannot be captured in a CUDA graph: a replay would use plans that have been freed")
         peers = {stream for stream, _ in streams if stream is not None}
         for stream in peers:
             queue._wait_for(stream)

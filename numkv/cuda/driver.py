@@ -254,6 +254,12 @@ def wait_for(stream: int, producer: int) -> None:
         _checked(api.cuEventDestroy(event))  # The driver keeps it until it has fired.
 
 
+def is_capturing(stream: int) -> bool:
+    """Whether work on `stream` is being recorded into a graph, instead of run."""
+    _context()
+    return bool(_checked(_api().cuStreamIsCapturing(stream)))
+
+
 def synchronize(stream: int) -> None:
     _context()
     _checked(_api().cuStreamSynchronize(stream))

@@ -84,7 +84,9 @@ def paired_multiply_add(operands: Operands, kind):
 @decodes(r"cvt\.(rn|rz)\.(f16|bf16)x2\.f32")
 def pack_pair(operands: Operands, mode, kind):
     def function(high, low):
-        return _packed(_round(low, DTYPES[kind], mode), _round(high, DTYPES[kind], mode))
+        halves = (_round(value, DTYPES[kind], mode) for value in (low, high))
+        canonical_nan = np.uint16(0x7FFF)
+        return _packed(*(np.where(half != half, canonical_nan, half.view(np.uint16)) for half in halves))
 
     return operands.apply(function, "b32", "f32", "f32")
 

@@ -34,6 +34,7 @@ REPLACED = (
     "upload",
     "download",
     "wait_for",
+    "is_capturing",
     "synchronize",
     "launch",
 )
@@ -57,6 +58,7 @@ class InterpretedGPU:
         self.devices = devices
         self.memory = GlobalMemory()
         self.profile = False
+        self.capturing: set[int] = set()
         self.events: list[Event] = []
         self.launches: list[Launch] = []
 
@@ -142,6 +144,9 @@ class InterpretedGPU:
     def wait_for(self, stream: int, producer: int) -> None:
         if stream != producer:
             self.events.append(Event("wait_for", stream, producer))
+
+    def is_capturing(self, stream: int) -> bool:
+        return stream in self.capturing
 
     def synchronize(self, stream: int) -> None:
         self.events.append(Event("synchronize", stream))
