@@ -17,7 +17,10 @@ import numkv  # noqa: E402
 from numkv.cuda import driver  # noqa: E402
 
 # Only attention uses shared memory, which is all that racecheck looks at.
-SANITIZED = {"memcheck": ["tests"], "racecheck": ["tests/test_attention.py", "tests/test_mass.py"]}
+SANITIZED = {
+    "memcheck": ["tests"],
+    "racecheck": ["tests/test_attention.py", "tests/test_mass.py", "tests/test_cuda_attention.py"],
+}
 
 
 def find_sanitizer() -> str | None:

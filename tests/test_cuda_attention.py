@@ -61,6 +61,11 @@ def launched(backend):
     return [launch.name.removeprefix("attention_") for launch in backend.gpu.launches if "attention_" in launch.name]
 
 
+def assert_launched(backend, names):
+    """Only the interpreter keeps a log; on a GPU the results are all that is checked."""
+    assert backend.gpu is None or launched(backend) == names
+
+
 def attend(memory, *args, **options):
     return [memory.backend.get(array) for array in on_device("paged_attention", *args, return_lse=True, **options)]
 
@@ -103,12 +108,12 @@ def test_decode_on_a_ragged_batch(memory, rng, dtype, dim, layout):
 
 
 @every_decode_variant
-def test_decode_keeps_a_float32_query_with_every_option_and_a_split(interpreted, rng, dtype, dim):
-    memory, spec = Memory(interpreted), CacheSpec(dtype, 13, 1, head_dim=dim - 16, value_dim=dim - 32)
+def test_decode_keeps_a_float32_query_with_every_option_and_a_split(cuda, rng, dtype, dim):
+    memory, spec = Memory(cuda), CacheSpec(dtype, 13, 1, head_dim=dim - 16, value_dim=dim - 32)
     query, cache, batch = random_step(memory, rng, spec, [600, 40], [1, 3], group=5, view="stepped", window=530)
     options = all_options(memory, rng, query, batch)
     check_paged_attention(memory, query, cache, batch, sliding_window=530, **options)
-    assert launched(interpreted) == [decode_name(dtype, dim), "merge"]
+    assert_launched(cuda, [decode_name(dtype, dim), "merge"])
 
 
 @every_prefill_variant
@@ -121,20 +126,20 @@ def test_prefill_in_a_mixed_batch(memory, rng, dtype, dim, layout):
 
 
 @every_prefill_variant
-def test_prefill_with_every_option_and_padded_heads(interpreted, rng, dtype, dim):
-    memory, spec = Memory(interpreted), CacheSpec(dtype, 13, 1, head_dim=dim - 24, value_dim=dim - 8)
+def test_prefill_with_every_option_and_padded_heads(cuda, rng, dtype, dim):
+    memory, spec = Memory(cuda), CacheSpec(dtype, 13, 1, head_dim=dim - 24, value_dim=dim - 8)
     query, cache, batch = random_step(memory, rng, spec, [150, 20], [47, 20], group=3, dtype=dtype, window=70)
     options = all_options(memory, rng, query, batch)
     check_paged_attention(memory, query, cache, batch, sliding_window=70, **options)
-    assert launched(interpreted) == [f"prefill_{dtype}_{dim}"]
+    assert_launched(cuda, [f"prefill_{dtype}_{dim}"])
 
 
 @every_prefill_variant
-def test_few_rows_over_many_keys_are_split_in_prefill(interpreted, rng, dtype, dim):
-    memory, spec = Memory(interpreted), CacheSpec(dtype, num_kv_heads=1, head_dim=dim, value_dim=dim - 8)
+def test_few_rows_over_many_keys_are_split_in_prefill(cuda, rng, dtype, dim):
+    memory, spec = Memory(cuda), CacheSpec(dtype, num_kv_heads=1, head_dim=dim, value_dim=dim - 8)
     step = random_step(memory, rng, spec, [2060], [5], group=4, dtype=dtype)
     check_paged_attention(memory, *step, sinks=memory.place(np.float32([5, 6, 7, 8])))
-    assert launched(interpreted) == [f"prefill_{dtype}_{dim}", "merge"]
+    assert_launched(cuda, [f"prefill_{dtype}_{dim}", "merge"])
 
 
 @every_fast_quantised_format
@@ -146,11 +151,11 @@ def test_few_rows_over_many_keys_are_split_in_prefill(interpreted, rng, dtype, d
         (256, "NHD", "static", 7, "float16"),
     ],
 )
-def test_quantised_prefill_in_a_mixed_batch(interpreted, rng, dtype, dim, layout, storage, block_size, query):
-    memory, spec = Memory(interpreted), CacheSpec(dtype, block_size, head_dim=dim, layout=layout, storage=storage)
+def test_quantised_prefill_in_a_mixed_batch(cuda, rng, dtype, dim, layout, storage, block_size, query):
+    memory, spec = Memory(cuda), CacheSpec(dtype, block_size, head_dim=dim, layout=layout, storage=storage)
     step = random_step(memory, rng, spec, [139, 30, 0, 5, 21], [45, 1, 20, 19, 21], group=3, dtype=query)
     check_paged_attention(memory, *step)
-    assert launched(interpreted) == [f"prefill_quantised_{dim}", decode_name(dtype, dim)]
+    assert_launched(cuda, [f"prefill_quantised_{dim}", decode_name(dtype, dim)])
 
 
 @pytest.mark.parametrize(
@@ -162,12 +167,12 @@ def test_quantised_prefill_in_a_mixed_batch(interpreted, rng, dtype, dim, layout
         (CacheSpec(("int8", "int4"), 13, 1, head_dim=144, value_dim=201), 256),
     ],
 )
-def test_int4_with_every_option_and_padded_groups(interpreted, rng, spec, dim):
-    memory = Memory(interpreted)
+def test_int4_with_every_option_and_padded_groups(cuda, rng, spec, dim):
+    memory = Memory(cuda)
     query, cache, batch = random_step(memory, rng, spec, [150, 99], [47, 2], group=3, view="stepped", window=70)
     out = memory.place(np.full((49, 3, spec.value_dim), np.nan, np.float32), "unaligned")
     check_paged_attention(memory, query, cache, batch, out, sliding_window=70, **all_options(memory, rng, query, batch))
-    assert launched(interpreted) == [f"prefill_quantised_{dim}", decode_name(spec.dtype, dim)]
+    assert_launched(cuda, [f"prefill_quantised_{dim}", decode_name(spec.dtype, dim)])
 
 
 @pytest.mark.parametrize(
@@ -180,11 +185,11 @@ def test_int4_with_every_option_and_padded_groups(interpreted, rng, spec, dim):
         CacheSpec("float8_e5m2", head_dim=45),
     ],
 )
-def test_the_general_kernel_loses_nothing_of_a_quantised_cache(interpreted, rng, spec):
-    query, cache, batch = random_step(Memory(interpreted), rng, spec, [520, 9], [1, 9])
+def test_the_general_kernel_loses_nothing_of_a_quantised_cache(cuda, rng, spec):
+    query, cache, batch = random_step(Memory(cuda), rng, spec, [520, 9], [1, 9])
     result, expected = on_both("paged_attention", query, cache, batch)
-    assert_rows_close(interpreted.get(result), expected, ACCURACY["float32"])
-    assert launched(interpreted) == ["general", "merge"]
+    assert_rows_close(cuda.get(result), expected, ACCURACY["float32"])
+    assert_launched(cuda, ["general", "merge"])
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int4"])
@@ -208,14 +213,14 @@ def test_prefill_takes_any_view_of_the_query_and_the_result(memory, rng, view):
 
 
 @pytest.mark.parametrize("count", [1, 20])
-def test_contiguous_caches_take_the_fast_kernels(interpreted, rng, count):
-    memory = Memory(interpreted)
+def test_contiguous_caches_take_the_fast_kernels(cuda, rng, count):
+    memory = Memory(cuda)
     key, value = normal(rng, (2, 3, 2, 70, 64), "float16")
     key[1, :, 33:] = value[1, :, 33:] = np.nan
     arrays = map(memory.place, (normal(rng, (3, 4, count, 64), "float16"), key, value))
     result, expected = on_both("attention", *arrays, [70, 33, 70], mask=memory.place(rng.random((3, 1, 1, 70)) < 0.8))
-    assert_rows_close(interpreted.get(result), expected, ACCURACY["float16"])
-    assert launched(interpreted) == ["decode_float16_64" if count == 1 else "prefill_float16_64"]
+    assert_rows_close(cuda.get(result), expected, ACCURACY["float16"])
+    assert_launched(cuda, ["decode_float16_64" if count == 1 else "prefill_float16_64"])
 
 
 @every_kernel
@@ -467,18 +472,18 @@ def test_a_later_layer_neither_copies_nor_waits(interpreted, rng, operation, dty
 
 
 @every_kernel
-def test_blocks_beyond_32_bit_offsets(interpreted, rng, route):
-    memory, (spec, count) = Memory(interpreted), ROUTES[route]
+def test_blocks_beyond_32_bit_offsets(cuda, rng, route):
+    memory, (spec, count) = Memory(cuda), ROUTES[route]
     key, value = (memory.place(rows).device for rows in spec.random_rows(rng, 32))
     query, results = memory.place(normal(rng, (count, 2, spec.head_dim), "float16")), []
     key_bytes = {"float16": 2, "int8": 1, "int4": 0.5}[spec.dtypes[0]]
     for blocks in 2, 2**32 // int(16 * 2 * spec.head_dim * key_bytes) + 2:
-        cache = interpreted.allocate(blocks, 16, 2, spec.head_dim, dtype=spec.dtype)
+        cache = cuda.allocate(blocks, 16, 2, spec.head_dim, dtype=spec.dtype)
         numkv.write_kv(key, value, cache, np.arange(32) + (blocks - 2) * 16)
         results.append(
             attend(memory, query, cache, numkv.Batch([[blocks - 2, blocks - 1]], [32], [count], block_size=16))
         )
-    assert launched(interpreted) == [route, route]
+    assert_launched(cuda, [route, route])
     assert_same_bits(results[1][0], results[0][0])
 
 

@@ -37,7 +37,7 @@ class Tiling(NamedTuple):
 
 _GENERAL = Tiling(general.ROWS, 512, 256, 2**13)
 _DECODE = Tiling(decode.ROWS, 512, 256, 2**13)
-_PREFILL = Tiling(staging.ROWS, 256, 1024, 2**16)
+_PREFILL = Tiling(staging.ROWS, 256, 1024, 2**14)
 _MOST_SPLITS = 128  # for the sake of parallelism: the merge goes through them in turn
 
 
