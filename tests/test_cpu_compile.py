@@ -13,8 +13,9 @@ import numkv
 from numkv.cpu import jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
-# 7 kernels, 4 ways in, the launcher, a table filler, 3 for float64 and bool, and 4 for each cache format.
-MOST_VARIANTS = 16 + 4 * len(CACHE_DTYPES)
+# 7 kernels, 4 ways in, the launcher, a table filler, 3 for float64 and bool, 2 for finite e4m3, and 4 for each
+# cache format.
+MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES)
 
 
 def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):

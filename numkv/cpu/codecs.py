@@ -3,6 +3,7 @@
 Scales are not applied here: kernels fold them out of their loops.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, NewType
@@ -29,8 +30,8 @@ from numkv.cpu.simd import (
 )
 from numkv.cpu.structs import I8, I32, I64
 from numkv.cpu.target import LANES
-from numkv.formats import Format
-from numkv.operands import CHUNK
+from numkv.formats import FLOAT8_E4M3, Format
+from numkv.operands import CHUNK, Plane
 
 Codec = NewType("Codec", object)
 
@@ -105,6 +106,7 @@ def _decode_bool(builder: Any, stored: Any) -> Any:
     return builder.select(attends, visible, hidden)
 
 
+_FINITE_E4M3 = dataclasses.replace(FLOAT8_E4M3, name="finite_e4m3")
 _CODECS = {
     "float32": _Conversions(F32, lambda builder, stored: stored, lambda builder, floats: floats),
     "float16": _Conversions(I16, minifloats.decode_float16, minifloats.encode_float16),
@@ -115,6 +117,7 @@ _CODECS = {
         decode_evens_first=minifloats.decode_bfloat16_evens_first if CHUNK_VECTORS > 1 else None,
     ),
     "float8_e4m3fn": _Conversions(I8, minifloats.decode_e4m3, minifloats.encode_e4m3, gain=minifloats.E4M3_GAIN),
+    _FINITE_E4M3.name: _Conversions(I8, minifloats.decode_finite_e4m3, gain=minifloats.E4M3_GAIN),
     "float8_e5m2": _Conversions(I8, minifloats.decode_e5m2, minifloats.encode_e5m2),
     "int8": _Conversions(I8, _decode_int8, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
     "int4": _Conversions(I8, _decode_int4, _encode_int4, elements=CHUNK // 2, grouped=True),
@@ -125,6 +128,11 @@ _CODECS = {
     ),
     "bool": _Conversions(I8, _decode_bool),
 }
+
+
+def swept_as(plane: Plane) -> Format:
+    """Under dynamic scales only a row with a NaN scale holds NaN, so decode need not look for it."""
+    return _FINITE_E4M3 if plane.format is FLOAT8_E4M3 and plane.dynamic else plane.format
 
 
 def gain_of(stored: Format) -> float:
@@ -191,16 +199,17 @@ def dequantised(typing: Any, codec: CodecType, codes: TileType, groups: Any, str
 
 
 @intrinsic(prefer_literal=True)
-def prefetch_chunks(typing: Any, codec: CodecType, address: Any, count: Any) -> Any:
-    """Start to fetch `count` (a constant) adjacent chunks, and return the address after them."""
+def prefetch_chunks(typing: Any, codec: CodecType, address: Any, chunks: Any, keys: Any) -> Any:
+    """Start to fetch as many adjacent bytes as `chunks` of `keys` (constants) take; return the address after them."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        size = count.literal_value * codec.conversions.elements * context.get_abi_sizeof(codec.conversions.element)
+        elements = chunks.literal_value * keys.literal_value * codec.conversions.elements
+        size = elements * context.get_abi_sizeof(codec.conversions.element)
         for line in range(0, size, 64):
             emit_prefetch(builder, builder.add(args[1], I64(line)))
         return builder.add(args[1], I64(size))
 
-    return types.int64(codec, types.int64, count), generate
+    return types.int64(codec, types.int64, chunks, keys), generate
 
 
 @intrinsic

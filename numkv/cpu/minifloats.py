@@ -100,5 +100,12 @@ def decode_e4m3(builder: Any, stored: Any) -> Any:
     return decode_float16(builder, builder.xor(halves, top))
 
 
+def decode_finite_e4m3(builder: Any, stored: Any) -> Any:
+    extended = builder.sext(stored, retyped(stored, I16))
+    return decode_float16(
+        builder, builder.and_(builder.shl(extended, constant(extended, 7)), constant(extended, ~0x4000))
+    )
+
+
 def encode_e4m3(builder: Any, floats: Any) -> Any:
     return _encode(builder, floats, I8, 3, ceiling=448.0, nan=0x7F)

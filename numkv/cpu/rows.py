@@ -79,7 +79,7 @@ def widen(
     for _ in range(count):
         source = address
         for channel in range(0, whole, CHUNK):
-            prefetch_chunks(codec, source + ahead, 1)
+            prefetch_chunks(codec, source + ahead, 1, 1)
             store(floats + channel, load_chunk(codec, source))
             source += chunk_stride
         if whole < dim:

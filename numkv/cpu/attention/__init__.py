@@ -10,7 +10,7 @@ from numkv.cpu.attention.job import Side
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, value_sweep
-from numkv.cpu.codecs import gain_of, loads_evens_first
+from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
 from numkv.cpu.jit import PerCodec
 from numkv.cpu.memory import Scratch
 from numkv.cpu.rows import narrow, widen
@@ -25,7 +25,7 @@ _partials = Scratch()
 def _side(plane: Plane, sweep: PerCodec | None) -> Side:
     rows = channel_rows(plane)
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
-    swept = plane.format if in_place else FLOAT32
+    swept = swept_as(plane) if in_place else FLOAT32
     address, integers = 0 if sweep is None else sweep[swept], sweep is key_sweep and takes_integers(swept.name)
     return Side(
         rows,

@@ -18,7 +18,8 @@ from numkv.cpu.attention.common import (
     state_pitch,
 )
 from numkv.cpu.attention.dots import REMAINDERS, largest_integer, make_integers, too_coarse
-from numkv.cpu.attention.job import DECODE_KEYS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Regions, Side, Sweep
+from numkv.cpu.attention.job import DECODE_KEYS, PEAK, RUN_KEYS, SCORE_PITCH, TOTAL, Job, Piece, Regions, Side, Sweep
+from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
@@ -32,6 +33,7 @@ from numkv.operands import CHUNK
 # exp is one long chain of dependent instructions, so softmax takes several vectors at a time.
 _BATCH_VECTORS = 4
 _BATCH = _BATCH_VECTORS * LANES
+_BYTES_PER_SOFTMAX = 4 * DECODE_KEYS  # about what memory delivers while one row is absorbed
 
 
 @inlined
@@ -154,7 +156,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
-    regions, tile, pitch = job.work.regions, local(Sweep), state_pitch(job)
+    regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
@@ -168,7 +170,11 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
             tile.start, tile.stop = start, min(start + DECODE_KEYS, piece.stop)
             tile.following = key_address(job.values.rows, tile, start)
             score_tile(job, piece, tile, scratch)
+            # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
+            second_run = key_address(job.values.rows, tile, min(start + RUN_KEYS, tile.stop - 1))
+            aim(ahead, job.values.rows, second_run, RUN_KEYS, tile.heads)
             for row in range(rows):
+                fetch(ahead, _BYTES_PER_SOFTMAX)
                 shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
             if job.values.scaling.scales.address:
                 _fold_scales(job.values, piece, tile, regions, scratch)

@@ -14,6 +14,7 @@ from numkv.operands import CHUNK
 # Both kernels sum a tile of keys from zero and then add it to the total: a running float32 sum drifts.
 DECODE_KEYS = 256
 DECODE_ROWS = 32  # a sequence with more rows takes the prefill kernel
+RUN_KEYS = 16  # every head takes this many before any takes more, so that each layout is read nearly in order
 SCORE_PITCH = DECODE_KEYS + CHUNK  # room for a register tile's overrun; also spreads rows over cache sets
 
 PREFILL_KEYS = 128

@@ -2,6 +2,7 @@
 
 Its lines are asked for in the order of their addresses, whatever order the arithmetic will take them in: that
 keeps the hardware's stream prefetcher engaged, and reads half as fast again as prefetching down the columns.
+The run's two halves take turns, since two streams keep more reads in flight than one.
 """
 
 from numkv.cpu.jit import inlined
@@ -20,6 +21,8 @@ class Lookahead(MutableStruct):
     segment_bytes: int
     stride: int
     segments_left: int
+    to_second_half: int
+    second_is_next: int
 
 
 @inlined
@@ -32,8 +35,13 @@ def aim(ahead: Lookahead, rows: Rows, address: int, tokens: int, heads: int) -> 
         size, stride, segments = tokens * row_bytes, rows.head_stride, heads
     else:
         size, stride, segments = heads * row_bytes, rows.token_stride, tokens
-    if stride == size:
-        size, segments = size * segments, 1
+    if stride == size or segments == 1:
+        size, segments = size * segments // 2, 1
+        ahead.to_second_half = size
+    else:
+        segments = (segments + 1) // 2
+        ahead.to_second_half = segments * stride
+    ahead.second_is_next = 0
     ahead.address, ahead.segment = address, address
     ahead.segment_bytes, ahead.stride, ahead.segments_left = size, stride, segments
 
@@ -44,11 +52,22 @@ def advance(ahead: Lookahead, nbytes: int, spent: int) -> int:
     address = ahead.address
     if not ahead.segments_left:
         return spent
+    ahead.second_is_next ^= 1
+    if ahead.second_is_next:
+        return address
     ahead.address = address + nbytes
     if ahead.address >= ahead.segment + ahead.segment_bytes:
         ahead.address = ahead.segment = ahead.segment + ahead.stride
         ahead.segments_left -= 1
-    return address
+    return address + ahead.to_second_half
+
+
+@inlined
+def fetch(ahead: Lookahead, nbytes: int) -> None:
+    if ahead.segments_left:
+        first = advance(ahead, nbytes, 0)
+        for line in range(first, first + nbytes, 64):
+            prefetch(line)
 
 
 @inlined

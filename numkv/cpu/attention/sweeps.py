@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from numkv.cpu.attention.dots import add_dots, as_floats
-from numkv.cpu.attention.job import SCORE_PITCH, Side, Sweep
+from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Side, Sweep
 from numkv.cpu.attention.lookahead import Lookahead, advance, aim, prefetch_scales
 from numkv.cpu.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.jit import PerCodec, inlined
@@ -23,8 +23,6 @@ from numkv.cpu.target import REGISTERS
 from numkv.formats import GROUP
 from numkv.operands import CHUNK
 
-# Every head takes this many keys before any takes more, so that each layout is read nearly in order.
-_RUN = 16
 _GROUP_CHUNKS = GROUP // CHUNK
 _SUMS = REGISTERS // 2
 
@@ -49,33 +47,40 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
         taken, step = (blank.cols, 1) if key + blank.cols <= run.keys else (1, 0)
         chunk, groups = run.address + key * token_stride, run.groups + key * groups_stride
         fetched = advance(run.ahead, taken * row_bytes, chunk)
-        sums = blank
-        for channel in range(0, dim, CHUNK):
-            fetched = prefetch_chunks(codec, fetched, blank.cols)
+        sums, channel = blank, 0
+        while channel != dim:
+            fetched = prefetch_chunks(codec, fetched, 1, blank.cols)
             codes = load_chunks_quickly(codec, chunk, step * token_stride, blank.cols)
             stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
             sums = add_dots(codec, sums, queries + channel, dim, stored)
-            chunk += chunk_stride
+            chunk, channel = chunk + chunk_stride, channel + CHUNK
         store_lane_sums(scores + key, SCORE_PITCH, as_floats(codec, sums))
         key += taken
+
+
+@inlined
+def _weigh_key(codec: Codec, sums: Tile, values: Side, chunk: int, group: int, weight: Floats) -> Tile:
+    codes = load_chunks_quickly(codec, chunk, values.rows.chunk_stride, sums.chunks)
+    stored = dequantised(codec, codes, group, values.scaling.groups.channel_stride, _GROUP_CHUNKS)
+    return add_outer(sums, weight, SCORE_PITCH, stored)
 
 
 @inlined
 def _weigh_chunks(
     codec: Codec, blank: Tile, values: Side, run: Run, channel: int, sums: Floats, weights: Floats
 ) -> None:
-    dim, token_stride, chunk_stride = values.rows.dim, values.rows.token_stride, values.rows.chunk_stride
-    groups_stride, group_stride = values.scaling.groups.token_stride, values.scaling.groups.channel_stride
-    chunk, group = run.address + channel // CHUNK * chunk_stride, run.groups + channel // GROUP * group_stride
+    dim, token_stride, groups_stride = values.rows.dim, values.rows.token_stride, values.scaling.groups.token_stride
+    chunk = run.address + channel // CHUNK * values.rows.chunk_stride
+    group = run.groups + channel // GROUP * values.scaling.groups.channel_stride
     fetched = advance(run.ahead, run.keys * blank.chunks * values.rows.chunk_bytes, chunk)
-    tile = load_tile(blank, sums + channel, dim)
-    for key in range(run.keys):
-        fetched = prefetch_chunks(codec, fetched, blank.chunks)
-        codes = load_chunks_quickly(codec, chunk, chunk_stride, blank.chunks)
-        tile = add_outer(
-            tile, weights + key, SCORE_PITCH, dequantised(codec, codes, group, group_stride, _GROUP_CHUNKS)
-        )
-        chunk, group = chunk + token_stride, group + groups_stride
+    tile, key = load_tile(blank, sums + channel, dim), 0
+    while key != run.keys & -2:  # with one key a turn, the loop's own instructions would hold up the arithmetic
+        fetched = prefetch_chunks(codec, fetched, blank.chunks, 2)
+        tile = _weigh_key(codec, tile, values, chunk, group, weights + key)
+        tile = _weigh_key(codec, tile, values, chunk + token_stride, group + groups_stride, weights + key + 1)
+        chunk, group, key = chunk + 2 * token_stride, group + 2 * groups_stride, key + 2
+    if key < run.keys:
+        tile = _weigh_key(codec, tile, values, chunk, group, weights + key)
     store_tile(sums + channel, dim, tile)
 
 
@@ -101,20 +106,20 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
         done, keys = 0, tile.stop - tile.start
         while done < keys:
             block, first = tile.table[entry], token
-            run.keys = min(min(_RUN, plane.block_size - token), keys - done)
+            run.keys = min(min(RUN_KEYS, plane.block_size - token), keys - done)
             token += run.keys
             if token == plane.block_size:
                 entry, token = entry + 1, 0
             following = tile.following
             if done + run.keys < keys:
                 following = row_address(plane, tile.table[entry], token, tile.first_head)
-            aim(run.ahead, plane, following, min(_RUN, plane.block_size - token), tile.heads)
+            aim(run.ahead, plane, following, min(RUN_KEYS, plane.block_size - token), tile.heads)
             vectors, scores = tile.vectors, tile.scores + done
             for head in range(tile.first_head, tile.first_head + tile.heads):
                 run.address = row_address(plane, block, first, head)
                 run.groups = row_address(side.scaling.groups, block, first, head)
                 if side.scaling.dynamic and done + run.keys < keys:
-                    prefetch_scales(side.scaling, tile.table[entry], token, head, _RUN)
+                    prefetch_scales(side.scaling, tile.table[entry], token, head, RUN_KEYS)
                 for row in range(0, tile.rows, 4):
                     rows = min(4, tile.rows - row)
                     if rows == 4:
