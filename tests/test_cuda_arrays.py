@@ -113,7 +113,7 @@ def test_foreign_arrays_may_have_dtypes_that_the_interface_cannot_name(cuda, mon
 @pytest.mark.parametrize(
     ("fields", "error"),
     [
-        ({"mask": object()}, numkv.DTypeError),
+        ({"mask": "any array"}, numkv.DTypeError),
         ({"typestr": "<V4"}, numkv.DTypeError),
         ({"typestr": "|O"}, numkv.DTypeError),
         ({"typestr": ">f4"}, numkv.DTypeError),
