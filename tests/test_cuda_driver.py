@@ -51,7 +51,6 @@ class FakeCuda:
         values = {
             "COMPUTE_CAPABILITY_MAJOR": self.majors[int(dev)],
             "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": MAX_SHARED_BYTES,
-            "MULTIPROCESSOR_COUNT": 108,
         }
         return OK, values[attrib.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 

@@ -25,10 +25,6 @@ class Queue:
         self._used: list[Memory] = []
         self._scratch: list[driver.Allocation] = []
 
-    @property
-    def multiprocessors(self) -> int:
-        return driver.multiprocessors()
-
     def launch(self, kernel: "Kernel", grid: int | tuple[int, ...], shared_bytes: int, *args: Any) -> None:
         driver.launch(kernel, grid, shared_bytes, self.stream, *args)
 

@@ -138,10 +138,6 @@ def max_shared_bytes() -> int:
     return _attribute(current_device(), "CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
 
 
-def multiprocessors() -> int:
-    return _attribute(current_device(), "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT")
-
-
 @functools.cache
 def _attribute(ordinal: int, name: str) -> int:
     api = _api()

@@ -28,7 +28,6 @@ REPLACED = (
     "use_device",
     "device_of",
     "max_shared_bytes",
-    "multiprocessors",
     "allocate",
     "zero",
     "upload",
@@ -39,7 +38,6 @@ REPLACED = (
     "launch",
 )
 _MAX_SHARED_BYTES = {(8, 0): 163 * 1024, (9, 0): 227 * 1024}
-_MULTIPROCESSORS = {(8, 0): 108, (9, 0): 132}
 
 decoded = functools.cache(Program)
 
@@ -105,9 +103,6 @@ class InterpretedGPU:
 
     def max_shared_bytes(self) -> int:
         return _MAX_SHARED_BYTES[self.capability]
-
-    def multiprocessors(self) -> int:
-        return _MULTIPROCESSORS[self.capability]
 
     def allocate(self, nbytes: int, stream: int) -> driver.Allocation:
         address = self.memory.allocate(nbytes)
