@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from numkv._reference_policies import SnapKV
 from numkv._reference_storage import float64, halves, scatter
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from numkv.cache import PagedCache
 
 __all__ = [
+    "SnapKV",
     "apply_rope",
     "attention",
     "attention_mass",

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import ROPE_SCALINGS
 
 import numkv
-from numkv import _reference_storage, reference
+from numkv import _reference_policies, _reference_storage, reference
 
 
 @pytest.fixture
@@ -222,9 +222,13 @@ def test_reference_takes_the_same_arguments(name):
     assert parameters(getattr(reference, name)) == parameters(getattr(numkv, name))
 
 
-@pytest.mark.parametrize("module", [reference, _reference_storage], ids=lambda module: module.__name__)
+REFERENCE_MODULES = [reference, _reference_policies, _reference_storage]
+
+
+@pytest.mark.parametrize("module", REFERENCE_MODULES, ids=lambda module: module.__name__)
 def test_reference_imports_nothing_else_of_numkv_at_run_time(module):
     statements = ast.parse(inspect.getsource(module)).body
     imported = {node.module for node in statements if isinstance(node, ast.ImportFrom)}
     imported |= {alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names}
-    assert {name for name in imported if name.startswith(("numkv", "numba"))} <= {_reference_storage.__name__}
+    own = {each.__name__ for each in REFERENCE_MODULES}
+    assert {name for name in imported if name.startswith(("numkv", "numba"))} <= own
