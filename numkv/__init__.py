@@ -24,6 +24,8 @@ from numkv.ops.merge import merge_attention
 from numkv.ops.rope import apply_rope, rope_tables
 from numkv.ops.shard import shard_heads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
+from numkv.sequences.kvcache import KVCache
+from numkv.sequences.policies import SnapKV
 
 __version__ = "0.1.0"
 
@@ -35,11 +37,13 @@ __all__ = [
     "DeviceError",
     "FormatError",
     "InvalidArgumentError",
+    "KVCache",
     "NumKVError",
     "OutOfBlocksError",
     "OverlapError",
     "PagedCache",
     "ShapeError",
+    "SnapKV",
     "apply_rope",
     "attention",
     "attention_mass",

@@ -1,0 +1,1 @@
+"""Caches that manage themselves: blocks, shared prefixes, steps, compression and files."""

@@ -1,0 +1,142 @@
+"""A stand-in for a model, whose keys and values tell which tokens they came from, and a cache's invariants."""
+
+import collections
+import zlib
+
+import numpy as np
+
+import numkv
+
+LAYERS, KV_HEADS, HEADS, DIM, BLOCK = 2, 2, 4, 16, 4
+FORMATS = {
+    "float32": {"dtype": "float32"},
+    "float16": {"dtype": "float16", "value_dim": 5},
+    "bfloat16": {"dtype": "bfloat16"},
+    "e4m3": {"dtype": "float8_e4m3fn"},
+    "e5m2": {"dtype": "float8_e5m2"},
+    "int8": {"dtype": "int8"},
+    "int4": {"dtype": "int4"},
+    "pair": {"dtype": ("int8", "int4"), "value_dim": 40},
+    "latent": {"dtype": "float16", "latent": True, "value_dim": 8},
+    "latent int4": {"dtype": "int4", "latent": True, "value_dim": 8},
+}
+_TABLE = np.random.default_rng(0).standard_normal((4093, 64), np.float32)
+
+
+class Halves:
+    """Keeps every other older token, starting elsewhere in each layer and head, and logs what it was shown."""
+
+    def __init__(self, window=2):
+        self.window, self.calls = window, []
+
+    def indices(self, layer, length):
+        older = length - self.window
+        return [[*range((layer + head) % 2, older - older % 2, 2), *range(older, length)] for head in range(KV_HEADS)]
+
+    def select(self, query, key, context):
+        self.calls.append((query, key, context))
+        return self.indices(context.layer, len(key))
+
+
+def make_cache(num_blocks=16, **options):
+    return numkv.KVCache(
+        LAYERS, KV_HEADS, DIM, num_blocks=num_blocks, **{"block_size": BLOCK, "dtype": "float32"} | options
+    )
+
+
+def marks(tokens, salt=None):
+    """For each token, a number that depends on the salt and on every token up to it."""
+    mark, result = zlib.crc32(repr(salt).encode()), []
+    for token in tokens:
+        mark = zlib.crc32(b"%d," % token, mark)
+        result.append(mark)
+    return result
+
+
+def rows(marked, layer, kind, heads=KV_HEADS, dim=DIM):
+    """`[T, heads, dim]` from marks `[T]` or `[T, heads]`."""
+    marked = np.array(marked, np.int64)
+    at = (marked if marked.ndim == 2 else marked[:, None]) + 7 * np.arange(heads) + 101 * layer
+    return _TABLE[(at + 1009 * "qkv".index(kind)) % len(_TABLE), :dim]
+
+
+def inputs(kv, marked, layer):
+    first = kv._caches[0]
+    value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
+    return rows(marked, layer, "q", HEADS), rows(marked, layer, "k"), value
+
+
+def stored(kv, marked, layer):
+    """What `read` must give for these marks: their rows, after one trip through the cache's format."""
+    first = kv._caches[0]
+    options = {"dtype": first.dtype, "value_dim": first.value_dim, "latent": first.latent, "device": "cpu"}
+    cache, slots = numkv.PagedCache.allocate(len(marked), 1, KV_HEADS, DIM, **options), np.arange(len(marked))
+    value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
+    numkv.write_kv(rows(marked, layer, "k"), value, cache, slots)
+    return numkv.read_kv(cache, slots)
+
+
+def on_host(array):
+    return array if isinstance(array, np.ndarray) else array.copy_to_host()
+
+
+def attend(kv, step, layer, marked, **options):
+    put = kv._manager.layers.backend.from_host
+    arrays = (None if array is None else put(np.ascontiguousarray(array)) for array in inputs(kv, marked, layer))
+    return step.attend(layer, *arrays, **options)
+
+
+def advance(kv, histories, salt=None, **options):
+    """Step each sequence up to the end of its list of all its tokens. Returns each layer's output."""
+    starts = {seq: kv.length(seq) for seq in histories}
+    marked = [mark for seq, tokens in histories.items() for mark in marks(tokens, salt)[starts[seq] :]]
+    with kv.step({seq: tokens[starts[seq] :] for seq, tokens in histories.items()}) as step:
+        return [attend(kv, step, layer, marked, **options) for layer in range(LAYERS)]
+
+
+def start(kv, seq, prompt, salt=None, **options):
+    hit = kv.add(seq, prompt, salt)
+    advance(kv, {seq: prompt}, salt, **options)
+    return hit
+
+
+def hit_of(kv, prompt, salt=None):
+    hit = kv.add("probe", prompt, salt)
+    assert_holds(kv, "probe", marks(prompt, salt)[hit - kv.held("probe") : hit])
+    kv.free("probe")
+    return hit
+
+
+def assert_holds(kv, seq, marked):
+    """`marked` is `[T]`, or `[layers, T, G]` after compaction."""
+    for layer in range(LAYERS):
+        expected = stored(kv, marked[layer] if np.ndim(marked) == 3 else marked, layer)
+        for actual, wanted in zip(map(on_host, kv.read(seq, layer)), expected, strict=True):
+            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+            assert actual.tobytes() == wanted.tobytes()
+
+
+def snapshot(kv):
+    """All that a caller can see of the live sequences."""
+    free = kv.free_blocks
+    return free, {
+        seq: (
+            record._replace(blocks=(), queries=[queries.tobytes() for queries in record.queries]),
+            [on_host(array).tobytes() for layer in range(LAYERS) for array in kv.read(seq, layer)],
+        )
+        for seq, record in kv._manager.records.items()
+    }
+
+
+def assert_accounted(kv):
+    """With no step open, every block is in exactly one place, and has as many holders as sequences use it."""
+    stats, manager = kv.stats(), kv._manager
+    pool, index = manager.pool, manager.pool.index
+    assert manager.open is None
+    users = collections.Counter(block for record in manager.records.values() for block in record.blocks)
+    assert pool.holders == users
+    assert sorted([*users, *pool.cached, *pool._emptied, *range(pool._first_unused, pool.size)]) == [*range(pool.size)]
+    assert set(pool.cached) <= set(index._keys) <= {*pool.cached, *users}
+    assert index._keys == {block: key for key, blocks in index._blocks.items() for block in blocks}
+    assert (stats.free_blocks, stats.shared_blocks) == (pool.size - len(users), sum(n > 1 for n in users.values()))
+    assert all(len(record.blocks) == -(-record.held // kv.block_size) for record in manager.records.values())
