@@ -3,17 +3,19 @@
     pip install '.[examples]'
     python examples/llama.py
     python examples/llama.py --cache-dtype int8,int4
+    python examples/llama.py --cache-blocks 12 --system "You are a patient teacher, who answers briefly and plainly."
     python examples/llama.py --model Qwen/Qwen2.5-0.5B-Instruct "Why is the sky blue?" "Name three rivers."
 
-All prompts run in one batch, and decoding is greedy. Text goes to stdout; progress and speed go to stderr.
+Batching is continuous: requests join and leave between steps, what their prompts share is computed once, and a full
+cache pre-empts the youngest. Decoding is greedy. Text goes to stdout; progress and speed go to stderr.
 """
 
 import argparse
 import json
 import sys
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,18 +88,17 @@ def silu(x: np.ndarray) -> np.ndarray:
     return half + half * np.tanh(half)  # x * sigmoid(x), without an exp that can overflow
 
 
-def forward(model: Model, tokens: list[int], batch: numkv.Batch, caches: list[numkv.PagedCache]) -> np.ndarray:
-    """Run one step's tokens, packed with no padding, and return the states that `model.head` makes logits of."""
+def forward(model: Model, step: Any, tokens: list[int]) -> np.ndarray:
+    """Run an open step's tokens, packed with no padding, and return the states that `model.head` makes logits of."""
     keys_start, values_start = model.num_heads, model.num_heads + model.num_kv_heads
     x = model.embedding[tokens]
-    for layer, cache in zip(model.layers, caches, strict=True):
+    for index, layer in enumerate(model.layers):
         qkv = layer.qkv(rms_norm(x, layer.attention_norm, model.norm_epsilon)).reshape(len(x), -1, model.head_dim)
         # numkv takes strided views as they are, so nothing is copied out of the fused array.
         query, key, value = qkv[:, :keys_start], qkv[:, keys_start:values_start], qkv[:, values_start:]
         query_and_key = qkv[:, :values_start]
-        numkv.apply_rope(query_and_key, batch.positions, model.cos, model.sin, out=query_and_key)
-        numkv.write_kv(key, value, cache, batch)
-        attended = numkv.paged_attention(query, cache, batch, sliding_window=layer.sliding_window)
+        numkv.apply_rope(query_and_key, step.positions, model.cos, model.sin, out=query_and_key)
+        attended = step.attend(index, query, key, value, sliding_window=layer.sliding_window)
         x += layer.output(attended.reshape(len(x), -1))
 
         gate, up = np.split(layer.gate_up(rms_norm(x, layer.mlp_norm, model.norm_epsilon)), 2, axis=1)
@@ -105,11 +106,28 @@ def forward(model: Model, tokens: list[int], batch: numkv.Batch, caches: list[nu
     return rms_norm(x, model.final_norm, model.norm_epsilon)
 
 
-def allocate_caches(model: Model, num_blocks: int, dtype: str) -> list[numkv.PagedCache]:
-    """A cache for each layer. `dtype` is a format, or the keys' and the values' with a comma between."""
-    formats = tuple(name.strip() for name in dtype.split(",")) if "," in dtype else dtype
-    shape = num_blocks, BLOCK_SIZE, model.num_kv_heads, model.head_dim
-    return [numkv.PagedCache.allocate(*shape, dtype=formats) for _ in model.layers]
+def next_logits(model: Model, kv: numkv.KVCache, chunks: dict[Hashable, list[int]]) -> np.ndarray:
+    """Append a chunk of tokens to each of some sequences, and return a row of logits for each."""
+    with kv.step(chunks) as step:
+        states = forward(model, step, [token for chunk in chunks.values() for token in chunk])
+        return model.head(states[step.last_token_indices])
+
+
+def parse_dtype(dtype: str) -> str | tuple[str, ...]:
+    """A format, or the keys' and the values' with a comma between."""
+    return tuple(name.strip() for name in dtype.split(",")) if "," in dtype else dtype
+
+
+def new_cache(model: Model, num_blocks: int, dtype: str = "float16", **options: Any) -> numkv.KVCache:
+    """`options` are `KVCache`'s, such as `compression`."""
+    windows = [layer.sliding_window for layer in model.layers]
+    defaults = {"block_size": BLOCK_SIZE, "sliding_window": max(windows) if all(windows) else None}
+    shape = len(model.layers), model.num_kv_heads, model.head_dim
+    return numkv.KVCache(*shape, num_blocks=num_blocks, dtype=parse_dtype(dtype), **defaults | options)
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_SIZE)
 
 
 # ---- Loading
@@ -209,74 +227,76 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     return Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
-def encode(folder: Path, tokenizer: Tokenizer, prompt: str, raw: bool) -> list[int]:
+def encode(folder: Path, tokenizer: Tokenizer, prompt: str, raw: bool, system: str | None = None) -> list[int]:
     """The prompt as a user's turn, if the model has a chat template, and otherwise as text to continue."""
     settings, file = read_json(folder / "tokenizer_config.json"), folder / "chat_template.jinja"
     template = file.read_text("utf-8") if file.exists() else settings.get("chat_template")
     if raw or not template:
-        return tokenizer.encode(prompt).ids
+        return tokenizer.encode(f"{system}\n\n{prompt}" if system else prompt).ids
     if isinstance(template, list):
         template = next(each["template"] for each in template if each["name"] == "default")
     special = {k: v["content"] if isinstance(v, dict) else v for k, v in settings.items() if k.endswith("_token")}
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     chat = jinja.from_string(template, special | {"strftime_now": time.strftime})
-    text = chat.render(messages=[{"role": "user", "content": prompt}], add_generation_prompt=True)
+    messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt}]
+    text = chat.render(messages=messages, add_generation_prompt=True)
     return tokenizer.encode(text, add_special_tokens=False).ids  # the template has added them
 
 
 # ---- Generating
 
 
-@dataclass
+@dataclass(eq=False)  # hashable, so that it is its own id in the cache
 class Sequence:
     prompt: list[int]
     reply: list[int] = field(default_factory=list)
-    blocks: range = range(0)
-    cached: int = 0
     finished: bool = False
+    preemptions: int = 0
+
+    def uncached(self, kv: numkv.KVCache) -> list[int]:
+        return (self.prompt + self.reply)[kv.length(self) :]
 
 
 class Step(NamedTuple):
-    phase: str  # "prefill" if any of the tokens are a prompt's, else "decode"
+    phase: str  # "prefill" if any of the tokens are a prompt's, or are computed again; else "decode"
     tokens: int
     seconds: float
 
 
-def generate(model: Model, sequences: list[Sequence], new_tokens: int, chunk_size: int, dtype: str) -> Iterator[Step]:
-    """Extend every sequence's reply until it is finished, yielding after each step."""
-    num_blocks = 0
-    for sequence in sequences:
-        needed = -(-(len(sequence.prompt) + new_tokens) // BLOCK_SIZE)
-        sequence.blocks = range(num_blocks, num_blocks + needed)
-        num_blocks += needed
-    caches = allocate_caches(model, num_blocks, dtype)
-
-    while unfinished := [sequence for sequence in sequences if not sequence.finished]:
+def generate(
+    model: Model, kv: numkv.KVCache, waiting: deque[Sequence], new_tokens: int, chunk_size: int
+) -> Iterator[Step]:
+    """Reply to every waiting sequence, yielding after each step. More may be added to `waiting` meanwhile."""
+    running: list[Sequence] = []
+    prefilling, crowded = None, False
+    while waiting or running:
         started = time.perf_counter()
-        # A step holds one token of each sequence that is replying, and up to `chunk_size` tokens of prompts.
-        running, tokens, query_lens, room = [], [], [], chunk_size
-        for sequence in unfinished:
-            if sequence.reply:
-                chunk = sequence.reply[-1:]
-            else:
-                chunk = sequence.prompt[sequence.cached : sequence.cached + room]
-                room -= len(chunk)
-            if chunk:
-                sequence.cached += len(chunk)
-                running.append(sequence)
-                tokens += chunk
-                query_lens.append(len(chunk))
+        # One prompt at a time, so that the next finds in the cache whatever it has in common with this one.
+        if waiting and not prefilling and not crowded:
+            running.append(prefilling := waiting.popleft())
+            kv.add(prefilling, prefilling.prompt + prefilling.reply)
+        chunks = {sequence: sequence.uncached(kv)[:chunk_size] for sequence in running}
 
-        # The batch is checked here, once, and then serves every layer.
-        block_tables, seq_lens = [each.blocks for each in running], [each.cached for each in running]
-        batch = numkv.Batch(block_tables, seq_lens, query_lens, block_size=BLOCK_SIZE)
-        logits = model.head(forward(model, tokens, batch, caches)[batch.cu_seqlens_q[1:] - 1])
+        # The youngest gives way until another has finished. What is still cached of it then is not computed again.
+        while len(running) > 1 and kv.blocks_needed(chunks) > kv.free_blocks:
+            waiting.appendleft(youngest := running.pop())
+            kv.free(youngest)
+            del chunks[youngest]
+            youngest.preemptions += 1
+            prefilling, crowded = None, True
 
-        for sequence, token in zip(running, logits.argmax(axis=1).tolist(), strict=True):
-            if sequence.cached >= len(sequence.prompt):
-                sequence.reply.append(token)
-                sequence.finished = token in model.end_tokens or len(sequence.reply) == new_tokens
-        yield Step("prefill" if room < chunk_size else "decode", len(tokens), time.perf_counter() - started)
+        phase = "prefill" if prefilling else "decode"
+        for sequence, token in zip(chunks, next_logits(model, kv, chunks).argmax(axis=1).tolist(), strict=True):
+            if sequence.uncached(kv):
+                continue
+            if sequence is prefilling:
+                prefilling = None
+            sequence.reply.append(token)
+            if token in model.end_tokens or len(sequence.reply) == new_tokens:
+                sequence.finished, crowded = True, False
+                running.remove(sequence)
+                kv.free(sequence)
+        yield Step(phase, sum(map(len, chunks.values())), time.perf_counter() - started)
 
 
 def transcript(tokenizer: Tokenizer, prompts: list[str], sequences: list[Sequence]) -> str:
@@ -299,9 +319,11 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("prompts", nargs="*", default=DEFAULT_PROMPTS, metavar="PROMPT", help="what to ask (default: three questions)")
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     add("--raw", action="store_true", help="continue the prompts as they are, without the chat template")
+    add("--system", metavar="TEXT", help="a system prompt for all of them (default: the chat template's)")
     add("--new-tokens", type=int, default=128, metavar="N", help="the longest reply (default: %(default)s)")
     add("--chunk-size", type=int, default=256, metavar="N", help="prompt tokens in one step (default: %(default)s)")
     add("--cache-dtype", default="float16", metavar="DTYPE", help=f"{CACHE_DTYPES} (default: %(default)s)")
+    add("--cache-blocks", type=int, metavar="N", help=f"of {BLOCK_SIZE} tokens each (default: room for every reply)")
     args = parser.parse_intermixed_args(argv)
     if not all(prompt.strip() for prompt in args.prompts):
         sys.exit("error: a prompt is empty")
@@ -314,17 +336,22 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     folder = find_model(args.model)
     tokenizer = load_tokenizer(folder)
-    sequences = [Sequence(encode(folder, tokenizer, prompt, args.raw)) for prompt in args.prompts]
+    sequences = [Sequence(encode(folder, tokenizer, prompt, args.raw, args.system)) for prompt in args.prompts]
     model = load_model(folder)
     if (longest := max(len(sequence.prompt) for sequence in sequences)) + args.new_tokens > len(model.cos):
         sys.exit(f"error: {longest} prompt and {args.new_tokens} new tokens exceed the context of {len(model.cos)}")
+    needs = [blocks_for(len(sequence.prompt) + args.new_tokens) for sequence in sequences]
+    if args.cache_blocks is not None and args.cache_blocks < max(needs):
+        sys.exit(f"error: --cache-blocks is {args.cache_blocks}, but one request alone may need {max(needs)}")
+    kv = new_cache(model, args.cache_blocks or sum(needs), args.cache_dtype)
 
     print("Compiling kernels (slow only the first time, and not counted below)...", file=sys.stderr)
     one_layer = replace(model, layers=model.layers[:1], end_tokens=set())  # a prefill and a decode step use them all
-    list(generate(one_layer, [Sequence([0] * min(256, len(model.cos) - 1))], 2, 256, args.cache_dtype))
+    warm_up = deque([Sequence([0] * min(256, len(model.cos) - 1))])
+    list(generate(one_layer, new_cache(one_layer, blocks_for(257), args.cache_dtype), warm_up, 2, 256))
 
     tokens, seconds, shown = Counter(), Counter(), 0
-    for step in generate(model, sequences, args.new_tokens, args.chunk_size, args.cache_dtype):
+    for step in generate(model, kv, deque(sequences), args.new_tokens, args.chunk_size):
         tokens[step.phase] += step.tokens
         seconds[step.phase] += step.seconds
         fresh = transcript(tokenizer, args.prompts, sequences)[shown:]
@@ -333,6 +360,7 @@ def main(argv: list[str] | None = None) -> None:
     print(file=sys.stderr)
     for phase, count in tokens.items():
         print(f"{phase}: {count} tokens, {count / seconds[phase]:.1f} tokens/s", file=sys.stderr)
+    print(f"pre-emptions: {sum(sequence.preemptions for sequence in sequences)}\n{kv}", file=sys.stderr)
 
 
 if __name__ == "__main__":

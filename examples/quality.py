@@ -53,20 +53,18 @@ class Result(NamedTuple):
     attention_seconds: float  # of every layer's attention alone, for one token at the end of a long context
 
 
-def allocate(model: llama.Model, length: int, dtype: str) -> list[numkv.PagedCache]:
-    return llama.allocate_caches(model, math.ceil(length / llama.BLOCK_SIZE), dtype)
+def allocate(model: llama.Model, length: int, dtype: str) -> numkv.KVCache:
+    return llama.new_cache(model, llama.blocks_for(length), dtype, prefix_caching=False, sliding_window=None)
 
 
-def last_tokens(length: int, count: int) -> numkv.Batch:
-    blocks = range(math.ceil(length / llama.BLOCK_SIZE))
-    return numkv.Batch([blocks], [length], [count], block_size=llama.BLOCK_SIZE)
-
-
-def predict(model: llama.Model, tokens: list[int], caches: list[numkv.PagedCache]) -> Iterator[np.ndarray]:
+def predict(model: llama.Model, tokens: list[int], kv: numkv.KVCache) -> Iterator[np.ndarray]:
     """For each token, the log-probabilities of the next. Every key and value is read from the cache, even its own."""
+    kv.add("text", tokens)
     for start in range(0, len(tokens), CHUNK_SIZE):
         chunk = tokens[start : start + CHUNK_SIZE]
-        for logits in model.head(llama.forward(model, chunk, last_tokens(start + len(chunk), len(chunk)), caches)):
+        with kv.step({"text": chunk}) as step:
+            states = llama.forward(model, step, chunk)
+        for logits in model.head(states):
             shifted = logits.astype(np.float64) - logits.max()  # float32 would drown the divergence of float16
             yield shifted - np.log(np.exp(shifted).sum())
 
@@ -75,15 +73,13 @@ def predict_baseline(model: llama.Model, tokens: list[int]) -> list[np.ndarray]:
     return list(predict(model, tokens, allocate(model, len(tokens), "float32")))
 
 
-def measure_quality(
-    model: llama.Model, tokens: list[int], caches: list[numkv.PagedCache], baseline: list[np.ndarray]
-) -> Quality:
+def measure_quality(model: llama.Model, tokens: list[int], kv: numkv.KVCache, baseline: list[np.ndarray]) -> Quality:
     divergences, surprises = [], []
-    for position, (predicted, exact) in enumerate(zip(predict(model, tokens, caches), baseline, strict=True)):
+    for position, (predicted, exact) in enumerate(zip(predict(model, tokens, kv), baseline, strict=True)):
         divergences.append(np.exp(exact) @ (exact - predicted))
         if position + 1 < len(tokens):
             surprises.append(-predicted[tokens[position + 1]])
-    size = sum(cache.nbytes / (cache.num_blocks * cache.block_size) for cache in caches)
+    size = kv.nbytes / (kv.num_blocks * kv.block_size)
     return Quality(statistics.fmean(divergences), math.exp(statistics.fmean(surprises)), size)
 
 
@@ -97,9 +93,14 @@ def median_seconds(run: Callable[[], object]) -> float:
     return statistics.median(seconds)
 
 
-def time_step(model: llama.Model, tokens: list[int], caches: list[numkv.PagedCache]) -> float:
-    """Decode the last token again, with the others already in `caches`."""
-    return median_seconds(lambda: model.head(llama.forward(model, tokens[-1:], last_tokens(len(tokens), 1), caches)))
+def time_step(model: llama.Model, tokens: list[int], kv: numkv.KVCache) -> float:
+    """Decode the last token of the text in `kv` again."""
+
+    def decode() -> None:
+        kv.truncate("text", len(tokens) - 1)
+        llama.next_logits(model, kv, {"text": tokens[-1:]})
+
+    return median_seconds(decode)
 
 
 def time_attention(model: llama.Model, context: int, dtype: str) -> float:
@@ -107,9 +108,12 @@ def time_attention(model: llama.Model, context: int, dtype: str) -> float:
     rng = np.random.default_rng(0)
     query = rng.standard_normal((1, model.num_heads, model.head_dim), np.float32)
     key, value = rng.standard_normal((2, context, model.num_kv_heads, model.head_dim), np.float32)
-    caches, whole, last = allocate(model, context, dtype), last_tokens(context, context), last_tokens(context, 1)
+    blocks = llama.blocks_for(context)
+    shape = blocks, llama.BLOCK_SIZE, model.num_kv_heads, model.head_dim
+    caches = [numkv.PagedCache.allocate(*shape, dtype=llama.parse_dtype(dtype)) for _ in model.layers]
+    last = numkv.Batch([range(blocks)], [context], block_size=llama.BLOCK_SIZE)
     for cache in caches:
-        numkv.write_kv(key, value, cache, whole)
+        numkv.write_kv(key, value, cache, np.arange(context))
     return median_seconds(lambda: [numkv.paged_attention(query, cache, last) for cache in caches])
 
 
@@ -120,11 +124,9 @@ def measure(model: llama.Model, tokens: list[int], context: int) -> list[Result]
         progress.update()
         for dtype in FORMATS:
             progress.set_description(dtype)
-            caches = allocate(model, len(tokens), dtype)
-            quality = measure_quality(model, tokens, caches, baseline)
-            results.append(
-                Result(dtype, quality, time_step(model, tokens, caches), time_attention(model, context, dtype))
-            )
+            kv = allocate(model, len(tokens), dtype)
+            quality = measure_quality(model, tokens, kv, baseline)
+            results.append(Result(dtype, quality, time_step(model, tokens, kv), time_attention(model, context, dtype)))
             progress.update()
     return results
 

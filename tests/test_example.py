@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import deque
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
@@ -32,6 +33,7 @@ LLAMA3_ROPE = {
 TINY_MODELS = {
     "qwen2": {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen2-window": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    "qwen2-windows": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 9, "max_window_layers": 0},
     "llama": {"model_type": "llama", "tie_word_embeddings": False, "head_dim": 32, "rope_parameters": LLAMA3_ROPE},
 }
 
@@ -93,28 +95,103 @@ def transformers_replies(folder, prompts, new_tokens):
     return replies
 
 
-def example_replies(folder, prompts, new_tokens, chunk_size):
+def serve(model, kv, prompts, new_tokens, chunk_size):
     sequences = [llama.Sequence(prompt) for prompt in prompts]
-    steps = list(llama.generate(llama.load_model(folder), sequences, new_tokens, chunk_size, "float32"))
+    steps = list(llama.generate(model, kv, deque(sequences), new_tokens, chunk_size))
+    assert kv.free_blocks == kv.num_blocks
+    return sequences, steps
+
+
+def example_replies(folder, prompts, new_tokens, chunk_size):
+    model = llama.load_model(folder)
+    sequences, steps = serve(model, llama.new_cache(model, 16, "float32"), prompts, new_tokens, chunk_size)
     assert max(map(len, prompts)) > chunk_size, "no prompt was cut into chunks"
     assert any(step.tokens > chunk_size for step in steps), "no step mixed prefill with decode"
     return [sequence.reply for sequence in sequences]
 
 
 @pytest.mark.model
-def test_smollm2_gives_the_tokens_of_transformers():
-    folder = llama.find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    theirs = transformers.AutoTokenizer.from_pretrained(folder)
-    prompts = [llama.encode(folder, tokenizer, text, raw=False) for text in llama.DEFAULT_PROMPTS]
-    chats = [[{"role": "user", "content": text}] for text in llama.DEFAULT_PROMPTS]
-    assert prompts == theirs.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
-    assert len({len(prompt) for prompt in prompts}) == 3
+class TestSmolLM2:
+    NEW_TOKENS = 24
 
-    replies = example_replies(folder, prompts, new_tokens=24, chunk_size=20)
-    assert replies == transformers_replies(folder, prompts, new_tokens=24)
-    assert replies[0][-1] == theirs.eos_token_id
-    assert "Paris" in tokenizer.decode(replies[0])
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls):
+        return llama.find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def model(cls, folder):
+        return llama.load_model(folder)
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def prompts(cls, folder):
+        return [llama.encode(folder, llama.load_tokenizer(folder), text, raw=False) for text in llama.DEFAULT_PROMPTS]
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def expected(cls, folder, prompts):
+        return transformers_replies(folder, prompts, cls.NEW_TOKENS)
+
+    def test_the_prompts_are_those_of_transformers(self, folder, prompts, expected):
+        theirs = transformers.AutoTokenizer.from_pretrained(folder)
+        chats = [[{"role": "user", "content": text}] for text in llama.DEFAULT_PROMPTS]
+        assert prompts == theirs.apply_chat_template(chats, add_generation_prompt=True, return_dict=False)
+        assert len({len(prompt) for prompt in prompts}) == 3
+        assert expected[0][-1] == theirs.eos_token_id
+        assert "Paris" in theirs.decode(expected[0])
+
+    def test_without_prefix_hits_it_gives_the_tokens_of_transformers(self, model, prompts, expected):
+        kv = llama.new_cache(model, 16, "float32", prefix_caching=False)
+        sequences, steps = serve(model, kv, prompts, self.NEW_TOKENS, chunk_size=20)
+        assert [sequence.reply for sequence in sequences] == expected
+        assert any(step.tokens > 20 for step in steps), "no step mixed prefill with decode"
+
+    def test_prefix_hits_and_preemption_change_no_token(self, model, prompts, expected):
+        kv = llama.new_cache(model, 7, "float32")
+        sequences, _ = serve(model, kv, prompts, self.NEW_TOKENS, chunk_size=64)
+        assert [sequence.reply for sequence in sequences] == expected
+        assert any(sequence.preemptions for sequence in sequences)
+        assert kv.stats().hit_tokens > 2 * 16, "the pre-empted sequence found no more than the system prompt"
+
+    def test_forks_rejected_drafts_and_files_change_no_token(self, model, prompts, expected, tmp_path):
+        kv, other = llama.new_cache(model, 16, "float32"), llama.new_cache(model, 32, "float32", block_size=5)
+        kv.add("system", prompts[0][:23])
+        llama.next_logits(model, kv, {"system": [*prompts[0][:23], 1, 2, 3]})
+        kv.truncate("system", 23)
+        assert prompts[1][:23] == prompts[2][:23] == prompts[0][:23]
+        chunks, replies = {seq: prompts[seq][23:] for seq in (1, 2)}, []
+        for seq in chunks:
+            kv.fork("system", seq)
+        for count in range(10):
+            if count == 4:
+                for seq in chunks:
+                    kv.save(seq, tmp_path / "saved")
+                    other.load(seq, tmp_path / "saved")
+                kv = other
+            replies.append(llama.next_logits(model, kv, chunks).argmax(axis=1).tolist())
+            chunks = {seq: [token] for seq, token in zip(chunks, replies[-1], strict=True)}
+        assert [list(reply) for reply in zip(*replies, strict=True)] == [reply[:10] for reply in expected[1:]]
+
+
+def test_requests_join_share_a_prefix_and_give_way(tiny_folder, rng):
+    model, system = llama.load_model(tiny_folder), rng.integers(256, size=32).tolist()
+    prompts = [system + rng.integers(256, size=length).tolist() for length in (1, 20, 5, 14, 9)]
+    expected = transformers_replies(tiny_folder, prompts, new_tokens=20)
+    for num_blocks in 32, 8, 5:
+        sequences = [llama.Sequence(prompt) for prompt in prompts]
+        waiting, late, computed = deque(sequences[:2]), sequences[2:], 0
+        for index, step in enumerate(
+            llama.generate(model, llama.new_cache(model, num_blocks, "float32"), waiting, 20, 13)
+        ):
+            computed += step.tokens
+            if late and index % 5 == 4:
+                waiting.append(late.pop())
+        assert [sequence.reply for sequence in sequences] == expected
+        assert any(sequence.preemptions for sequence in sequences) == (num_blocks < 32)
+        if num_blocks == 32:
+            assert computed == len(system) + sum(len(prompt) - len(system) + 19 for prompt in prompts)
 
 
 @pytest.mark.parametrize("style", ["rope_parameters", "rope_scaling"])
@@ -147,6 +224,8 @@ def test_the_chat_template_is_used_unless_raw(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ bos_token }}[{{ messages[0].content }}]")
     assert tokenizer.decode(llama.encode(tmp_path, tokenizer, "Hi", raw=False)) == "^[Hi]"
     assert tokenizer.decode(llama.encode(tmp_path, tokenizer, "Hi", raw=True)) == "Hi"
+    assert tokenizer.decode(llama.encode(tmp_path, tokenizer, "Hi", raw=False, system="Be brief")) == "^[Be brief]"
+    assert tokenizer.decode(llama.encode(tmp_path, tokenizer, "Hi", raw=True, system="Be brief")) == "Be brief\n\nHi"
 
 
 def test_text_streams_in_whole_characters_and_one_reply_at_a_time():
@@ -190,9 +269,9 @@ def test_the_command_line_runs_without_torch(tiny_folder):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "int8,int4"])
 def test_the_cache_may_have_any_format_or_a_pair(tiny_folder, capsys, dtype):
     llama.main(["--model", str(tiny_folder), "--new-tokens", "3", "--cache-dtype", dtype, "Hello"])
-    assert "decode: 2 tokens" in capsys.readouterr().err
-    caches = llama.allocate_caches(llama.load_model(tiny_folder), 1, dtype)
-    assert [cache.dtype for cache in caches] == [("int8", "int4") if "," in dtype else dtype] * 3
+    report = capsys.readouterr().err
+    assert "decode: 2 tokens" in report
+    assert f"KVCache: 3 layers, 2 KV heads of 16, {dtype.replace(',', '/')}," in report
 
 
 def test_a_missing_package_names_the_extra():
@@ -215,6 +294,7 @@ def test_an_unknown_cache_dtype_is_one_line(tiny_folder):
         (["--chunk-size", "0"], "must be at least 1"),
         (["--new-tokens", "0"], "must be at least 1"),
         (["--new-tokens", "127", "Hi"], "2 prompt and 127 new tokens exceed the context of 128"),
+        (["--cache-blocks", "1", "--new-tokens", "15", "Hi"], "is 1, but one request alone may need 2"),
         (["--model", "./absent"], "there is no folder ./absent"),
     ],
 )

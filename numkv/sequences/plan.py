@@ -17,11 +17,11 @@ class Append(NamedTuple):
     seq: Hashable
     record: Record
     tokens: bytes
-    count: int
+    added: int
 
     @property
     def completes_prompt(self) -> bool:
-        return 0 < self.record.prompt_end <= self.record.length + self.count
+        return 0 < self.record.prompt_end <= self.record.length + self.added
 
 
 class Plan(NamedTuple):
@@ -50,7 +50,7 @@ def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
 
 def plan_step(appends: list[Append], pool: BlockPool, block_size: int, most_kept: int | None) -> Plan:
     """`most_kept` bounds the tokens that compression keeps, if there is compression."""
-    growth = [blocks_for(each.record.held + each.count, block_size) - len(each.record.blocks) for each in appends]
+    growth = [blocks_for(each.record.held + each.added, block_size) - len(each.record.blocks) for each in appends]
     spare, pinned = 0, set()
     for each, grown in zip(appends, growth, strict=True):
         if most_kept is not None and each.completes_prompt:
@@ -92,6 +92,6 @@ def _room_to_compact(
     record = append.record
     full = record.held // block_size
     written = len(record.blocks) + growth - full
-    lacking = blocks_for(min(record.held + append.count, most_kept), block_size) - written
+    lacking = blocks_for(min(record.held + append.added, most_kept), block_size) - written
     own = [block for block in reversed(record.blocks[:full]) if pool.holders[block] == 1][: max(lacking, 0)]
     return max(lacking - len(own), 0), own

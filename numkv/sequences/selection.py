@@ -50,11 +50,11 @@ class Selector:
         self._selections: dict[Hashable, dict[int, np.ndarray]] = {}
         start = 0
         for append in reservation.appends:
-            wanted = compression.wanted_queries(append.record, append.count)
+            wanted = compression.wanted_queries(append.record, append.added)
             if wanted == compression.window if append.completes_prompt else wanted:  # a shorter prompt is kept whole
-                self._watched.append((append, slice(start, start + append.count), wanted))
+                self._watched.append((append, slice(start, start + append.added), wanted))
                 (self._selections if append.completes_prompt else self._queries)[append.seq] = {}
-            start += append.count
+            start += append.added
 
     def attend(self, layer: int, query: Any, batch: Batch, options: dict[str, Any]) -> Any:
         """`paged_attention`, after the policy, whose failure must leave `out` as it was."""
@@ -73,12 +73,12 @@ class Selector:
             if len(last) < wanted:
                 last = _joined(append.record.queries[layer][len(last) - wanted :], last)
             if append.completes_prompt:
-                self._select(append, layer, last, _own_options(options, rows, append.record.held + append.count))
+                self._select(append, layer, last, _own_options(options, rows, append.record.held + append.added))
             else:
                 self._queries[append.seq][layer] = last.astype(np.float32, copy=False)
 
     def _select(self, append: Append, layer: int, query: np.ndarray, options: dict[str, Any]) -> None:
-        cache, held = self._layers.caches[layer], append.record.held + append.count
+        cache, held = self._layers.caches[layer], append.record.held + append.added
         key, value = read_kv(cache, self._layers.slots(self._tables[append.seq], held))
         context = Context(append.seq, layer, value, options)
         selection = self._compression.policy.select(self._layers.backend.from_host(query), key, context)

@@ -49,7 +49,7 @@ def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: "weakref.ref[Any]") -> 
 
 def _batch_of(reservation: Reservation, block_size: int) -> Batch:
     """Its positions count held tokens. Windows and ALiBi depend only on distances, which releasing blocks keeps."""
-    counts = np.array([each.count for each in reservation.appends], np.int64)
+    counts = np.array([each.added for each in reservation.appends], np.int64)
     lengths = np.array([each.record.held for each in reservation.appends], np.int64) + counts
     tables = np.full((len(counts), blocks_for(int(lengths.max(initial=0)), block_size)), -1, np.int64)
     for row, table in zip(tables, reservation.tables.values(), strict=True):
