@@ -1,0 +1,24 @@
+"""Hugging Face Transformers on numkv's kernels. Importing this registers `attn_implementation="numkv"`.
+
+model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="numkv")
+model.generate(**inputs, past_key_values=NumKVCache(model.config, dtype="int8"))
+"""
+
+from numkv.errors import BackendUnavailableError
+
+try:
+    import torch  # noqa: F401  (Transformers imports without it, and fails later)
+    from transformers import AttentionInterface, AttentionMaskInterface
+except ImportError as error:
+    raise BackendUnavailableError(
+        f"numkv.compat.transformers needs torch and Transformers ({error}): pip install torch '.[transformers]'"
+    ) from error
+
+from numkv.compat.transformers.attention import attention_forward
+from numkv.compat.transformers.cache import NumKVCache
+from numkv.compat.transformers.masks import Visibility
+
+__all__ = ["NumKVCache"]
+
+AttentionInterface.register("numkv", attention_forward)
+AttentionMaskInterface.register("numkv", Visibility.describe)

@@ -1,0 +1,82 @@
+"""The function that `attn_implementation="numkv"` stands for."""
+
+from typing import Any, NoReturn
+
+import torch
+
+from numkv.compat.transformers.cache import NewTokens
+from numkv.compat.transformers.forward import kernel_dtype
+from numkv.compat.transformers.masks import Visibility, as_dense
+from numkv.errors import InvalidArgumentError
+from numkv.ops.attention import attention
+
+_UNSUPPORTED = {
+    "output_attentions": "the kernels never form the weights",
+    "dropout": "the kernels are for inference: call model.eval()",
+    "position_bias": "relative position biases are not implemented",
+    "head_mask": "head masks are not implemented",
+    "indices": "sparse attention is not implemented",
+    "block_indices": "sparse attention is not implemented",
+}
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `torch.no_grad()`, without letting a backward pass skip attention unnoticed."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        reason = 'attn_implementation is "numkv", which computes no gradient: train with "sdpa" or "eager"'
+        raise InvalidArgumentError("attn_implementation", reason)
+
+
+def attention_forward(
+    module: torch.nn.Module, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **given: Any
+) -> tuple[torch.Tensor, None]:
+    """Attend with `query` `[B, H, S, D]`, and return `[B, S, H, Dv]`.
+
+    `key` and `value` are what `NumKVCache.update` returned, or with another cache or none, tensors `[B, G, L, D]`.
+    """
+    for name, reason in _UNSUPPORTED.items():
+        if isinstance(given.get(name), torch.Tensor) or given.get(name):
+            raise InvalidArgumentError(name, f'{name} cannot be used with attn_implementation="numkv": {reason}')
+    sinks = given.get("s_aux", given.get("sinks"))
+    options = {
+        "scale": given.get("scaling"),
+        "softcap": given.get("softcap"),
+        "sinks": None if sinks is None else sinks.detach(),
+    }
+    if attention_mask is None:  # A mask, where there is one, already says both.
+        causal = given.get("is_causal")
+        options["causal"] = bool(getattr(module, "is_causal", True) if causal is None else causal)
+        options["sliding_window"] = given.get("sliding_window") if options["causal"] else None
+
+    if isinstance(key, NewTokens):
+        result = key.attend(query.detach(), value, attention_mask, options)
+        key, value = key.tensor, value.tensor
+    else:
+        result = _attend_dense(query.detach(), key.detach(), value.detach(), attention_mask, options)
+    if result.dtype != query.dtype:
+        result = result.to(query.dtype)
+    if query.requires_grad or key.requires_grad or value.requires_grad:
+        result = _NoGradient.apply(result, query, key, value)
+    return result, None
+
+
+def _attend_dense(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: Any, options: dict[str, Any]
+) -> torch.Tensor:
+    sequences, heads, tokens, _ = query.shape
+    if isinstance(mask, Visibility) and mask.plain:
+        padding = None if mask.padding is None else mask.padding[:, None, None]
+        options |= {"seq_lens": [mask.length] * sequences, "sliding_window": mask.window, "mask": padding}
+    elif mask is not None:
+        options |= {"causal": False, "mask": as_dense(mask, (sequences, heads, tokens, key.shape[2]))}
+    result = query.new_empty((sequences, tokens, heads, value.shape[3]), dtype=kernel_dtype(query))
+    if key.dtype == torch.float64:
+        key, value = key.float(), value.float()
+    attention(query, key, value, out=result.transpose(1, 2), **options)
+    return result

@@ -1,0 +1,208 @@
+"""The `Cache` that a model is given."""
+
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+from numkv.cache import PagedCache
+from numkv.compat.transformers.forward import Forward, format_name
+from numkv.compat.transformers.pages import Pages
+from numkv.compat.transformers.standin import StandIn
+from numkv.errors import BoundsError, DTypeError, InvalidArgumentError
+from numkv.formats import parse_cache_formats
+from numkv.indices import as_vector, check_range, describe_range
+from numkv.scalars import as_integer, as_size
+from numkv.sequences.policies import check_policy
+
+
+class NumKVCache(Cache):
+    """A paged cache, passed as `past_key_values` to a model that was loaded with `attn_implementation="numkv"`.
+
+    `dtype` is any format of `PagedCache.allocate`, by default the model's own. With `compression`, a policy such
+    as `SnapKV`, the first forward pass is the prompt: each layer attends to all of it, and stores what is kept.
+
+    Padding is not stored, and beams share their blocks. A forward pass counts only once every layer has attended.
+    """
+
+    def __init__(self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None) -> None:
+        stock = _stock_cache(config)
+        if dtype is not None:
+            dtype = [*map(format_name, dtype)] if isinstance(dtype, tuple | list) else format_name(dtype)
+            parse_cache_formats(dtype)
+        if compression is not None:
+            check_policy(compression)
+            _check_no_window(config, stock)
+        self._dtype, self._policy = dtype, compression
+        self._pages = Pages.empty()
+        self._forward: Forward | None = None
+        self._storage: dict[int, PagedCache | None] = {
+            layer: None for layer, shares in enumerate(stock.is_dummy) if not shares
+        }
+        super().__init__(layers=[_LayerView(self) for _ in stock.layers])
+
+    def update(  # type: ignore[override]
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple["NewTokens", "NewTokens"]:
+        """Hand `[B, G, S, D]` on to the layer's attention, which knows the padding and stores the rest."""
+        if layer_idx not in self._storage:
+            reason = f"layer_idx is {layer_idx}, but the cache was made from a config with {len(self._storage)} layers"
+            raise BoundsError("layer_idx", reason)
+        return NewTokens(self, layer_idx, key_states), NewTokens(self, layer_idx, value_states)
+
+    def _attend(
+        self, query: torch.Tensor, key: "NewTokens", value: "NewTokens", mask: Any, options: dict[str, Any]
+    ) -> torch.Tensor:
+        layer, forward = key.layer, self._forward
+        if forward is not None and layer in forward.layers_done:
+            raise InvalidArgumentError(
+                "past_key_values",
+                f"past_key_values saw only {len(forward.layers_done)} of {len(self._storage)} layers in the last "
+                "forward pass, which did not count. If it was interrupted, call crop(0) to go on",
+            )
+        self._forward = None  # An error below abandons the pass.
+        sequences, heads, count, _ = query.shape
+        forward = forward or Forward(self._pages, sequences, count, mask)
+        queries, compresses = forward.queries(count), self._policy is not None and not forward.before.columns
+        options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
+        tokens = queries.pack(query), queries.pack(key.tensor.detach()), queries.pack(value.tensor.detach())
+        self._storage[layer] = storage = forward.write(self._storage[layer], *tokens[1:], self._dtype)
+        result = queries.attend(tokens[0], storage, options)
+        if compresses:
+            self._storage[layer] = forward.compress(self._policy, layer, tokens, self._dtype, options) or storage
+        if len(self.layers) > len(self._storage):
+            key.stored = forward, storage
+        forward.layers_done.add(layer)
+        if len(forward.layers_done) == len(self._storage):
+            self._pages = forward.after
+        else:
+            self._forward = forward
+        return result
+
+    def _adopt(self, pages: Pages) -> None:
+        self._pages, self._forward = pages, None
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` tokens. Of a compressed prompt, only a tail kept whole can go."""
+        count = -as_integer("tokens_to_remove", tokens_to_remove)
+        if count < 0:
+            raise BoundsError("tokens_to_remove", f"tokens_to_remove is {-count}, but must be negative or 0")
+        self._adopt(self._pages.cropped(count))
+
+    def reset(self) -> None:
+        self._adopt(Pages.empty())
+        self._storage = dict.fromkeys(self._storage)
+
+    def _select(self, arg: str, indices: Any) -> None:
+        if self._pages.columns:
+            count = len(self._pages.held)
+            rows = check_range(arg, as_vector(arg, indices), count, describe_range("the cache", "sequences", count))
+            self._adopt(self._pages.selected(rows))
+
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self._select("beam_idx", beam_idx)
+
+    def batch_select_indices(self, indices: torch.Tensor) -> None:
+        self._select("indices", indices)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self._select("repeats", np.arange(len(self._pages.held)).repeat(as_size("repeats", repeats)))
+
+    def held(self) -> list[int]:
+        """The tokens stored for each sequence. `get_seq_length()` counts those seen, with their padding."""
+        return self._pages.held.tolist()
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the storage, with its scales and its room to grow."""
+        return sum(storage.nbytes for storage in self._storage.values() if storage is not None)
+
+    @property
+    def batch_size(self) -> int:
+        return len(self._pages.held) if self._pages.columns else -1
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._pages.columns > 0
+
+    def __repr__(self) -> str:
+        return (
+            f"<NumKVCache: {len(self._pages.held)} sequences of {self._pages.columns} tokens, "
+            f"{self._pages.held.sum()} held, {self.nbytes / 2**20:.1f} MiB>"
+        )
+
+
+class NewTokens(StandIn):
+    """A layer's new keys or values, on their way from `update` to its attention."""
+
+    ARG = "past_key_values"
+    REASON = (
+        'past_key_values is a NumKVCache, which only attn_implementation="numkv" can read. If the model was loaded '
+        "with that, it computes with its cached keys itself, and needs the stock cache"
+    )
+
+    def __init__(self, cache: NumKVCache, layer: int, tensor: torch.Tensor) -> None:
+        self.cache, self.layer, self.tensor = cache, layer, tensor
+        self.stored: tuple[Forward, PagedCache] | None = None
+
+    def attend(self, query: torch.Tensor, value: Any, mask: Any, options: dict[str, Any]) -> torch.Tensor:
+        if not isinstance(value, NewTokens):
+            self._refuse()
+        if self.stored is None:
+            return self.cache._attend(query, self, value, mask, options)
+        forward, storage = self.stored  # A later layer shares these keys.
+        queries = forward.queries(query.shape[2])
+        options = queries.translate(mask, query.shape[1], options, forward.before.fixed > 0)
+        return queries.attend(queries.pack(query), storage, options)
+
+
+class _LayerView(CacheLayerMixin):
+    """Answers what Transformers asks of a cache's layers. They have no `keys` or `values` to show."""
+
+    is_croppable, is_sliding, supports_early_init = True, False, False
+
+    def __init__(self, cache: NumKVCache) -> None:
+        super().__init__()
+        self._cache = cache
+
+    def get_seq_length(self) -> int:
+        return self._cache._pages.columns
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
+
+    def get_max_length(self) -> int:
+        return -1
+
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        NewTokens._refuse()
+
+    lazy_initialization = update
+
+
+def _stock_cache(config: Any) -> DynamicCache:
+    """Transformers' own empty cache, which tells what each layer keeps."""
+    if not isinstance(config, PreTrainedConfig):
+        raise DTypeError("config", f"config is a {type(config).__name__}, but must be a model's `config`")
+    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
+        raise InvalidArgumentError("config", "config has cross-attention, but NumKVCache serves decoder-only models")
+    stock = DynamicCache(config=config)
+    for index, (layer, shares) in enumerate(zip(stock.layers, stock.is_dummy, strict=True)):
+        if not shares and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
+            reason = (
+                f"config needs a {type(layer).__name__} in layer {index}, but NumKVCache holds only keys and values"
+            )
+            raise InvalidArgumentError("config", reason)
+    return stock
+
+
+def _check_no_window(config: PreTrainedConfig, stock: DynamicCache) -> None:
+    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or np.inf
+    for index, layer in enumerate(stock.layers):
+        if isinstance(layer, DynamicSlidingWindowLayer) and layer.sliding_window < context:
+            reason = (
+                f"layer {index} sees a window of {layer.sliding_window}, which has no meaning among compressed tokens"
+            )
+            raise InvalidArgumentError("compression", f"compression is given, but {reason}")
