@@ -11,7 +11,7 @@ from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeErr
 from numkv.indices import as_integers, check_range, describe_range, refuse_first
 from numkv.ops.write import read_kv
 from numkv.scalars import as_flag, as_integer, as_size
-from numkv.sequences import display
+from numkv.sequences import display, files
 from numkv.sequences.layers import LAYOUT, Layers
 from numkv.sequences.manager import Manager
 from numkv.sequences.prefixes import digest_of_salt
@@ -158,6 +158,19 @@ class KVCache:
     def free(self, seq: Hashable) -> None:
         """End a sequence. Its full blocks can still be found as a prefix, until the pool needs them."""
         self._atomically(self._manager.free, seq)
+
+    def save(self, seq: Hashable, path: Any) -> None:
+        """Write a sequence to a safetensors file, losslessly. `path` is replaced whole or not at all."""
+        files.write(files.as_path(path), self._atomically(files.copy_out, self._manager, seq), self._manager.layers)
+
+    def load(self, new_seq: Hashable, path: Any) -> None:
+        """Start `new_seq` from a file that a cache of this shape and `dtype` saved, with any block size and device.
+
+        A file that is damaged or does not fit is a `FormatError`; one that only lacks free blocks, `OutOfBlocksError`.
+        """
+        self._atomically(self._manager.check_new, new_seq, "new_seq")
+        saved = files.read(files.as_path(path), self._manager, self._compression)
+        self._atomically(files.copy_in, self._manager, new_seq, saved)
 
     def stats(self) -> display.Stats:
         """Use, sharing and the prefix hit rate, as a named tuple."""

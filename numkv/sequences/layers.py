@@ -31,6 +31,7 @@ class Layers:
         self._block_size, self._heads = caches[0].block_size, caches[0].num_kv_heads
         self._parts = [_stored_arrays(cache) for cache in caches]
         self._rows = [[_as_single_rows(part) for part in parts] for parts in self._parts]
+        self.row_types: list[tuple[int, np.dtype]] = [(part.shape[-1], part.dtype) for part in self._parts[0]]
 
     def slots(self, blocks: Sequence[int], count: int) -> np.ndarray:
         """Of the first `count` tokens in `blocks`."""
