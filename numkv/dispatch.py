@@ -8,7 +8,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from numkv.errors import DeviceError
-from numkv.operands import Array, Indices, Plane, Scoring, Sequences
+from numkv.operands import Array, Indices, Plane, Scoring, Sequences, Transform
 
 HOST = "cpu"
 
@@ -49,11 +49,25 @@ class Backend(Protocol):
     def attention_mass(self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
         """`mass` is contiguous zeros, `[sequence, head, key]`."""
 
+    def attention_scores(
+        self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: Array
+    ) -> None:
+        """Each query's scores, with `unseen` outside its range of keys; or if that is None, their softmax.
+
+        `scores` is shaped like the query, with at least a channel for each key. The keys are not int4 or uint8.
+        """
+
     def merge_attention(self, outputs: Sequence[Array], lses: Sequence[Array], out: Array, lse: Array) -> None:
         """Every lse has one channel."""
 
     def apply_rope(self, x: Array, positions: Indices, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
-        """The tables are `[position, 1, pair]`, and `out` may be `x`."""
+        """The tables are `[position, 1, pair]`, and `out` may be `x`. A negative position skips its token."""
+
+    def transform(self, source: Array, steps: Transform, target: Array, slots: Indices | None) -> None:
+        """Take each float or int32 token, in slot order, through `steps` to its slot: by default, the same one.
+
+        `target` has one value in each item, is not in chunks, and may be `source`.
+        """
 
 
 class _Backends(dict[str, Backend]):

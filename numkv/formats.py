@@ -34,6 +34,8 @@ INT8 = Format("int8", np.dtype(np.int8), limit=127.0)
 INT4 = Format("int4", np.dtype(ml_dtypes.int4), limit=7.0)  # and down to -8; packed as `numkv.operands.Plane` says
 FLOAT64 = Format("float64", np.dtype(np.float64))
 BOOL = Format("bool", np.dtype(np.bool_))
+INT32 = Format("int32", np.dtype(np.int32))
+UINT8 = Format("uint8", np.dtype(np.uint8), limit=127.0)  # int8 plus 128; `transform` writes it and `attend` reads it
 
 GROUP = 32  # the channels of an int4 row that share a step and a zero, and are rotated together
 ROTATION_SIGNS = 0x9E3779B9  # bit c negates channel c of a group; without it some rows rotate to a single spike
@@ -49,7 +51,7 @@ CACHE_FORMATS = WRAPPED_FORMATS | _by_dtype(INT4)
 FLOAT_FORMATS = _by_dtype(FLOAT32, FLOAT16, BFLOAT16, FLOAT64)
 TOKEN_FORMATS = FLOAT_FORMATS | BARE_FORMATS
 MASK_FORMATS = FLOAT_FORMATS | _by_dtype(BOOL)
-ALL_FORMATS = CACHE_FORMATS | MASK_FORMATS
+ALL_FORMATS = CACHE_FORMATS | MASK_FORMATS | _by_dtype(INT32, UINT8)
 
 
 def _named(name: str) -> Format:

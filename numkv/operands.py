@@ -10,6 +10,7 @@ A layout is therefore only a set of strides. An axis of size 1 broadcasts. A tok
 `block * block_size + token`.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -87,3 +88,19 @@ class Scoring(NamedTuple):
     slopes: Array | None = None
     sinks: Array | None = None
     mask: Array | None = None
+
+
+class Transform(NamedTuple):
+    """`clip((x * scale + bias) * gain * factor, low, high)` in float32. The arrays are float rows that broadcast to x.
+
+    An integer target takes the nearest of all its values: on a tie the even one, or with `ties_away` the farther
+    from 0. NaN is stored as 0 there.
+    """
+
+    scale: Array | None = None
+    bias: Array | None = None
+    gain: Array | None = None
+    factor: float = 1.0
+    low: float = -math.inf
+    high: float = math.inf
+    ties_away: bool = False

@@ -495,5 +495,5 @@ def test_a_sequence_too_long_for_32_bit_positions_is_refused(memory):
 
 def test_the_variants_are_few_and_fit_an_a100():
     kernels = list(attention.variants())
-    assert len({kernel.name for kernel in kernels}) == len(kernels) == 36
+    assert len({kernel.name for kernel in kernels}) == len(kernels) == 37
     assert max(kernel.shared_bytes for kernel in kernels) <= 163 * 1024

@@ -12,6 +12,8 @@ import numkv
 from numkv.cuda import attention, driver, ptx
 from numkv.cuda.jit import Address, Int32, f32, kernel, loop, tile, unroll
 from numkv.cuda.variants import variants
+from numkv.dispatch import backends
+from numkv.operands import Transform
 
 pytestmark = pytest.mark.cuda
 
@@ -40,6 +42,7 @@ def test_beside_attention_the_variants_are_just_what_public_calls_launch(interpr
             numkv.read_kv(cache, [1])
         numkv.apply_rope(rows, [0], *map(interpreted.put, numkv.rope_tables(dim, 1)))
         numkv.merge_attention([rows], [lse])
+    backends[rows.device].transform(rows, Transform(), rows, None)
     others = set(variants()) - set(attention.variants())
     assert {launch.name for launch in interpreted.gpu.launches} == {variant.name for variant in others}
 

@@ -30,7 +30,7 @@ from numkv.cpu.simd import (
 )
 from numkv.cpu.structs import I8, I32, I64
 from numkv.cpu.target import LANES
-from numkv.formats import FLOAT8_E4M3, Format
+from numkv.formats import FLOAT8_E4M3, INT8, Format
 from numkv.operands import CHUNK, Plane
 
 Codec = NewType("Codec", object)
@@ -81,8 +81,12 @@ def _round_to_bytes(builder: Any, floats: Any, lowest: int, highest: int, offset
     return builder.trunc(bits_of(builder, rounded), retyped(floats, I8))
 
 
-def _decode_int8(builder: Any, stored: Any) -> Any:
+def _decode_signed(builder: Any, stored: Any) -> Any:
     return builder.sitofp(stored, retyped(stored, F32))
+
+
+def _decode_uint8(builder: Any, stored: Any) -> Any:
+    return _decode_signed(builder, builder.xor(stored, constant(stored, -128)))
 
 
 def _decode_int4(builder: Any, stored: Any) -> Any:
@@ -107,6 +111,7 @@ def _decode_bool(builder: Any, stored: Any) -> Any:
 
 
 _FINITE_E4M3 = dataclasses.replace(FLOAT8_E4M3, name="finite_e4m3")
+FULL_INT8 = dataclasses.replace(INT8, name="full_int8")  # also stores -128
 _CODECS = {
     "float32": _Conversions(F32, lambda builder, stored: stored, lambda builder, floats: floats),
     "float16": _Conversions(I16, minifloats.decode_float16, minifloats.encode_float16),
@@ -119,7 +124,12 @@ _CODECS = {
     "float8_e4m3fn": _Conversions(I8, minifloats.decode_e4m3, minifloats.encode_e4m3, gain=minifloats.E4M3_GAIN),
     _FINITE_E4M3.name: _Conversions(I8, minifloats.decode_finite_e4m3, gain=minifloats.E4M3_GAIN),
     "float8_e5m2": _Conversions(I8, minifloats.decode_e5m2, minifloats.encode_e5m2),
-    "int8": _Conversions(I8, _decode_int8, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
+    "int8": _Conversions(I8, _decode_signed, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
+    FULL_INT8.name: _Conversions(
+        I8, _decode_signed, lambda builder, floats: _round_to_bytes(builder, floats, -128, 127)
+    ),
+    "uint8": _Conversions(I8, _decode_uint8, lambda builder, floats: _round_to_bytes(builder, floats, -128, 127, 128)),
+    "int32": _Conversions(I32, _decode_signed),
     "int4": _Conversions(I8, _decode_int4, _encode_int4, elements=CHUNK // 2, grouped=True),
     "float64": _Conversions(
         ir.DoubleType(),

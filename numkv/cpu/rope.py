@@ -27,6 +27,7 @@ class Rotation(NamedTuple):
     out: Strided
     narrow_out: int
     positions: Ints
+    tokens: int
     interleaved: int
 
 
@@ -63,15 +64,18 @@ def _rotate_neighbours(row: Floats, cos: Floats, sin: Floats, pairs: int) -> Non
 
 @Kernel
 def rotate(job: Rotation, queue: Queue, scratch: Floats) -> None:
-    x, out, tokens, pairs = job.x, job.out, job.x.block_size, job.cos.dim
+    x, out, tokens, pairs = job.x, job.out, job.tokens, job.cos.dim
     pitch = row_floats(x.dim)
     cos, sin, heads = scratch, scratch + pitch, scratch + 2 * pitch
     for first in claims(queue, tokens, _TOKENS_PER_ITEM):
-        for token in range(first, min(first + _TOKENS_PER_ITEM, tokens)):
-            position = job.positions[token]
+        for slot in range(first, min(first + _TOKENS_PER_ITEM, tokens)):
+            position = job.positions[slot]
+            if position < 0:
+                continue
+            block, token = divmod(slot, x.block_size)
             call(job.widen_tables, job.cos, row_address(job.cos, 0, position, 0), 0, 1, pairs, cos, 0, 0)
             call(job.widen_tables, job.sin, row_address(job.sin, 0, position, 0), 0, 1, pairs, sin, 0, 0)
-            call(job.widen_x, x, row_address(x, 0, token, 0), x.head_stride, x.heads, x.dim, heads, pitch, 0)
+            call(job.widen_x, x, row_address(x, block, token, 0), x.head_stride, x.heads, x.dim, heads, pitch, 0)
             if job.interleaved:
                 _spread_over_pairs(cos, sin, pairs)
                 for head in range(x.heads):
@@ -79,14 +83,13 @@ def rotate(job: Rotation, queue: Queue, scratch: Floats) -> None:
             else:
                 for head in range(x.heads):
                     _rotate_halves(heads + head * pitch, cos, sin, pairs)
-            call(job.narrow_out, out, row_address(out, 0, token, 0), out.head_stride, out.heads, heads, pitch)
+            call(job.narrow_out, out, row_address(out, block, token, 0), out.head_stride, out.heads, heads, pitch)
 
 
 def apply_rope(
     x: np.ndarray, positions: Indices, cos: np.ndarray, sin: np.ndarray, interleaved: bool, out: np.ndarray
 ) -> None:
     widen_x, widen_tables = widen[ALL_FORMATS[x.dtype]], widen[ALL_FORMATS[cos.dtype]]
-    job = Rotation(
-        x, widen_x, cos, sin, widen_tables, out, narrow[ALL_FORMATS[out.dtype]], positions.values, interleaved
-    )
-    rotate.launch(job, x.size / _CHANNELS_PER_NANOSECOND, (x.shape[1] + 2) * padded(x.shape[2]))
+    narrow_out, values = narrow[ALL_FORMATS[out.dtype]], positions.values
+    job = Rotation(x, widen_x, cos, sin, widen_tables, out, narrow_out, values, len(values), interleaved)
+    rotate.launch(job, x.size / _CHANNELS_PER_NANOSECOND, (x.shape[-2] + 2) * padded(x.shape[-1]))

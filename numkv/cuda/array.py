@@ -177,7 +177,10 @@ class DeviceArray:
         raise TypeError(f"an array on {self.device} cannot be pickled or copied: call its copy_to_host()")
 
     def __array_function__(self, function: Any, classes: Any, args: Any, options: Any) -> Any:
-        """Answers `np.shares_memory`, so that one overlap check serves every device."""
+        """Answers `np.shares_memory` and `np.broadcast_to`, so that the code that uses them serves every device."""
+        if function is np.broadcast_to:
+            outline = np.broadcast_to(self._outline(), *args[1:], **options)
+            return DeviceArray(self.memory, self.address, outline.shape, outline.strides, self.dtype, writeable=False)
         if function is not np.shares_memory:
             return NotImplemented
         first, second, *effort = args

@@ -13,8 +13,10 @@ _MODULES = {
     "copy_blocks": "blocks",
     "attend": "attention",
     "attention_mass": "attention",
+    "attention_scores": "attention",
     "merge_attention": "merge",
     "apply_rope": "rope",
+    "transform": "transform",
 }
 
 

@@ -18,8 +18,9 @@ Floats = tuple[float, ...]
 # A code's lowest bits are the logarithm of its item size, and the next one marks an array that must be read by bytes.
 _SIZE_BITS, UNALIGNED = 0b011, 0b100
 # An item of INT4 is a chunk of 16 codes, and one of INT4_GROUPS a step and a zero: neither is a value by itself.
-BOOL, INT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT4_GROUPS = (
-    kind << 3 | log_size for kind, log_size in enumerate((0, 0, 1, 1, 2, 3, 0, 0, 3, 2), start=1)
+# UINT8 and INT32 are left to the few kernels that meet them.
+BOOL, INT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT4_GROUPS, UINT8, INT32 = (
+    kind << 3 | log_size for kind, log_size in enumerate((0, 0, 1, 1, 2, 3, 0, 0, 3, 2, 0, 2), start=1)
 )
 CODES = {
     formats.BOOL.dtype: BOOL,
@@ -30,6 +31,8 @@ CODES = {
     formats.FLOAT64.dtype: FLOAT64,
     formats.FLOAT8_E4M3.dtype: FLOAT8_E4M3,
     formats.FLOAT8_E5M2.dtype: FLOAT8_E5M2,
+    formats.UINT8.dtype: UINT8,
+    formats.INT32.dtype: INT32,
     np.dtype(np.uint64): INT4,
     np.dtype(np.uint32): INT4_GROUPS,
 }

@@ -29,6 +29,7 @@ class Rotation(NamedTuple):
     sin: Rows
     positions: Address
     tokens: Int64
+    block_size: Divisor
     heads: Int64
     head_groups: Divisor
     columns: Divisor
@@ -110,28 +111,29 @@ def rotator(pack: Pack) -> Kernel:
         group, column = split(grid_thread(), job.columns)
         token, head_group = split(group, job.head_groups)
         first_head = head_group * _HEADS
-        heads = job.heads - first_head if token < job.tokens else 0
-        token = min(token, job.tokens - 1)  # Spare lanes still take part in shuffles.
+        slot = min(token, job.tokens - 1)  # Spare lanes still take part in shuffles.
         first, second, first_pair, middle_pair = place(i32(column * width), job.pairs, job.interleaved)
-        position = ptx.load_i64_nc(job.positions + 8 * token)
+        position = ptx.load_i64_nc(job.positions + 8 * slot)
+        heads = job.heads - first_head if (token < job.tokens) & (position >= 0) else 0
+        block, token = split(slot, job.block_size)
 
         fetched = tile(_HEADS, 2, words, u32(0))
         for i in unroll(_HEADS):
-            row = row_address(x, 0, token, min(first_head + i, job.heads - 1))
+            row = row_address(x, block, token, min(first_head + i, job.heads - 1))
             fetched[i] = fetch(code, row + channel_offset(x, first)), fetch(code, row + channel_offset(x, second))
         cos, sin = tile(width, f32(0)), tile(width, f32(0))
-        if first != second:
+        if (first != second) & (position >= 0):
             cos[()] = load_angles(job.cos, position, first_pair, middle_pair)
             sin[()] = load_angles(job.sin, position, first_pair, middle_pair)
         for i in unroll(_HEADS):
-            row = row_address(job.out, 0, token, first_head + i) if i < heads else 0
+            row = row_address(job.out, block, token, first_head + i) if i < heads else 0
             finish(job, fetched[i], cos[()], sin[()], row, first, second)
 
     return rotate
 
 
 def apply_rope(x: Array, positions: Indices, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
-    (tokens, heads, channels), pairs = x.shape, cos.shape[2]
+    (block_size, heads, channels), tokens, pairs = x.shape[-3:], len(positions.values), cos.shape[2]
     x_rows, out_rows, cos_rows, sin_rows = map(describe, (x, out, cos, sin))
     if x_rows == out_rows:
         channels = 2 * pairs
@@ -148,6 +150,7 @@ def apply_rope(x: Array, positions: Indices, cos: Array, sin: Array, interleaved
             sin=sin_rows,
             positions=resident(queue, positions),
             tokens=tokens,
+            block_size=divisor(block_size),
             heads=heads,
             head_groups=divisor(head_groups),
             columns=divisor(columns),

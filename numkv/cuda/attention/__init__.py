@@ -7,12 +7,13 @@ from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES, Job, Side
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.merge import merge
-from numkv.cuda.attention.plan import LONGEST, Plan, Problem, plan_attention, plan_mass
+from numkv.cuda.attention.plan import LONGEST, Plan, Problem, plan_attention, plan_mass, plan_scores
+from numkv.cuda.attention.scores import store_scores
 from numkv.cuda.calls import Queue, call
 from numkv.cuda.codecs import FLOAT32
 from numkv.cuda.jit import Kernel
 from numkv.cuda.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
-from numkv.formats import INT4
+from numkv.formats import INT4, INT8, UINT8
 from numkv.operands import CHUNK, Array, Plane, Scoring, Sequences
 
 _FAST_DIMS = 64, 128, 256  # A smaller head is padded with zeros, which are not read from the cache.
@@ -21,7 +22,7 @@ _NO_SIDE = Side(NO_ROWS, NO_ROWS, NO_ROWS, 0, 0, 0)
 
 def variants() -> Iterator[Kernel]:
     """Every kernel that a call can launch."""
-    yield from (general.general, merge, weigh_keys)
+    yield from (general.general, merge, weigh_keys, store_scores)
     yield from (decode.decode(*pair, dim) for pair in decode.PAIRS for dim in _FAST_DIMS)
     yield from (prefill.prefill(stored, dim) for stored in (*prefill.FORMATS, None) for dim in _FAST_DIMS)
 
@@ -45,6 +46,8 @@ def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> t
     if dim is None or not (key_vectors and value_vectors):
         return None, None
     pair, tall = (keys.format, values.format), None
+    if UINT8 in pair:
+        return decode.decode(INT8, INT8, dim) if pair == (UINT8, UINT8) else None, None
     if keys.format.quantised and values.format.quantised:
         tall = prefill.prefill(None, dim)
     elif keys.format is values.format and keys.format in prefill.FORMATS and query.dtype == keys.format.dtype:
@@ -68,12 +71,14 @@ def _run(
     scoring: Scoring,
     out: Rows,
     lse: Rows,
+    *extra: float,
 ) -> None:
     _, block_size, kv_heads = keys.rows.shape[:3]
     group, bounds = query.shape[-2] // kv_heads, (min(scoring.left, 2 * LONGEST), min(scoring.right, 2 * LONGEST))
     problem = Problem(group, kv_heads, values.dim, *bounds, *kernels)
-    plan = sequences.memo.get(problem) or sequences.memo.setdefault(problem, make_plan(sequences, problem))
-    table, tables = queue.resident(sequences.memo, problem, plan.table), sequences.block_tables
+    purpose = make_plan, problem
+    plan = sequences.memo.get(purpose) or sequences.memo.setdefault(purpose, make_plan(sequences, problem))
+    table, tables = queue.resident(sequences.memo, purpose, plan.table), sequences.block_tables
     job = Job(
         query=describe(query),
         keys=_side(keys, query.shape[-1])[0],
@@ -96,7 +101,7 @@ def _run(
         partials=queue.scratch(plan.partial_bytes) if plan.partial_bytes else 0,
     )
     for kernel, shared_bytes, pieces, merges, rows in plan.launches:
-        queue.launch(kernel, len(pieces) * kv_heads, shared_bytes, job, table + pieces.start * PIECE_BYTES)
+        queue.launch(kernel, len(pieces) * kv_heads, shared_bytes, job, table + pieces.start * PIECE_BYTES, *extra)
         if merges:
             queue.launch(merge, len(merges) * kv_heads * rows, 0, job, table + merges.start * PIECE_BYTES, rows)
 
@@ -116,3 +121,11 @@ def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Sco
         peaks_and_factors = Rows(queue.scratch(tokens * heads * 8), 0, heads * 8, 8, 0, 4, FLOAT32)
         out = describe(mass[:, None])
         _run(queue, plan_mass, (None, None), query, keys, _NO_SIDE, sequences, scoring, out, peaks_and_factors)
+
+
+def attention_scores(
+    query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: Array
+) -> None:
+    with call(query, scoring.mask, scoring.slopes, scoring.sinks, scores, *_arrays(keys)) as queue:
+        results = describe(scores), NO_ROWS, scores.shape[-1], unseen is None, unseen or 0.0
+        _run(queue, plan_scores, (None, None), query, keys, _NO_SIDE, sequences, scoring, *results)

@@ -43,7 +43,7 @@ from numkv.cuda.attention.softmax import (
     sum_of_lanes,
 )
 from numkv.cuda.attention.terms import OPERANDS, Operand, int4_channel
-from numkv.cuda.codecs import Floats, Words
+from numkv.cuda.codecs import UINT8, Floats, Words
 from numkv.cuda.jit import WARP, Address, Kernel, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 from numkv.cuda.rows import VECTOR_BYTES, channel_offset
 from numkv.formats import GROUP, INT4, INT8, Format
@@ -240,6 +240,15 @@ def _join_warps(job: Job, piece: Piece, row: int, state: int, pitch: int) -> Non
 
 
 @device
+def _make_signed(side: Side, words: Tile) -> None:
+    """This lets int8's kernels serve uint8. What is not there becomes -128, but meets a zero query or weight."""
+    if side.rows.format == UINT8:
+        for key in unroll(len(words[()])):
+            for word in unroll(len(words[0])):
+                words[key, word] ^= 0x80808080
+
+
+@device
 def _highest(values: Tile) -> float:
     return ptx.fmax(ptx.fmax(values[0], values[1]), ptx.fmax(values[2], values[3]))
 
@@ -248,7 +257,7 @@ def _highest(values: Tile) -> float:
 def decode(key_format: Format, value_format: Format, dim: int) -> Kernel:
     """For one of `PAIRS`, and keys and values of up to `dim` channels, in aligned vectors."""
     key, value, scaled = OPERANDS[key_format], OPERANDS[value_format], key_format.quantised
-    packed_keys, packed_values = key.packed, value.packed
+    packed_keys, packed_values, integers = key.packed, value.packed, value_format is INT8
     row_bytes, pitch, blocks = dim * key.bits // 8, dim * 4 + 8, dim // 16
     width = _slab_channels(key, dim)
     slabs = dim // width
@@ -305,6 +314,8 @@ def decode(key_format: Format, value_format: Format, dim: int) -> Kernel:
                 add_key_groups(table, keys)
 
             positions, scores, weights = tile(4, i32(0)), tile(4, ZERO), tile(4, ZERO)
+            if integers:  # A row of bytes is one slab.
+                _make_signed(job.keys, keys)
             score(fragments, 0, keys, scores)
             for slab in unroll(1, slabs):
                 if slab * width < job.keys.dim:  # The branch also stops ptxas from loading every slab at once.
@@ -330,6 +341,8 @@ def decode(key_format: Format, value_format: Format, dim: int) -> Kernel:
                 add_value_groups(table, values)
             if not both_fit:
                 fetch_values(job, located, 0, values)
+            if integers:
+                _make_signed(job.values, values)
             weigh(0, values, weights, shrink, sums)
             for slab in unroll(1, slabs):
                 if slab * width < job.values.dim:

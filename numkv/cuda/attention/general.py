@@ -31,7 +31,7 @@ from numkv.cuda.attention.softmax import (
     store_group,
     sum_of_lanes,
 )
-from numkv.cuda.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8
+from numkv.cuda.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
 from numkv.cuda.jit import WARP, Address, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 from numkv.cuda.rows import channel_offset
 from numkv.formats import GROUP
@@ -81,6 +81,9 @@ def _load_channel(job: Job, side: Side, first: int, channel: int, addresses: Til
             values[i] = ptx.fma(f32(i32(ptx.load8_nc(addresses[i]) >> (channel >> 1 & 4) & 15)), step, zero)
     elif code == INT8:
         load_each(INT8, addresses, values)
+    elif code == UINT8:  # What is not there reads as -128, but meets a zero in the query or the weights.
+        for i in unroll(count):
+            values[i] = ptx.unpack_int8(ptx.load8_nc(addresses[i]) ^ 0x80)[0]
     elif code == FLOAT8_E4M3:
         load_each(FLOAT8_E4M3, addresses, values)
     elif code == FLOAT8_E5M2:

@@ -12,6 +12,7 @@ import numpy as np
 from numkv.cuda.attention import decode, general, staging
 from numkv.cuda.attention.job import PIECE_BYTES
 from numkv.cuda.attention.mass import weigh_keys
+from numkv.cuda.attention.scores import store_scores
 from numkv.cuda.attention.softmax import partial_bytes
 from numkv.cuda.jit import Kernel
 from numkv.errors import BoundsError
@@ -108,12 +109,18 @@ def _keep_visible_keys(pieces: np.ndarray, problem: Problem) -> None:
     pieces[:, _START] = np.minimum(np.maximum(earliest - problem.left, 0), pieces[:, _STOP])
 
 
+def _split_rows(wholes: np.ndarray, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Tiles of up to `rows` rows, and how many each whole has."""
+    counts = _ceil_div(wholes[:, _ROWS], rows)
+    tiles, numbers = _repeat(wholes, counts)
+    tiles[:, _FIRST_ROW] = numbers * rows
+    tiles[:, _ROWS] = np.minimum(tiles[:, _ROWS] - tiles[:, _FIRST_ROW], rows)
+    return tiles, counts
+
+
 def _row_tiles(wholes: np.ndarray, tiling: Tiling, problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     """The tiles, and the keys in each of their splits."""
-    counts = _ceil_div(wholes[:, _ROWS], tiling.rows)
-    tiles, numbers = _repeat(wholes, counts)
-    tiles[:, _FIRST_ROW] = numbers * tiling.rows
-    tiles[:, _ROWS] = np.minimum(tiles[:, _ROWS] - tiles[:, _FIRST_ROW], tiling.rows)
+    tiles, counts = _split_rows(wholes, tiling.rows)
     _keep_visible_keys(tiles, problem)
     keys = tiles[:, _STOP] - tiles[:, _START]
     wanted = np.minimum(tiling.blocks // (counts * problem.kv_heads), _MOST_SPLITS).repeat(counts)
@@ -182,4 +189,10 @@ def plan_mass(sequences: Sequences, problem: Problem) -> Plan:
     plan.launches.append(
         Launch(weigh_keys, weigh_keys.shared_bytes, plan.add(_largest_first(pieces, pieces[:, _ROWS])))
     )
+    return plan
+
+
+def plan_scores(sequences: Sequences, problem: Problem) -> Plan:
+    plan, (tiles, _) = Plan(), _split_rows(_wholes(sequences, problem.group), general.ROWS)
+    plan.launches.append(Launch(store_scores, store_scores.shared_bytes, plan.add(tiles)))
     return plan

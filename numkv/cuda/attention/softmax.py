@@ -96,7 +96,7 @@ def needs_shaping(job: Job) -> bool:
 
 
 @device
-def _sees(row: Row, key: int) -> bool:
+def sees(row: Row, key: int) -> bool:
     return (i32(key) >= row.start) & (i32(key) < row.stop)
 
 
@@ -113,12 +113,12 @@ def shape(job: Job, row: Row, keys: Tile, scores: Tile, addresses: Tile, biases:
             scores[i] -= row.slope * ptx.fabs(f32(i32(row.position - keys[i])))
     if job.mask.address:
         for i in unroll(count):
-            addresses[i] = or_zeros(job, row.mask + keys[i] * job.mask.channel_stride, _sees(row, keys[i]))
+            addresses[i] = or_zeros(job, row.mask + keys[i] * job.mask.channel_stride, sees(row, keys[i]))
         gather(job.mask.format, addresses, biases)
         for i in unroll(count):
             scores[i] = HIDDEN if biases[i] == HIDDEN else scores[i] + biases[i]
     for i in unroll(count):
-        scores[i] = scores[i] if _sees(row, keys[i]) else HIDDEN
+        scores[i] = scores[i] if sees(row, keys[i]) else HIDDEN
 
 
 def partial_bytes(value_dim: int) -> int:
