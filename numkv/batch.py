@@ -9,6 +9,7 @@ from numkv.errors import BoundsError, DTypeError, OverlapError, ShapeError
 from numkv.indices import as_integers, as_vector, check_range, describe_range, find_repeat, refuse_first
 from numkv.layouts import Geometry
 from numkv.operands import UNBOUNDED, Indices, Sequences
+from numkv.replays import Replays
 from numkv.scalars import INT64_MAX, as_size
 
 
@@ -76,6 +77,7 @@ class Batch:
         )
         self._blocks_needed = int(self._sequences.block_tables.max(where=used, initial=-1)) + 1
         self._max_seq_len, self._max_query_len = int(lengths.max(initial=0)), int(queries.max(initial=0))
+        self._replays = Replays()
 
     def _check_fits(self, arg: str, cache: Geometry) -> None:
         if self._block_size != cache.block_size:

@@ -32,8 +32,10 @@ class PagedCache:
     """
 
     __slots__ = (
+        "_arrays",
         "_backend",
         "_device",
+        "_form",
         "_geometry",
         "_given",
         "_keys",
@@ -80,15 +82,14 @@ class PagedCache:
         static = _check_scales(k_scale, v_scale, (key_format, value_format), key_rows.shape[2], latent)
         keys = _wrap("k_scale", key_view, key_format, static[0], key_rows.shape[2])
         values = _wrap("v_scale", value_view, value_format, static[1], key_rows.shape[2])
-        self._adopt(
-            (keys, values), (key_rows, value_rows), layout, geometry_of(key_rows), geometry_of(value_rows).dim, latent
-        )
-        self._given = key_cache, value_cache
+        sizes = geometry_of(key_rows), geometry_of(value_rows).dim
+        self._adopt((keys, values), (key_rows, value_rows), (key_cache, value_cache), layout, *sizes, latent)
 
     def _adopt(
         self,
         storage: tuple[Storage, Storage],
         rows: tuple[Array, Array],
+        given: tuple[Any, Any],
         layout: str,
         geometry: Geometry,
         value_dim: int,
@@ -98,8 +99,13 @@ class PagedCache:
         self._backend: Backend = backends[self._device]
         self._storage, self._layout, self._latent = storage, layout, latent
         self._geometry, self._value_dim = geometry, value_dim
-        self._given = storage[0].array[:], storage[1].array[:]  # callers may reshape these; `storage` is private
-        self._keys, self._values = map(plane_of, storage, rows)
+        self._given = given
+        self._keys, self._values = planes = tuple(map(plane_of, storage, rows))
+        # For replays: the arrays that a call may use or must find writable, and all else that tells caches apart.
+        arrays = [*(each for plane in planes for each in (plane.rows, plane.scales, plane.groups)), *given]
+        self._arrays = tuple(array for array in arrays if isinstance(array, np.ndarray))
+        kinds = [(plane.format.name, plane.dynamic) for plane in planes]
+        self._form = repr((self._device, kinds, tuple(geometry), value_dim, latent))
         self._self_overlap: OverlapError | None = None  # such storage can still be read
         try:
             check_distinct_elements("cache", rows[0])
@@ -294,7 +300,8 @@ def _assemble(
         values, value_rows = _leading_channels(keys, key_rows, layout, value_dim)
     else:
         value_rows = rows_of(values, layout, geometry.heads)
-    cache._adopt((keys, values), (key_rows, value_rows), layout, geometry, value_dim, latent)
+    given = keys.array[:], values.array[:]  # callers may reshape these; the storage is private
+    cache._adopt((keys, values), (key_rows, value_rows), given, layout, geometry, value_dim, latent)
     return cache
 
 

@@ -3,13 +3,14 @@
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from processes import run
 from workout import Workout
 
-from numkv.cpu import threads
+from numkv.cpu import teams, threads
 from numkv.cpu.claims import Queue, claims, count_up
 from numkv.cpu.structs import Floats, Ints, MutableStruct
 
@@ -124,6 +125,7 @@ def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
 @pytest.fixture
 def pool(monkeypatch):
     monkeypatch.setattr(threads, "_pool", threads._Pool())
+    threads._pool._blas = None
     return threads._pool
 
 
@@ -136,16 +138,17 @@ def workers_in_a_launch(nanoseconds):
 
 def test_every_item_is_claimed_once_by_one_thread_or_by_all(pool):
     assert workers_in_a_launch(0) == 1
-    with pool.lock:
-        assert workers_in_a_launch(1e9) == 1
+    with pool.lock, ThreadPoolExecutor(1) as other:
+        assert other.submit(workers_in_a_launch, 1e9).result() == 1
     assert workers_in_a_launch(1e9) == threads.THREADS
 
 
 def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool):
     def settle(seconds, busy_share):
-        pool._ticks[:] = [*[1000 * busy_share / threads.THREADS] * threads.THREADS, 1000]
+        team = np.zeros(teams.BUSY + 2, np.int64)
+        team[teams.SIZE], team[teams.ELAPSED], team[teams.BUSY :] = 2, 1000, 500 * busy_share
         now = time.perf_counter()
-        pool._settle(now - seconds, now)
+        pool._settle(team, now - seconds, now)
 
     settle(0.01, busy_share=2)
     settle(0.004, busy_share=0.1)

@@ -1,6 +1,6 @@
 """How a kernel's threads share its work: each claims the next item from one counter, so none waits for a slow one."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba import types
@@ -8,11 +8,16 @@ from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
-from numkv.cpu.structs import BYTE_POINTER, I64
+from numkv.cpu.structs import BYTE_POINTER, I64, Floats, MutableStruct, words_of
 
 
-class Queue(NamedTuple):
+class Queue(MutableStruct):
     claimed: int
+    joined: int  # how many threads have started
+    shared: Floats  # scratch that all threads see
+
+
+JOINED = words_of(Queue).index("joined")
 
 
 def _fetch_add(builder: Any, counter: Any, step: Any) -> Any:

@@ -80,6 +80,12 @@ def compile_address(function: Callable[..., None], *, parallel: bool = False) ->
     return _address(_compile(function, pipeline.compile_parallel if parallel else pipeline.compile_kernel))
 
 
+def compile_callback(function: Callable[..., None]) -> int:
+    """The address of `function`, for C to call."""
+    result = _compile(function, pipeline.compile_for_c, "c")
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
 def compile_entry(function: Callable[..., Any], struct: type | None = None) -> Callable[..., Any]:
     """`function` as Python calls it: without the GIL, and trusting that the arguments have the annotated types.
 

@@ -60,6 +60,10 @@ def compile_kernel(function: Callable[..., Any], signature: tuple[Any, ...]) -> 
     return _compile(function, signature, _Program)
 
 
+def compile_for_c(function: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
+    return _compile(function, signature, _Program, no_cfunc_wrapper=False)
+
+
 def compile_for_python(function: Callable[..., Any], signature: tuple[Any, ...]) -> Any:
     return _compile(function, signature, _Program, no_cpython_wrapper=False, release_gil=True)
 

@@ -5,6 +5,7 @@ compilation, and a call costs a few loads instead of Numba's type dispatch.
 """
 
 import functools
+import itertools
 import operator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_origin, get_type_hints
 
@@ -182,6 +183,17 @@ def _pointer_maker(pointer: PointerType) -> Any:
 
 floats_at = _pointer_maker(PointerType(types.float32))
 ints_at = _pointer_maker(PointerType(types.int64))
+int32s_at = _pointer_maker(PointerType(types.int32))
+
+
+@intrinsic(prefer_literal=True)
+def stack_ints(typing: Any, count: Any) -> Any:
+    """Room for `count` (a constant) integers on the stack, unset, and valid until the calling function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return cgutils.alloca_once(builder, I64, size=count.literal_value)
+
+    return PointerType(types.int64)(count), generate
 
 
 @intrinsic
@@ -196,8 +208,36 @@ def local(typing: Any, struct_class: Any) -> Any:
     return RefType(struct)(struct_class), generate
 
 
+@intrinsic
+def as_struct(typing: Any, struct_class: Any, pointer: Any) -> Any:
+    signature = RefType(struct_class.instance_class)(struct_class, pointer)
+    return signature, lambda context, builder, signature, args: builder.bitcast(args[1], BYTE_POINTER)
+
+
+@functools.cache
+def words_of(struct: type, prefix: str = "") -> tuple[str, ...]:
+    """The dotted name of each 8-byte word of a struct. No struct may have two float32 in a row."""
+    fields = _fields(struct).items()
+    nested = (
+        words_of(kind, f"{prefix}{name}.") if isinstance(kind, type) else (prefix + name,) for name, kind in fields
+    )
+    return tuple(itertools.chain.from_iterable(nested))
+
+
+@intrinsic
+def copy_struct(typing: Any, address: Any, ref: RefType) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        source = _struct_pointer(context, builder, ref.struct, args[1])
+        if context.get_abi_sizeof(source.type.pointee) != 8 * len(words_of(ref.struct)):
+            raise TypeError(f"{ref} has fields that share a word")
+        cgutils.raw_memcpy(builder, builder.inttoptr(args[0], BYTE_POINTER), args[1], I64(len(words_of(ref.struct))), 8)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, ref), generate
+
+
 # The members of PyArrayObject and PyArray_Descr that NumPy 2's binary interface fixes, after the object header.
-_ARRAY_OBJECT = ir.LiteralStructType([I64, I32, I64.as_pointer(), I64.as_pointer(), BYTE_POINTER, BYTE_POINTER])
+_ARRAY_OBJECT = ir.LiteralStructType([I64, I32, I64.as_pointer(), I64.as_pointer(), BYTE_POINTER, BYTE_POINTER, I32])
 _DTYPE_OBJECT = ir.LiteralStructType([BYTE_POINTER, I32, I32, I64, I64])
 
 
@@ -206,8 +246,24 @@ def _members(builder: Any, pyobject: Any, layout: Any) -> list[Any]:
     return list(cgutils.unpack_tuple(builder, builder.load(builder.bitcast(body, layout.as_pointer()))))
 
 
+class ArrayMembers(NamedTuple):
+    address: Any
+    ndim: Any
+    shape: Any
+    strides: Any
+    base: Any
+    dtype: Any
+    flags: Any
+    itemsize: Any
+
+
+def array_members(builder: Any, array: Any) -> ArrayMembers:
+    members = _members(builder, array, _ARRAY_OBJECT)
+    return ArrayMembers._make([*members, _members(builder, members[5], _DTYPE_OBJECT)[-1]])
+
+
 def _describe_rows(builder: Any, array: Any) -> Rows:
-    address, ndim, shape, strides, _, dtype = _members(builder, array, _ARRAY_OBJECT)
+    address, ndim, shape, strides, *_, itemsize = array_members(builder, array)
 
     def size(axis: Any) -> Any:
         return builder.load(builder.gep(shape, [axis]))
@@ -219,7 +275,6 @@ def _describe_rows(builder: Any, array: Any) -> Rows:
     chunked, blockless = (builder.icmp_signed("==", ndim, I32(axes)) for axes in (5, 3))
     token = builder.select(blockless, I32(0), I32(1))
     head, chunk, channel = builder.add(token, I32(1)), builder.add(token, I32(2)), builder.sub(ndim, I32(1))
-    itemsize = _members(builder, dtype, _DTYPE_OBJECT)[-1]
     return Rows(
         address=address,
         block_stride=builder.select(blockless, I64(0), stride(I32(0))),
@@ -243,7 +298,7 @@ def _fill(c: Any, declared: Any, pyobject: Any, target: Any) -> None:
             if declared is Rows:
                 builder.store(cgutils.make_anonymous_struct(builder, _describe_rows(builder, pyobject)), target)
             else:
-                address = _members(builder, pyobject, _ARRAY_OBJECT)[0]
+                address = array_members(builder, pyobject).address
                 builder.store(builder.inttoptr(address, target.type.pointee), target)
     elif isinstance(declared, type):
         for index, field in enumerate(_fields(declared).values()):

@@ -11,21 +11,19 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
-from numkv.cpu.claims import Queue
-from numkv.cpu.jit import call, compile_address, compile_entry
+from numkv.cpu import teams
+from numkv.cpu.jit import compile_address, compile_callback, compile_entry
 from numkv.cpu.memory import Scratch
-from numkv.cpu.structs import I64, Floats, Ints, address_of, local
+from numkv.cpu.openblas import find_openblas
+from numkv.cpu.structs import Floats, Ints, address_of, copy_struct
+from numkv.cpu.teams import Needs, whole_pages
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS
+THREADS: int = numba.config.NUMBA_NUM_THREADS  # the most that Numba can start
 PARALLEL_NANOSECONDS = 60_000  # below this, waking the pool costs more than it saves
 
 # An idle OpenMP thread spins for milliseconds by default, on a core that the BLAS call after ours needs.
@@ -33,34 +31,19 @@ _BRIEF_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "0"}
 _MOST_CREDIT_SECONDS = 0.02
 _REST_PER_SECOND_LOST = 50
 _LONGEST_REST_SECONDS = 2.0
-_PAGE_FLOATS = 1024
+# Our own jobs keep OpenBLAS's threads awake too, so now and then we leave them for longer than they spin.
+_BORROW_SECONDS = 5.0
+_BLAS_SPIN_SECONDS = 0.15
+
+Enter = Callable[[Any, Any, np.ndarray | None, np.ndarray | None], Any]  # two arguments of its own, scratch and team
 
 
-@intrinsic
-def _ticks(typing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        clock = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, []), "llvm.readcyclecounter")
-        return builder.call(clock, [])
-
-    return types.int64(), generate
-
-
-def _run_team(worker: int, job: Queue, queue: Queue, scratch: Floats, pitch: int, threads: int, ticks: Ints) -> None:
-    """`job` stands for a reference to any struct. Leaves each thread's busy time in `ticks`, then the whole time."""
-    launched = _ticks()
-    for thread in numba.prange(threads):
-        started = _ticks()
-        call(worker, job, queue, scratch + np.int64(thread) * pitch)
-        ticks[thread] = _ticks() - started
-    ticks[threads] = _ticks() - launched
-
-
-def _enter(job: Any, worker: int, scratch: Floats, team: int, pitch: int, threads: int, ticks: Ints) -> None:
-    queue = local(Queue)
-    if address_of(ticks):
-        call(team, worker, job, queue, scratch, pitch, threads, ticks)
+def _enter(needs: Needs, job: Any, scratch: Floats, team: Ints) -> None:
+    """Without a worker, the job is not run but copied to `scratch`."""
+    if needs.worker:
+        teams.start(needs, job, scratch, team)
     else:
-        call(worker, job, queue, scratch)
+        copy_struct(address_of(scratch), job)
 
 
 def _inherited_openmp() -> bool:
@@ -90,46 +73,97 @@ def _start_numba_threads() -> None:
 
 
 class _Pool:
-    """Numba's threads, used by one call at a time: its workqueue layer aborts the process on a second."""
+    """The threads, used by one call at a time: Numba's workqueue layer aborts the process on a second."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # a signal handler may fork on the thread that holds it
         self.resting_until = 0.0
-        self._team: int | None = None
-        self._credit = 0.0
-        self._ticks = np.zeros(THREADS + 1, np.int64)
+        self._borrowing_until = self._blas_asleep_at = 0.0
+        self._credit = _MOST_CREDIT_SECONDS
+        self._blas = find_openblas()
+        self._own: np.ndarray | None = None
+        self._borrowed: np.ndarray | None = None
 
-    def usable(self) -> bool:
-        if self._team is None:
-            if THREADS == 1 or _inherited_openmp():
-                self._team = 0
-            else:
+    def _numba_team(self) -> np.ndarray | None:
+        if self._own is None:
+            team = np.zeros(teams.BUSY + THREADS, np.int64)
+            if not _inherited_openmp():
                 _start_numba_threads()
-                self._team = compile_address(_run_team, parallel=True)
-                self._credit = _MOST_CREDIT_SECONDS
-        return self._team != 0
+                team[teams.RUN] = compile_address(teams.run_on_numba, parallel=True)
+                team[teams.MEMBER] = compile_address(teams.member)
+            self._own = team
+        self._own[teams.SIZE] = _threads
+        return self._own if self._own[teams.RUN] else None
 
-    def run(self, enter: Callable[..., None], job: tuple[Any, ...], worker: int, scratch_floats: int) -> None:
-        pitch = -(-scratch_floats // _PAGE_FLOATS) * _PAGE_FLOATS
-        scratch = _scratch.reserve(pitch * THREADS)
+    def _blas_team(self, now: float) -> np.ndarray | None:
+        """OpenBLAS's threads, if the program keeps them awake and there are about as many as we would use."""
+        blas = self._blas
+        if blas is None or self._borrowing_until <= now < self._blas_asleep_at:
+            return None
+        if now >= self._borrowing_until and blas.is_watched() and not blas.is_spinning():
+            return None
+        size = min(blas.threads(), _threads)
+        if 2 * size <= _threads:
+            return None
+        if not blas.is_watched():
+            blas.watch()
+            self._blas = blas if blas.is_watched() else None
+            self._blas_asleep_at = time.perf_counter() + _BLAS_SPIN_SECONDS
+            return None
+        if now >= self._borrowing_until:
+            self._borrowing_until = now + _BORROW_SECONDS
+        if self._borrowed is None:
+            team = np.zeros(teams.BUSY + THREADS, np.int64)
+            team[teams.SPAWN], team[teams.MEMBER] = blas.spawn_address, compile_callback(teams.member)
+            self._borrowed = team
+        self._borrowed[teams.SIZE] = size
+        return self._borrowed
+
+    def choose(self, nanoseconds: float) -> np.ndarray | None:
+        now = time.perf_counter()
+        if (team := self._blas_team(now)) is not None:
+            return team
+        is_crowded = now < self.resting_until or now + nanoseconds * 1e-9 < self._blas_asleep_at
+        return None if is_crowded else self._numba_team()
+
+    def run(self, team: np.ndarray, enter: Enter, first: Any, second: Any, needs: Needs) -> Any:
+        team[teams.ELAPSED] = 0  # a replay may decline
+        scratch = _scratch.reserve(needs.shared_floats + whole_pages(needs.scratch_floats) * THREADS)
         started = time.perf_counter()
-        enter(job, worker, scratch, self._team, pitch, THREADS, self._ticks)
-        self._settle(started, time.perf_counter())
+        result = enter(first, second, scratch, team)
+        self._settle(team, started, time.perf_counter())
+        return result
 
-    def _settle(self, started: float, ended: float) -> None:
+    def _settle(self, team: np.ndarray, started: float, ended: float) -> None:
         """Rest the pool once it has lost more time than it saved: threads that wait for a core stall the caller."""
-        *busy, whole = self._ticks.tolist()
-        if whole > 0:
-            saved = (ended - started) * (sum(busy) / whole - 1)
+        words = team.tolist()
+        if words[teams.SPAWN]:
+            self._blas_asleep_at = ended + _BLAS_SPIN_SECONDS
+        elif started < self._blas_asleep_at:
+            return  # what it lost to threads that we woke says nothing of later calls
+        if words[teams.ELAPSED] > 0:
+            busy = sum(words[teams.BUSY : teams.BUSY + words[teams.SIZE]])
+            saved = (ended - started) * (busy / words[teams.ELAPSED] - 1)
             self._credit = min(self._credit + saved, _MOST_CREDIT_SECONDS)
             if self._credit < 0:
                 self.resting_until = ended + min(-self._credit * _REST_PER_SECOND_LOST, _LONGEST_REST_SECONDS)
-                self._credit = 0.0
+                self._credit = self._borrowing_until = 0.0
 
 
 _pool = _Pool()
 _scratch = Scratch()
+_threads = THREADS
 _forked = False
+
+
+def get_num_threads() -> int:
+    return _threads
+
+
+def set_num_threads(count: int) -> None:
+    global _threads
+    with _pool.lock:
+        _threads = count
 
 
 def _after_fork() -> None:
@@ -138,7 +172,33 @@ def _after_fork() -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    # OpenBLAS ends its threads before a fork, and can hang if one is running a job.
+    os.register_at_fork(
+        before=lambda: _pool.lock.acquire(), after_in_parent=lambda: _pool.lock.release(), after_in_child=_after_fork
+    )
+
+
+def run(enter: Enter, first: Any, second: Any, needs: Needs, nanoseconds: float) -> Any:
+    """Call `enter` with scratch and, if `nanoseconds` on one thread are worth it, a team."""
+    if nanoseconds >= PARALLEL_NANOSECONDS and _threads > 1:
+        pool = _pool
+        if pool.lock.acquire(blocking=False):
+            try:
+                if (team := pool.choose(nanoseconds)) is not None:
+                    return pool.run(team, enter, first, second, needs)
+            finally:
+                pool.lock.release()
+    floats = needs.shared_floats + needs.scratch_floats
+    return enter(first, second, _scratch.reserve(floats) if floats else None, None)
+
+
+class Launched(NamedTuple):
+    """A launch that has run."""
+
+    kernel: "Kernel"
+    job: tuple[Any, ...]
+    needs: Needs
+    nanoseconds: float
 
 
 class Kernel:
@@ -146,23 +206,31 @@ class Kernel:
 
     def __init__(self, worker: Callable[..., None]) -> None:
         self._worker = worker
-        self._compiled: tuple[Callable[..., None], int] | None = None
+        self.struct: type = get_type_hints(worker)["job"]
+        self._compiled: tuple[Enter, int] | None = None
 
-    def compile(self) -> tuple[Callable[..., None], int]:
+    def compile(self) -> tuple[Enter, int]:
         if self._compiled is None:
-            self._compiled = compile_entry(_enter, get_type_hints(self._worker)["job"]), compile_address(self._worker)
+            self._compiled = compile_entry(_enter, self.struct), compile_address(self._worker)
         return self._compiled
 
-    def launch(self, job: tuple[Any, ...], nanoseconds: float, scratch_floats: int = 0) -> None:
-        """`nanoseconds` is a rough time on one thread. Each thread gets `scratch_floats` of aligned, unset memory."""
+    def launch(
+        self,
+        job: tuple[Any, ...],
+        nanoseconds: float,
+        scratch_floats: int = 0,
+        shared_floats: int = 0,
+        counters: int = 0,
+    ) -> Launched:
+        """`nanoseconds` is a rough time on one thread. Each thread gets `scratch_floats` of aligned, unset memory.
+
+        All threads see `shared_floats` more at `queue.shared`, which start with `counters` zeroed int64.
+        """
         enter, worker = self._compiled or self.compile()
-        if nanoseconds >= PARALLEL_NANOSECONDS and time.perf_counter() >= _pool.resting_until:
-            pool = _pool
-            if pool.lock.acquire(blocking=False):
-                try:
-                    if pool.usable():
-                        pool.run(enter, job, worker, scratch_floats)
-                        return
-                finally:
-                    pool.lock.release()
-        enter(job, worker, _scratch.reserve(scratch_floats) if scratch_floats else None, 0, 0, 1, None)
+        needs = Needs(worker, scratch_floats, whole_pages(shared_floats), counters)
+        run(enter, needs, job, needs, nanoseconds)
+        return Launched(self, job, needs, nanoseconds)
+
+    def pack(self, job: tuple[Any, ...], words: np.ndarray) -> None:
+        """Lay the job out in `words` as the worker sees it."""
+        self.compile()[0]((0, 0, 0, 0), job, words, None)

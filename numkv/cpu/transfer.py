@@ -12,13 +12,15 @@ from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import channel_offset, fill, row_address, row_floats
 from numkv.cpu.scales import UNSCALED, Scaling, dequantise, quantise
 from numkv.cpu.simd import emitter
-from numkv.cpu.structs import I8, Floats, Ints, Rows, Strided, address_of
-from numkv.cpu.threads import Kernel
+from numkv.cpu.structs import I8, I32, I64, Floats, Ints, Rows, Strided, address_of
+from numkv.cpu.threads import Kernel, Launched
 from numkv.formats import GROUP
 from numkv.operands import CHUNK
 
 _TOKENS_PER_ITEM = 64
 _BYTES_PER_NANOSECOND = 8
+_STREAMED_BYTES = 2**22  # so much would not stay in a core's caches anyway
+_LINE = 64
 
 
 class Move(NamedTuple):
@@ -43,6 +45,7 @@ class Transfer(NamedTuple):
     source_slots: Ints
     target_slots: Ints
     tokens: int
+    streams: int  # whether copies bypass the processor's caches
 
 
 @intrinsic(prefer_literal=True)
@@ -54,9 +57,26 @@ def _copy_exactly(typing: Any, source: Any, target: Any, size: Any) -> Any:
     return types.none(types.int64, types.int64, size), emitter(emit)
 
 
+@intrinsic
+def _stream_line(typing: Any, source: Any, target: Any) -> Any:
+    """Write a whole cache line straight to memory, which saves reading it first. The next claim orders the write."""
+
+    def emit(builder: Any, source: Any, target: Any) -> None:
+        pointer = ir.VectorType(I64, _LINE // 8).as_pointer()
+        line = builder.load(builder.inttoptr(source, pointer), align=1)
+        store = builder.store(line, builder.inttoptr(target, pointer), _LINE)
+        store.set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
+
+    return types.none(types.int64, types.int64), emitter(emit)
+
+
 @inlined
-def _copy_bytes(source: int, target: int, size: int) -> None:
+def _copy_bytes(source: int, target: int, size: int, streams: int) -> None:
     done = 0
+    if streams and (target | size) % _LINE == 0:
+        while done < size:
+            _stream_line(source + done, target + done)
+            done += _LINE
     while done + 64 <= size:
         _copy_exactly(source + done, target + done, 64)
         done += 64
@@ -78,30 +98,40 @@ def _contiguous_channels(rows: Rows) -> int:
 
 
 @inlined
-def _copy_token(source: Rows, source_address: int, target: Rows, target_address: int) -> None:
-    dim, itemsize, source_stride, target_stride = source.dim, source.itemsize, source.head_stride, target.head_stride
+def _copy_tokens(source: Rows, read: int, target: Rows, written: int, tokens: int, streams: int) -> None:
+    """Copy adjacent tokens in the order of the target's addresses, and in as few pieces as both sides allow."""
     channels = min(_contiguous_channels(source), _contiguous_channels(target))
-    channel = 0
-    while channel < dim:
-        read, written = (
-            source_address + channel_offset(source, channel),
-            target_address + channel_offset(target, channel),
-        )
-        for head in range(source.heads):
-            _copy_bytes(read + head * source_stride, written + head * target_stride, channels * itemsize)
-        channel += channels
+    size = channels * source.itemsize
+    outer, read_outer, written_outer = tokens, source.token_stride, target.token_stride
+    inner, read_inner, written_inner = source.heads, source.head_stride, target.head_stride
+    if tokens > 1 and abs(written_outer) < abs(written_inner):
+        outer, read_outer, written_outer, inner, read_inner, written_inner = (
+            inner, read_inner, written_inner, outer, read_outer, written_outer
+        )  # fmt: skip
+    if read_inner == size and written_inner == size:
+        inner, size = 1, size * inner
+    for piece in range(outer):
+        channel = 0
+        while channel < source.dim:
+            first_read = read + piece * read_outer + channel_offset(source, channel)
+            first_written = written + piece * written_outer + channel_offset(target, channel)
+            for row in range(inner):
+                _copy_bytes(first_read + row * read_inner, first_written + row * written_inner, size, streams)
+            channel += channels
 
 
 @helper
-def _move_token(move: Move, source_slot: int, target_slot: int, scratch: Floats) -> None:
+def _move_tokens(move: Move, source_slot: int, target_slot: int, most: int, streams: int, scratch: Floats) -> int:
+    """Move up to `most` tokens of consecutive slots, as far as the end of a block, and return how many."""
     source, target = move.source, move.target
     source_block, source_token = divmod(source_slot, source.block_size)
     target_block, target_token = divmod(target_slot, target.block_size)
     read = row_address(source, source_block, source_token, 0)
     written = row_address(target, target_block, target_token, 0)
     if not move.widen:
-        _copy_token(source, read, target, written)
-        return
+        tokens = min(most, min(source.block_size - source_token, target.block_size - target_token))
+        _copy_tokens(source, read, target, written, tokens, streams)
+        return tokens
     pitch = row_floats(max(source.dim, target.dim))
     call(move.widen, source, read, source.head_stride, source.heads, source.dim, scratch, pitch, 0)
     if move.scaling.limit:
@@ -113,18 +143,32 @@ def _move_token(move: Move, source_slot: int, target_slot: int, scratch: Floats)
                 fill(row + row_floats(source.dim), pitch - row_floats(source.dim), np.float32(0))
                 quantise(move.scaling, target_block, target_token, head, row, pitch)
     call(move.narrow, target, written, target.head_stride, target.heads, scratch, pitch)
+    return 1
+
+
+@inlined
+def _slot(slots: Ints, token: int) -> int:
+    return slots[token] if address_of(slots) else token
 
 
 @Kernel
 def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
     for first in claims(queue, job.tokens, _TOKENS_PER_ITEM):
-        for token in range(first, min(first + _TOKENS_PER_ITEM, job.tokens)):
-            source_slot = job.source_slots[token] if address_of(job.source_slots) else token
-            target_slot = job.target_slots[token] if address_of(job.target_slots) else token
-            if target_slot >= 0:
-                _move_token(job.keys, source_slot, target_slot, scratch)
-                if job.values.source.address:
-                    _move_token(job.values, source_slot, target_slot, scratch)
+        token, stop = first, min(first + _TOKENS_PER_ITEM, job.tokens)
+        while token < stop:
+            source, target, run = _slot(job.source_slots, token), _slot(job.target_slots, token), 1
+            if target >= 0:
+                while (
+                    token + run < stop
+                    and _slot(job.source_slots, token + run) == source + run
+                    and _slot(job.target_slots, token + run) == target + run
+                ):
+                    run += 1
+                for side in range(2 if job.values.source.address else 1):
+                    move, done = job.keys[side], 0
+                    while done < run:
+                        done += _move_tokens(move, source + done, target + done, run - done, job.streams, scratch)
+            token += run
 
 
 def transfer(
@@ -134,10 +178,11 @@ def transfer(
     target_slots: np.ndarray | None,
     tokens: int,
     nbytes: int,
-) -> None:
+) -> Launched:
     """Run two `Move`s, which together carry about `nbytes`."""
     scratch = max(_scratch_floats(keys), _scratch_floats(values)) if keys[2] or values[2] else 0
-    transfer_tokens.launch((keys, values, source_slots, target_slots, tokens), nbytes / _BYTES_PER_NANOSECOND, scratch)
+    job = keys, values, source_slots, target_slots, tokens, nbytes >= _STREAMED_BYTES and target_slots is not None
+    return transfer_tokens.launch(job, nbytes / _BYTES_PER_NANOSECOND, scratch)
 
 
 def _scratch_floats(move: tuple[Any, ...]) -> int:

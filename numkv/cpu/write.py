@@ -1,21 +1,27 @@
 """Writing tokens to a cache and reading them back."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import channel_rows, scaling_of
 from numkv.cpu.transfer import NO_MOVE, Move, transfer
 from numkv.formats import ALL_FORMATS, FLOAT32, FLOAT64
 from numkv.operands import Indices, Plane
+from numkv.replays import Recorder
 
 _COPY_BITS = NO_MOVE[2:]
 
 
-def scatter(key: np.ndarray, value: np.ndarray, key_rows: np.ndarray, value_rows: np.ndarray, slots: Indices) -> None:
+def scatter(
+    key: np.ndarray, value: np.ndarray, key_rows: np.ndarray, value_rows: np.ndarray, slots: Indices
+) -> Recorder:
     keys, values = (key, key_rows, *_COPY_BITS), (value, value_rows, *_COPY_BITS)
-    transfer(keys, values, None, slots.values, len(slots.values), key.nbytes + value.nbytes)
+    launched = transfer(keys, values, None, slots.values, len(slots.values), key.nbytes + value.nbytes)
+    return functools.partial(record, launched, slots)
 
 
 def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
@@ -29,9 +35,10 @@ def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     return Move(tokens, channel_rows(plane), widen[given], narrow[stored], scaling_of(plane))
 
 
-def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> None:
+def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
     value_move = NO_MOVE if value is None else _into(values, value)
-    transfer(_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
+    launched = transfer(_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
+    return functools.partial(record, launched, slots)
 
 
 def _out_of(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:

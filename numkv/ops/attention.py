@@ -17,6 +17,9 @@ from numkv.ops.scoring import check_scoring
 from numkv.scalars import as_flag
 from numkv.storage import unit_scale
 
+_NONE_OR_FLOAT = type(None), float
+_MOST_GUESSED = 2**20  # a result is allocated before a replay has accepted the query, which may be absurd
+
 
 def _check_heads(query: Array, kv_heads: int, dim: int) -> None:
     heads = query.shape[1]
@@ -80,6 +83,27 @@ def paged_attention(
     The result has the query's dtype (float32 for float64). `return_lse` gives `(out, lse)`, with the natural
     log-sum-exp as float32 `[T, H]`. A row that sees no key is zeros, with an lse of -inf or its sink.
     """
+    kind = None
+    if (
+        type(cache) is PagedCache
+        and type(batch) is Batch
+        and alibi_slopes is sinks is mask is None
+        and causal is True
+        and return_lse is False
+        and type(scale) in _NONE_OR_FLOAT
+        and type(softcap) in _NONE_OR_FLOAT
+        and (sliding_window is None or type(sliding_window) is int)
+        and type(query) is np.ndarray
+    ):
+        kind = cache._form, scale, sliding_window, softcap
+        if replay := batch._replays.get(kind):
+            if out is not None:
+                if replay((out, query, *cache._arrays)):
+                    return out
+            elif query.ndim == 3 and 0 < query.size < _MOST_GUESSED and query.dtype in FLOAT_FORMATS:
+                result = np.empty((*query.shape[:-1], cache._value_dim), query.dtype)
+                if replay((result, query, *cache._arrays)):
+                    return result
     query = _as_paged_query(query, cache, batch)
     scoring = check_scoring(
         query, batch._max_seq_len, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask
@@ -90,9 +114,11 @@ def paged_attention(
         inputs |= arrays_among(query.device, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, cache._value_dim, out, return_lse, inputs)
     if batch._tokens:
-        cache._backend.attend(
+        record = cache._backend.attend(
             query, keys, values, batch._sequences, scoring, result, None if lse is None else lse[..., None]
         )
+        if record and kind:
+            batch._replays.keep(kind, record((result, query, *cache._arrays), range(1)))
     result = result if out is None else out
     return result if lse is None else (result, lse)
 

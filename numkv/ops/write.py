@@ -19,12 +19,31 @@ from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.formats import FLOAT32, TOKEN_FORMATS, format_of
-from numkv.indices import as_slots, as_vector, check_distinct, check_range
+from numkv.indices import as_integers, as_slots, as_vector, check_distinct, check_range
 from numkv.layouts import as_rows, check_layout, check_same_slots, geometry_of
 from numkv.operands import Array, Indices, Plane
+from numkv.replays import Replay, Replays, SlotRule, decline
 from numkv.scalars import as_flag, as_integer
 
 _TOKEN_AXES = "[tokens, kv_heads, head_dim]"
+_NONE_OR_INT = type(None), int
+_NO_UPDATE: tuple[Replay, np.ndarray, int] = decline, np.zeros(0, np.int64), -1
+
+_scatters, _slot_writes = Replays(), Replays()
+_last_update = _NO_UPDATE  # a replay, its slots at position 0, and the last position that fits
+
+
+def _replayable(slots: Any) -> Any:
+    """Slots as an array whose form nobody else can change, if that is quick and keeps their meaning."""
+    if type(slots) is np.ndarray:
+        return slots.view()
+    if (
+        type(slots) is list
+        and set(map(type, slots)) == {int}
+        and (exact := as_integers("slots", slots)).dtype != object
+    ):
+        return exact
+    return slots
 
 
 def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
@@ -48,6 +67,11 @@ def kv_cache_update(
     They are written from `position`: an integer, or one for each sequence. They must fit, unless `circular`
     wraps them around the end.
     """
+    global _last_update
+    is_plain = type(position) is int and circular is False
+    replay, first_slots, last_position = _last_update
+    if is_plain and 0 <= position <= last_position and replay((k_cache, v_cache, new_k, new_v, first_slots + position)):
+        return
     k_cache = as_array("k_cache", k_cache)
     device = k_cache.device
     v_cache, new_k, new_v = (
@@ -75,7 +99,10 @@ def kv_cache_update(
         rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
         slots = Indices((rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel())
         key_rows, value_rows, key, value = (array.transpose(0, 2, 1, 3) for array in arrays.values())
-        backends[device].scatter(key, value, key_rows, value_rows, slots)
+        record = backends[device].scatter(key, value, key_rows, value_rows, slots)
+        rule = SlotRule(sequences * tokens, sequences * capacity)
+        if record and is_plain and (recorded := record((*arrays.values(), slots.values), range(2), rule)):
+            _last_update = recorded, slots.values - position, capacity - tokens
 
 
 def reshape_and_cache(
@@ -94,6 +121,10 @@ def reshape_and_cache(
     A slot is `block * block_size + offset`. A negative or repeated slot is refused; tokens whose slot is exactly
     `pad_slot` are skipped.
     """
+    options, slot_mapping = (layout, block_size, pad_slot), _replayable(slot_mapping)
+    is_plain = type(layout) is str and type(block_size) in _NONE_OR_INT and type(pad_slot) in _NONE_OR_INT
+    if is_plain and _scatters[options]((key_cache, value_cache, key, value, slot_mapping)):
+        return
     layout = check_layout(layout)
     key_cache = as_array("key_cache", key_cache)
     device = key_cache.device
@@ -116,7 +147,10 @@ def reshape_and_cache(
     slots = as_slots("slot_mapping", slot_mapping, tokens, blocks * size, pad_slot)
     check_distinct("slot_mapping", slots)
     if tokens:
-        backends[device].scatter(key, value, key_rows, value_rows, Indices(slots))
+        record = backends[device].scatter(key, value, key_rows, value_rows, Indices(slots))
+        if record and is_plain:
+            rule = SlotRule(tokens, blocks * size, pad_slot)
+            _scatters.keep(options, record((*arrays.values(), slot_mapping), range(2), rule))
 
 
 def _as_tokens(arg: str, given: Any, cache: PagedCache, tokens: int | None, dim: int) -> Array:
@@ -136,6 +170,15 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
     `slots` is a `Batch`, or one slot for each token; tokens whose slot is exactly `pad_slot` are skipped.
     A latent cache takes `value=None`.
     """
+    if isinstance(cache, PagedCache):
+        arrays = (key, key if value is None else value, *cache._arrays)
+        if isinstance(slots, Batch):
+            if pad_slot is None and slots._replays[cache._form, value is None](arrays):
+                return
+        elif type(pad_slot) in _NONE_OR_INT:
+            slots = _replayable(slots)
+            if _slot_writes[cache._form, value is None, pad_slot]((*arrays, slots)):
+                return
     check_cache("cache", cache)
     geometry = cache._geometry
     if isinstance(slots, Batch):
@@ -156,8 +199,14 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
     elif value is not None:
         raise OverlapError("value", "value must be None: a latent cache's values are its keys' leading channels")
     cache._check_writable("cache")
-    if tokens:
-        cache._backend.write_kv(key, value, cache._keys, cache._values, checked)
+    if tokens and (record := cache._backend.write_kv(key, value, cache._keys, cache._values, checked)):
+        arrays = (key, key if value is None else value, *cache._arrays)
+        written = range(2, len(arrays))
+        if isinstance(slots, Batch):
+            slots._replays.keep((cache._form, value is None), record(arrays, written))
+        elif type(pad_slot) in _NONE_OR_INT:
+            rule = SlotRule(tokens, geometry.blocks * geometry.block_size, pad_slot)
+            _slot_writes.keep((cache._form, value is None, pad_slot), record((*arrays, slots), written, rule))
 
 
 def _read_dtype(plane: Plane) -> np.dtype:

@@ -1,5 +1,6 @@
 """Attention and attention mass: look up the step's plan, describe the arrays, and launch."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,14 @@ from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, value_sweep
 from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
 from numkv.cpu.jit import PerCodec
-from numkv.cpu.memory import Scratch
+from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
 from numkv.formats import ALL_FORMATS, FLOAT32
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
+from numkv.replays import Recorder
 
 _NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0)
-_partials = Scratch()
 
 
 def _side(plane: Plane, sweep: PerCodec | None) -> Side:
@@ -48,14 +49,15 @@ def _sides(kernel: Any, keys: Plane, values: Plane) -> tuple[Side, Side]:
 
 def _run(
     launches: list[Launch], query: np.ndarray, keys: Plane, values: Plane, scoring: Scoring, results: tuple[Any, ...]
-) -> None:
+) -> Recorder | None:
     widen_mask = 0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]]
     widen_query = widen[ALL_FORMATS[query.dtype]]
-    for kernel, work, nanoseconds, scratch_floats, partial_floats, arrivals in launches:
+    for kernel, work, nanoseconds, *sizes in launches:
         sides = keys.memo.get(kernel) or keys.memo.setdefault(kernel, _sides(kernel, keys, values))
-        splits = (_partials.reserve(partial_floats), np.zeros(arrivals, np.int64)) if arrivals else (None, None)
-        job = (work, *sides, scoring, widen_mask, query, widen_query, *results, *splits)  # a `Job`, built faster
-        kernel.launch(job, nanoseconds, scratch_floats)
+        job = (work, *sides, scoring, widen_mask, query, widen_query, *results)  # a `Job`, built faster
+        launched = kernel.launch(job, nanoseconds, *sizes)
+    is_plain = len(launches) == 1 and scoring.slopes is None and scoring.sinks is None
+    return functools.partial(record, launched, work) if is_plain else None
 
 
 def attend(
@@ -66,13 +68,13 @@ def attend(
     scoring: Scoring,
     out: np.ndarray,
     lse: np.ndarray | None,
-) -> None:
+) -> Recorder | None:
     heads, key_dim = query.shape[-2:]
     problem = heads, keys.rows.shape[2], key_dim, out.shape[-1], scoring.left, scoring.right
     launches = sequences.memo.get(problem)
     if launches is None:
         launches = sequences.memo[problem] = plan_attention(sequences, Problem(*problem))
-    _run(launches, query, keys, values, scoring, (out, narrow[ALL_FORMATS[out.dtype]], lse))
+    return _run(launches, query, keys, values, scoring, (out, narrow[ALL_FORMATS[out.dtype]], lse))
 
 
 def attention_mass(query: np.ndarray, keys: Plane, sequences: Sequences, scoring: Scoring, mass: np.ndarray) -> None:

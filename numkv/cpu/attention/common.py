@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from numkv.cpu.attention.job import PEAK, TOTAL, Job, Piece, Side
-from numkv.cpu.claims import count_up
+from numkv.cpu.claims import Queue, count_up
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import add_scaled, fill, multiply, row_address, row_floats
 from numkv.cpu.scales import apply_groups, rotate, rotate_back
@@ -127,11 +127,13 @@ def state_pitch(job: Job) -> int:
 
 
 @inlined
-def state_of(job: Job, piece: Piece, scratch: Floats) -> Floats:
+def state_of(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> Floats:
     """Where a kernel leaves the state of the piece's rows for `finish`."""
     if piece.splits == 1:
         return scratch + job.work.regions.state
-    return job.partials + (piece.partials + piece.split * piece.heads * piece.rows * state_pitch(job))
+    return queue.shared + (
+        job.work.partials + piece.partials + piece.split * piece.heads * piece.rows * state_pitch(job)
+    )
 
 
 @inlined
@@ -147,9 +149,9 @@ def _join_splits(first: Floats, stride: int, splits: int, width: int, joined: Fl
 
 
 @helper
-def finish(job: Job, piece: Piece, scratch: Floats) -> None:
+def finish(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
     """Write the rows' results. Of a split sequence the last piece to arrive does so, always summing in one order."""
-    if piece.splits > 1 and count_up(job.arrivals + piece.arrival) + 1 < piece.splits:
+    if piece.splits > 1 and count_up(queue.shared + 2 * piece.arrival) + 1 < piece.splits:
         return
     pitch = state_pitch(job)
     width = pitch - CHUNK
@@ -157,7 +159,7 @@ def finish(job: Job, piece: Piece, scratch: Floats) -> None:
         kv_head, row = piece.first_head + index // piece.rows, piece.first_row + index % piece.rows
         state = scratch + (job.work.regions.state + index * pitch)
         if piece.splits > 1:
-            first = job.partials + (piece.partials + index * pitch)
+            first = queue.shared + (job.work.partials + piece.partials + index * pitch)
             _join_splits(first, piece.heads * piece.rows * pitch, piece.splits, width, state)
         factor, lse = normaliser(job, kv_head, row, state[width + PEAK], state[width + TOTAL])
         if state[width + TOTAL] == 0:

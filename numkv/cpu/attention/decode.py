@@ -160,7 +160,7 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
-        rows, state = piece.heads * piece.rows, state_of(job, piece, scratch)
+        rows, state = piece.heads * piece.rows, state_of(job, piece, queue, scratch)
         begin(job, piece, tile, piece.first_row, piece.rows, scratch)
         fill(state, rows * pitch, ZERO)
         for row in range(rows):
@@ -188,4 +188,4 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
         if job.values.evens_first:
             for row in range(rows):
                 put_in_order(state + row * pitch, width)
-        finish(job, piece, scratch)
+        finish(job, piece, queue, scratch)

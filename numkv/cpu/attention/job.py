@@ -69,6 +69,7 @@ class Work(NamedTuple):
     piece_count: int
     tables: Ints
     group: int
+    partials: int  # where they start in the shared scratch, after the counts of arrivals
     regions: Regions
 
 
@@ -108,8 +109,6 @@ class Job(NamedTuple):
     out: Strided
     narrow_out: int
     lse: Strided
-    partials: Floats
-    arrivals: Ints
 
 
 class Sweep(MutableStruct):

@@ -54,7 +54,7 @@ class Launch(NamedTuple):
     work: Work
     nanoseconds: float
     scratch_floats: int
-    partial_floats: int
+    shared_floats: int
     arrivals: int
 
 
@@ -171,9 +171,10 @@ def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, pro
     rows = DECODE_ROWS if kernel is weigh_keys else max(group[0].heads * group[0].rows for group in groups)
     *starts, scratch_floats = itertools.accumulate(map(padded, _scratch_sizes(kernel, rows, problem)), initial=0)
     count, group_size = len(fields) // len(Piece._fields), problem.heads // problem.kv_heads
-    work = Work(np.array(fields, np.int64), count, sequences.block_tables, group_size, Regions(*starts))
+    first_partial = padded(2 * arrivals)
+    work = Work(np.array(fields, np.int64), count, sequences.block_tables, group_size, first_partial, Regions(*starts))
     nanoseconds = sum(len(group) * _nanoseconds(group[0], problem) for group in groups) if count > 1 else 0
-    return Launch(kernel, work, nanoseconds, scratch_floats, partial_floats, arrivals)
+    return Launch(kernel, work, nanoseconds, scratch_floats, first_partial + partial_floats, arrivals)
 
 
 def plan_attention(sequences: Sequences, problem: Problem) -> list[Launch]:

@@ -157,9 +157,9 @@ def _attend_panel(job: Job, piece: Piece, panel: int, tile_start: int, staged_fr
 
 
 @inlined
-def _leave_state(job: Job, piece: Piece, scratch: Floats) -> None:
+def _leave_state(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
     regions, pitch = job.work.regions, state_pitch(job)
-    width, state = pitch - CHUNK, state_of(job, piece, scratch)
+    width, state = pitch - CHUNK, state_of(job, piece, queue, scratch)
     for index in range(piece.rows):
         panel, lane = divmod(index, PANEL_ROWS)
         column = scratch + (regions.sums + panel * width * PANEL_ROWS + lane)
@@ -185,5 +185,5 @@ def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
             _stage_scaled(job, piece, job.values, start, stop, scratch + regions.values, scratch + regions.per_key)
             for panel in range(panels):
                 _attend_panel(job, piece, panel, tile_start, start, scratch)
-        _leave_state(job, piece, scratch)
-        finish(job, piece, scratch)
+        _leave_state(job, piece, queue, scratch)
+        finish(job, piece, queue, scratch)

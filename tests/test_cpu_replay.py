@@ -1,0 +1,255 @@
+"""A call that follows a valid one has the outcome that it would have had alone: the same error, or the same bytes."""
+
+import gc
+import weakref
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.lib.stride_tricks import as_strided
+
+import numkv
+from numkv.cpu import replay, threads
+from numkv.ops import attention, write
+
+ARENA = 2**14
+
+
+@pytest.fixture(autouse=True)
+def _forget():
+    forget()
+
+
+def forget():
+    write._scatters.clear()
+    write._slot_writes.clear()
+    write._last_update = write._NO_UPDATE
+
+
+class Arena:
+    """Arrays at chosen places of one buffer, so that they can be made to overlap."""
+
+    def __init__(self):
+        self.floats = np.random.default_rng(0).standard_normal(ARENA).astype(np.float32)
+
+    def array(self, at, *shape):
+        return self.floats[at : at + np.prod(shape)].reshape(shape)
+
+    def slots(self, at, values, dtype=np.int64):
+        slots = self.floats[at:].view(dtype)[: len(values)]
+        slots[:] = values
+        return slots
+
+    def moved(self, array, at):
+        return np.ndarray(array.shape, array.dtype, self.floats, 4 * at, array.strides)
+
+    def place_of(self, array):
+        return (array.ctypes.data - self.floats.ctypes.data) // 4
+
+
+def scatter_call(arena):
+    tokens = {"key": arena.array(0, 3, 2, 8), "value": arena.array(1000, 3, 2, 8)}
+    caches = {"key_cache": arena.array(2000, 4, 4, 2, 8), "value_cache": arena.array(3000, 4, 4, 2, 8)}
+    return numkv.reshape_and_cache, tokens | caches | {"slot_mapping": arena.slots(4000, [5, 0, 15])}
+
+
+def padded_scatter_call(arena):
+    function, arguments = scatter_call(arena)
+    return function, arguments | {"slot_mapping": arena.slots(4000, [5, -1, 15], np.int32), "pad_slot": -1}
+
+
+def update_call(arena):
+    caches = {"k_cache": arena.array(2000, 2, 2, 8, 8), "v_cache": arena.array(3000, 2, 2, 8, 8)}
+    tokens = {"new_k": arena.array(0, 2, 2, 2, 8), "new_v": arena.array(1000, 2, 2, 2, 8)}
+    return numkv.kv_cache_update, caches | tokens | {"position": 1}
+
+
+def wrapped(arena, at=2000, blocks=4, block_size=4):
+    return numkv.PagedCache(*(arena.array(first, blocks, block_size, 2, 8) for first in (at, at + 1000)))
+
+
+def step():
+    return numkv.Batch([[3, 0], [1]], [6, 2], [2, 1], block_size=4)
+
+
+def write_call(arena):
+    tokens = {"key": arena.array(0, 3, 2, 8), "value": arena.array(1000, 3, 2, 8)}
+    return numkv.write_kv, tokens | {"cache": wrapped(arena), "slots": step()}
+
+
+def slot_write_call(arena):
+    function, arguments = write_call(arena)
+    return function, arguments | {"slots": arena.slots(4000, [5, 0, 15])}
+
+
+def attention_call(arena):
+    arrays = {"query": arena.array(0, 3, 4, 8), "out": arena.array(1000, 3, 4, 8)}
+    return numkv.paged_attention, arrays | {"cache": wrapped(arena), "batch": step(), "sliding_window": 1, "scale": 1.0}
+
+
+def allocating_attention_call(arena):
+    function, arguments = attention_call(arena)
+    return function, arguments | {"out": None}
+
+
+CALLS = [scatter_call, padded_scatter_call, update_call, write_call, slot_write_call, attention_call]
+CALLS += [allocating_attention_call]
+
+
+def locked(array):
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def locked_after_wrapping(arena, side):
+    cache = wrapped(arena, 6000)
+    (cache.value_cache if side else cache.key_cache).flags.writeable = False
+    return cache
+
+
+def with_last(array, value):
+    changed = array.copy()
+    changed[-1] = value
+    return changed
+
+
+def changes_of(arena, value):
+    """Other values for an argument, valid or not."""
+    if isinstance(value, np.ndarray):
+        starts = [0, 1000, 2000, 3000, 4000]
+        places = [start + shift for start in starts for shift in (0, 2, 46, 48, 254, 256, -value.nbytes // 4 + 2)]
+        changed = [arena.moved(value, at) for at in [*places, 9000] if at >= 0]
+        changed += [locked(value), value[:-1], value[..., :-1], value[None], value[::-1], value.tolist(), None]
+        changed += [value.view(np.uint64 if value.itemsize == 8 else np.uint32), value.view(np.recarray)]
+        changed += [as_strided(value, strides=(0, *value.strides[1:])), value.astype(np.float64), value.copy("F")]
+        if value.dtype.kind == "i":
+            changed += [with_last(value, slot) for slot in (-1, -2, 14, 16, 5, 2**31 - 1)]
+            changed += [[5, 0, last] for last in (True, 1.0, 16, 5, 2**64, 3)]
+        return changed
+    if isinstance(value, numkv.PagedCache):
+        moved = [wrapped(arena, at) for at in (0, 1000, 6000)]
+        smaller = [wrapped(arena, blocks=3), wrapped(arena, block_size=2)]
+        scaled = [numkv.PagedCache.allocate(4, 4, 2, 8, dtype="int8", k_scale=scale) for scale in (None, 0.1)]
+        return [*moved, *smaller, *scaled, locked_after_wrapping(arena, 0), locked_after_wrapping(arena, 1), None]
+    if isinstance(value, numkv.Batch):
+        return [numkv.Batch([[3, 0], [last]], [6, 2], [2, 1], block_size=4) for last in (2, 4)]
+    return [None, True, 1, 1.0, -1, -1.0, 0, 6, 7, 2**64, np.array(1), [1]]
+
+
+def outcome(make, choices, *, armed):
+    forget()
+    arena = Arena()
+    function, arguments = make(arena)
+    before = arena.floats.copy()
+    if armed:
+        function(**arguments)
+        arena.floats[:] = before
+    for name, choice in choices:
+        changes = changes_of(arena, make(arena)[1][name])
+        arguments[name] = changes[choice % len(changes)]
+    try:
+        result = function(**arguments)
+    except numkv.NumKVError as error:
+        assert arena.floats.tobytes() == before.tobytes()
+        return repr(error)
+    stored = [each for each in [result, *arguments.values()] if isinstance(each, np.ndarray)]
+    stored += numkv.read_kv(arguments["cache"], range(8)) if "cache" in arguments else []
+    return [(array.dtype, array.shape, array.tobytes()) for array in (arena.floats, *stored)]
+
+
+@pytest.mark.parametrize("make", CALLS)
+def test_any_one_changed_argument(make):
+    arena = Arena()
+    for name, value in make(arena)[1].items():
+        for choice in range(len(changes_of(arena, value))):
+            changed = [(name, choice)]
+            assert outcome(make, changed, armed=True) == outcome(make, changed, armed=False), changed
+
+
+@pytest.mark.parametrize("make", CALLS)
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_several_changed_arguments(make, data):
+    names = st.sampled_from(list(make(Arena())[1]))
+    choices = data.draw(st.lists(st.tuples(names, st.integers(0, 60)), min_size=2, max_size=4))
+    assert outcome(make, choices, armed=True) == outcome(make, choices, armed=False)
+
+
+@pytest.mark.parametrize("make", CALLS)
+def test_the_same_call_on_other_memory_is_replayed(make, monkeypatch):
+    function, first = make(Arena())
+    function(**first)
+    second = make(Arena())[1] | {name: value for name, value in first.items() if isinstance(value, numkv.Batch)}
+    for module in write, attention:
+        monkeypatch.setattr(module, "as_array", None)
+    function(**second)
+    with pytest.raises(TypeError, match="not callable"):
+        function(**second | {name: None for name in ("key", "new_k", "query") if name in second})
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8", "float8_e4m3fn", "int4", ("int8", "int4")])
+@pytest.mark.parametrize("scale", [None, 0.05])
+@pytest.mark.parametrize("length", [5, 3000])
+def test_each_layer_of_a_step_uses_its_own_cache_and_scales(rng, dtype, scale, length):
+    def batch():
+        return numkv.Batch([range(200)], [length], [2], block_size=16)
+
+    shared = batch()
+    for layer in range(3):
+        scales = {} if scale is None or dtype == "float16" else {"k_scale": scale * (layer + 1), "v_scale": scale}
+        caches = [numkv.PagedCache.allocate(200, 16, 2, 64, dtype=dtype, **scales) for _ in range(2)]
+        past, (key, value) = rng.standard_normal((length, 2, 64), "f4"), rng.standard_normal((2, 2, 2, 64), "f4")
+        query, results = rng.standard_normal((2, 8, 64), "f4"), []
+        for cache, step in zip(caches, (shared, batch()), strict=True):
+            numkv.write_kv(past, past, cache, range(length))
+            numkv.write_kv(key, value, cache, step)
+            results.append(numkv.paged_attention(query, cache, step))
+        assert np.array_equal(*results)
+
+
+def test_keys_and_values_that_were_one_array_may_become_two(rng):
+    key, value = rng.standard_normal((2, 1, 1, 8), "f4")
+    caches = np.zeros((2, 1, 1, 1, 8), "f4")
+    numkv.reshape_and_cache(key, key, *caches, np.array([0]))
+    numkv.reshape_and_cache(key, value, *caches, np.array([0]))
+    assert np.array_equal(caches[:, 0], [key, value])
+
+
+def test_tokens_that_are_converted_on_the_way_are_read_anew(rng):
+    cache, batch = numkv.PagedCache.allocate(1, 1, 1, 8), numkv.Batch([[0]], [1], block_size=1)
+    for key in rng.standard_normal((3, 1, 1, 8)):
+        numkv.write_kv(key, key, cache, batch)
+        assert np.array_equal(numkv.read_kv(cache, batch)[0], key.astype("f2"))
+
+
+@pytest.mark.parametrize("tokens", [replay.MOST_SLOTS, replay.MOST_SLOTS + 1, 500])
+def test_a_repeated_slot_is_found_among_any_number(tokens):
+    key, caches, slots = np.ones((tokens, 1, 1), "f4"), np.zeros((2, 500, 1, 1, 1), "f4"), np.arange(tokens)
+    numkv.reshape_and_cache(key, key, *caches, slots)
+    with pytest.raises(numkv.OverlapError):
+        numkv.reshape_and_cache(key, key, *caches, with_last(slots, 0))
+
+
+def test_no_array_of_a_caller_is_kept_alive():
+    arena = Arena()
+    kept = []
+    for make in CALLS:
+        function, arguments = make(arena)
+        function(**arguments)
+        kept += [value for value in arguments.values() if isinstance(value, numkv.Batch)]
+    memory = weakref.ref(arena.floats)
+    del arena, arguments
+    gc.collect()
+    assert memory() is None
+
+
+def test_a_declined_replay_does_not_count_against_the_threads(monkeypatch):
+    monkeypatch.setattr(threads, "_pool", threads._Pool())
+    cache, batch = numkv.PagedCache.allocate(512, 16, 2, 64), numkv.Batch([range(512)], [8192], block_size=16)
+    numkv.paged_attention(np.ones((1, 4, 64), "f4"), cache, batch)
+    credit = threads._pool._credit
+    with pytest.raises(numkv.ShapeError):
+        numkv.paged_attention(np.ones((1, 3, 64), "f4"), cache, batch)
+    assert threads._pool._credit == credit
