@@ -1,6 +1,10 @@
 """A stand-in for a model, whose keys and values tell which tokens they came from, and a cache's invariants."""
 
 import collections
+import contextlib
+import inspect
+import os
+import sys
 import zlib
 
 import numpy as np
@@ -53,6 +57,13 @@ def marks(tokens, salt=None):
     return result
 
 
+def kept(marked, indices):
+    """The marks `[layers, n, G]` that `keep(indices)` leaves of marks `[T]` or `[layers, T, G]`."""
+    marked = np.array(marked, np.int64)
+    indices = np.array(indices, np.int64).transpose(0, 2, 1)
+    return marked[indices] if marked.ndim == 1 else np.take_along_axis(marked, indices, axis=1)
+
+
 def rows(marked, layer, kind, heads=KV_HEADS, dim=DIM):
     """`[T, heads, dim]` from marks `[T]` or `[T, heads]`."""
     marked = np.array(marked, np.int64)
@@ -78,6 +89,13 @@ def stored(kv, marked, layer):
 
 def on_host(array):
     return array if isinstance(array, np.ndarray) else array.copy_to_host()
+
+
+def dense_attention(query, key, value, **options):
+    cache = numkv.PagedCache(on_host(key).astype(np.float32)[None], on_host(value).astype(np.float32)[None])
+    return numkv.reference.paged_attention(
+        query, cache, numkv.Batch([[0]], [len(key)], [len(query)], block_size=len(key)), **options
+    )
 
 
 def attend(kv, step, layer, marked, **options):
@@ -126,6 +144,36 @@ def snapshot(kv):
         )
         for seq, record in kv._manager.records.items()
     }
+
+
+@contextlib.contextmanager
+def interrupted(at, opcodes=()):
+    """Raise KeyboardInterrupt at the `at`-th line that numkv.sequences runs. Yields the places that it has passed.
+
+    In the files named by `opcodes`, every bytecode counts.
+    """
+    visited, folder = [], os.path.dirname(numkv.sequences.__file__)
+
+    def on_event(frame, event, _):
+        if event == ("opcode" if frame.f_trace_opcodes else "line"):
+            visited.append((frame.f_code, frame.f_lasti))
+            if len(visited) == at:
+                raise KeyboardInterrupt
+        return on_event
+
+    def on_call(frame, *_):
+        # An error in a generator that is being closed is only printed, and interrupts nothing.
+        if frame.f_code.co_filename.startswith(folder) and not frame.f_code.co_flags & inspect.CO_GENERATOR:
+            frame.f_trace, frame.f_trace_opcodes = on_event, frame.f_code.co_filename.endswith(opcodes)
+            return on_event
+
+    previous = sys.gettrace()
+    sys._getframe().f_trace_opcodes = bool(opcodes)  # Python 3.12 looks at this when tracing starts.
+    sys.settrace(on_call if at or opcodes else previous)
+    try:
+        yield visited
+    finally:
+        sys.settrace(previous)
 
 
 def assert_accounted(kv):

@@ -18,27 +18,20 @@ from sequence_support import (
     assert_accounted,
     assert_holds,
     attend,
+    dense_attention,
     hit_of,
     inputs,
     make_cache,
     marks,
-    on_host,
     snapshot,
     start,
 )
 from support import QUANTISED_ACCURACY, assert_rows_close
 
 import numkv
-from numkv import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError, ShapeError, reference
+from numkv import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError, ShapeError
 
 TEN = list(range(10))
-
-
-def dense_attention(query, key, value, **options):
-    cache = numkv.PagedCache(on_host(key).astype(np.float32)[None], on_host(value).astype(np.float32)[None])
-    return reference.paged_attention(
-        query, cache, numkv.Batch([[0]], [len(key)], [len(query)], block_size=len(key)), **options
-    )
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -1,6 +1,8 @@
 """All-or-nothing changes to plain Python state, even if KeyboardInterrupt arrives between any two bytecodes."""
 
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,23 +21,26 @@ class Journal:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._undos: list[tuple[Any, ...]] | None = None
-        self._failed = False
 
     def run(self, change: Callable[[], T]) -> T:
         with self.lock:
-            if self._failed:
-                self._roll_back()
             if self._undos is not None:
-                raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
+                if self._is_nested():
+                    raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
+                self._roll_back()
             try:
                 self._undos = []
                 result = change()
                 self._undos = None
             except BaseException:
-                self._failed = True
                 self._roll_back()
                 raise
             return result
+
+    def _is_nested(self) -> bool:
+        """Whether the unfinished change is still running. A flag could not tell: clearing it can be interrupted."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        return any(frame.f_code is Journal.run.__code__ and frame.f_locals["self"] is self for frame in frames)
 
     def _roll_back(self) -> None:
         while self._undos:
@@ -43,7 +48,6 @@ class Journal:
             undo(*args)
             self._undos.pop()
         self._undos = None
-        self._failed = False
 
     def settle(self) -> None:
         """Commit what the running change has done so far."""

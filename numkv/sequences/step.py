@@ -42,7 +42,7 @@ class _WatchedExit:
         return bound
 
 
-def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: "weakref.ref[Any]") -> bool:
+def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any]) -> bool:
     step = step_ref()
     return step is None or step._ended or keeper() is None
 
@@ -73,13 +73,14 @@ class Step:
         with self._lock:
             if self._reservation is not None or self._ended:
                 raise InvalidArgumentError("step", "step was entered before: ask the cache for a new one")
-            keeper = self._exit() or self  # without a `with` statement, as under an ExitStack
-            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), weakref.ref(keeper))
+            # An ExitStack takes no `_exit`. The reference is weak even here, since a traceback keeps this frame.
+            keeper = self._exit if self._exit() else weakref.ref(self)
+            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), keeper)
             try:
                 self._manager.atomically(self._open, is_abandoned)
                 return self
             except BaseException:
-                self._ended = True
+                self._ended = self._reservation is not None
                 raise
 
     def _open(self, is_abandoned: Callable[[], bool]) -> None:
