@@ -16,6 +16,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     summary = "run a paged cache, check it against the reference, and time it beside plain NumPy"
     commands.add_parser("demo", help=summary, description=summary).set_defaults(module="numkv.demo")
+    summary = "name the most exact format, or the compression, that fits a model's cache in a memory budget"
+    plan = commands.add_parser("plan", help=summary, description=summary)
+    plan.set_defaults(module="numkv.sequences.planner")
+    plan.add_argument("config", help="a Hugging Face config.json, or its folder")
+    plan.add_argument("--memory", required=True, metavar="SIZE", help="for the cache alone, such as 8GiB or 500MB")
+    plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
+    plan.add_argument("--sequences", type=int, default=1, metavar="N", help="held at once (default: %(default)s)")
+    plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
 
     options = vars(parser.parse_args(argv))
     if "module" not in options:
