@@ -47,7 +47,7 @@ class SnapKV:
 def _weights(query: np.ndarray, key: np.ndarray, options: Any) -> np.ndarray:
     """Return the softmax weights `[H, L]` of the last key's query `[H, D]`."""
     (num_heads, head_dim), (length, num_kv_heads, _) = query.shape, key.shape
-    given = {name: value for name, value in options.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
     ages = np.arange(length)[::-1]
     logits = np.einsum("hd,lhd->hl", float64(query), float64(key).repeat(num_heads // num_kv_heads, axis=1))
     logits *= given.get("scale", head_dim**-0.5)

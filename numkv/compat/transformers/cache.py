@@ -43,7 +43,7 @@ class NumKVCache(Cache):
         }
         super().__init__(layers=[_LayerView(self) for _ in stock.layers])
 
-    def update(  # type: ignore[override]
+    def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple["NewTokens", "NewTokens"]:
         """Hand `[B, G, S, D]` on to the layer's attention, which knows the padding and stores the rest."""
