@@ -2,59 +2,80 @@
 
 import numkv
 
-from .common import FORMATS, HEAD_DIM, HEADS, KV_HEADS, filled_cache, normal, scattered_batch
+from .common import DEVICES, EVERY_FORMAT, HEAD_DIM, HEADS, KV_HEADS, filled_cache, normal, on, scattered_batch
+from .operation import Operation
 
 
-class PagedDecode:
-    params = ([*FORMATS, "float8_e5m2", "int8,int4"],)
-    param_names = ("format",)
-
-    def setup(self, dtype):
-        self.arguments = normal(8, HEADS, HEAD_DIM), filled_cache(8 * 2048, dtype), scattered_batch(8, 2048)
-        self.time_paged_attention(dtype)
-
-    def time_paged_attention(self, dtype):
-        numkv.paged_attention(*self.arguments)
+def _step(device, dtype, sequences, length, queries):
+    """On a GPU a 16-bit query takes the fast kernels."""
+    query_dtype = "float32" if device == "cpu" else dtype if dtype in ("float32", "bfloat16") else "float16"
+    query = on(device, normal(sequences * queries, HEADS, HEAD_DIM, dtype=query_dtype))
+    return query, filled_cache(sequences * length, dtype, device=device), scattered_batch(sequences, length, queries)
 
 
-class PagedPrefill:
-    params = (FORMATS,)
-    param_names = ("format",)
+class PagedDecode(Operation):
+    params = (DEVICES, [*EVERY_FORMAT, "int8,int4"])
+    param_names = ("device", "format")
+    sequences, tokens = 8, 2048
 
-    def setup(self, dtype):
-        self.arguments = normal(512, HEADS, HEAD_DIM), filled_cache(512, dtype), scattered_batch(1, 512, 512)
-        self.time_paged_attention(dtype)
-
-    def time_paged_attention(self, dtype):
-        numkv.paged_attention(*self.arguments)
+    def setup(self, device, dtype):
+        query, cache, batch = _step(device, dtype, self.sequences, self.tokens, 1)
+        self.measure(device, lambda: numkv.paged_attention(query, cache, batch), cache.nbytes + 2 * query.nbytes)
 
 
-class Contiguous:
-    params = ([1, 128],)
-    param_names = ("queries",)
+class PagedPrefill(Operation):
+    params = (DEVICES, EVERY_FORMAT)
+    param_names = ("device", "format")
+    tokens = 512
 
-    def setup(self, queries):
-        self.query = normal(1, HEADS, queries, HEAD_DIM)
-        self.key, self.value = normal(2, 1, KV_HEADS, 2048, HEAD_DIM, dtype="float16")
-        self.time_attention(queries)
-
-    def time_attention(self, queries):
-        numkv.attention(self.query, self.key, self.value)
+    def setup(self, device, dtype):
+        query, cache, batch = _step(device, dtype, 1, self.tokens, self.tokens)
+        self.measure(device, lambda: numkv.paged_attention(query, cache, batch), cache.nbytes + 2 * query.nbytes)
 
 
-class Merge:
-    def setup(self):
-        self.outputs, self.lses = list(normal(2, 256, HEADS, HEAD_DIM)), list(normal(2, 256, HEADS))
-        self.time_merge_attention()
+class Contiguous(Operation):
+    params = (DEVICES, ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+    param_names = ("device", "format")
+    tokens = 2048
 
-    def time_merge_attention(self):
-        numkv.merge_attention(self.outputs, self.lses)
+    def setup(self, device, dtype):
+        query = on(device, normal(1, HEADS, 1, HEAD_DIM))
+        rows = normal(1, 1, self.tokens, HEAD_DIM, dtype=dtype)
+        key, value = (on(device, rows.repeat(KV_HEADS, 1)) for _ in range(2))
+        self.measure(device, lambda: numkv.attention(query, key, value), 2 * (key.nbytes + query.nbytes))
 
 
-class Mass:
-    def setup(self):
-        self.arguments = normal(32, HEADS, HEAD_DIM), filled_cache(2048, "float16"), scattered_batch(1, 2048, 32)
-        self.time_attention_mass()
+class Options:
+    params = (["none", "sliding_window", "softcap", "alibi_slopes", "sinks", "mask"],)
+    param_names = ("option",)
 
-    def time_attention_mass(self):
-        numkv.attention_mass(*self.arguments)
+    def setup(self, option):
+        self.step = _step("cpu", "float16", 1, 4096, 1)
+        per_head = abs(normal(HEADS)) / 100
+        values = {"sliding_window": 1024, "softcap": 30.0, "alibi_slopes": per_head, "sinks": per_head}
+        self.options = {name: value for name, value in (values | {"mask": normal(4096) > 0}).items() if name == option}
+        self.time_decode(option)
+
+    def time_decode(self, option):
+        numkv.paged_attention(*self.step, **self.options)
+
+
+class Merge(Operation):
+    params = (DEVICES, ["float32", "float16", "bfloat16"])
+    param_names = ("device", "dtype")
+    tokens = 256
+
+    def setup(self, device, dtype):
+        outputs = on(device, normal(2, self.tokens, HEADS, HEAD_DIM, dtype=dtype))
+        lses = on(device, normal(2, self.tokens, HEADS))
+        self.measure(device, lambda: numkv.merge_attention(outputs, lses), 1.5 * (outputs.nbytes + lses.nbytes))
+
+
+class Mass(Operation):
+    params = (DEVICES, EVERY_FORMAT)
+    param_names = ("device", "format")
+    tokens = 2048
+
+    def setup(self, device, dtype):
+        query, cache, batch = _step(device, dtype, 1, self.tokens, 8)
+        self.measure(device, lambda: numkv.attention_mass(query, cache, batch), cache.nbytes / 2 + query.nbytes)

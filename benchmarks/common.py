@@ -1,29 +1,48 @@
 """One layer of a Llama-3-8B-sized model, on random data."""
 
-import numba  # noqa: F401  (with --launch-method=forkserver it then loads once, not once for each benchmark)
+import importlib.util
+import shutil
+
 import numpy as np
+from numba.core.registry import cpu_target
 
 import numkv
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 FORMATS = ["float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "int4"]
+EVERY_FORMAT = [*FORMATS, "float8_e5m2"]
 LAYOUTS = ["NHD", "HND", "NZ"]
+# The driver is not asked, because it would not survive asv's fork.
+DEVICES = ["cpu", "cuda"] if shutil.which("nvidia-smi") and importlib.util.find_spec("numba_cuda") else ["cpu"]
+
+cpu_target.target_context.refresh()  # Numba then starts once, before asv forks, and not for each benchmark.
 
 
 def normal(*shape, dtype="float32"):
     return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype, copy=False)
 
 
+def on(device, array):
+    if device == "cpu":
+        return array
+    from numkv.cuda import memory
+
+    return memory.from_host(np.ascontiguousarray(array), 0)
+
+
 def shuffled(count):
     return np.random.default_rng(0).permutation(count)
 
 
-def filled_cache(tokens, dtype, layout=None):
+def filled_cache(tokens, dtype, layout=None, device="cpu"):
     """Written throughout: untouched memory is one shared page of zeros, which is unrealistically fast to read."""
     dtype = tuple(dtype.split(",")) if "," in dtype else dtype
-    cache = numkv.PagedCache.allocate(tokens // BLOCK_SIZE, BLOCK_SIZE, KV_HEADS, HEAD_DIM, dtype=dtype, layout=layout)
-    rows = np.resize(normal(251, KV_HEADS, HEAD_DIM), (tokens, KV_HEADS, HEAD_DIM))
-    numkv.write_kv(rows, rows, cache, np.arange(tokens))
+    shape = tokens // BLOCK_SIZE, BLOCK_SIZE, KV_HEADS, HEAD_DIM
+    cache = numkv.PagedCache.allocate(*shape, dtype=dtype, layout=layout, device=device)
+    rows = on(device, normal(min(tokens, 251), KV_HEADS, HEAD_DIM))
+    for start in range(0, tokens, len(rows)):
+        some = rows[: tokens - start]
+        numkv.write_kv(some, some, cache, np.arange(start, start + len(some)))
     return cache
 
 

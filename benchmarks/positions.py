@@ -4,21 +4,20 @@ import numpy as np
 
 import numkv
 
-from .common import HEAD_DIM, HEADS, normal
+from .common import DEVICES, HEAD_DIM, HEADS, normal, on
+from .operation import Operation
 
 
 def time_rope_tables():
     numkv.rope_tables(HEAD_DIM, 8192, theta=500000.0)
 
 
-class ApplyRope:
-    params = ([1, 512],)
-    param_names = ("tokens",)
+class ApplyRope(Operation):
+    params = (DEVICES, ["float32", "float16", "bfloat16"])
+    param_names = ("device", "dtype")
+    tokens = 512
 
-    def setup(self, tokens):
-        self.x, self.positions = normal(tokens, HEADS, HEAD_DIM), np.arange(tokens)
-        self.cos, self.sin = numkv.rope_tables(HEAD_DIM, 512)
-        self.time_apply_rope(tokens)
-
-    def time_apply_rope(self, tokens):
-        numkv.apply_rope(self.x, self.positions, self.cos, self.sin, out=self.x)
+    def setup(self, device, dtype):
+        x, positions = on(device, normal(self.tokens, HEADS, HEAD_DIM, dtype=dtype)), np.arange(self.tokens)
+        cos, sin = (on(device, table) for table in numkv.rope_tables(HEAD_DIM, self.tokens))
+        self.measure(device, lambda: numkv.apply_rope(x, positions, cos, sin, out=x), 2 * (x.nbytes + cos.nbytes))

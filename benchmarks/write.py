@@ -2,72 +2,75 @@
 
 import numkv
 
-from .common import BLOCK_SIZE, FORMATS, HEAD_DIM, KV_HEADS, LAYOUTS, filled_cache, normal, scattered_batch, shuffled
+from .common import (
+    BLOCK_SIZE,
+    DEVICES,
+    EVERY_FORMAT,
+    HEAD_DIM,
+    KV_HEADS,
+    LAYOUTS,
+    filled_cache,
+    normal,
+    on,
+    scattered_batch,
+    shuffled,
+)
+from .operation import Operation
 
 
-class KVCacheUpdate:
-    params = ([1, 256],)
-    param_names = ("tokens",)
+class KVCacheUpdate(Operation):
+    params = (DEVICES,)
+    param_names = ("device",)
+    tokens = 1024
 
-    def setup(self, tokens):
-        self.caches = normal(2, 4, KV_HEADS, 512, HEAD_DIM, dtype="float16")
-        self.new = normal(4, KV_HEADS, tokens, HEAD_DIM, dtype="float16")
-        self.time_kv_cache_update(tokens)
-
-    def time_kv_cache_update(self, tokens):
-        numkv.kv_cache_update(self.caches[0], self.caches[1], self.new, self.new, 100)
-
-
-class ReshapeAndCache:
-    params = (LAYOUTS,)
-    param_names = ("layout",)
-
-    def setup(self, layout):
-        cache = filled_cache(4096, "float16", layout)
-        self.caches = cache.key_cache, cache.value_cache
-        self.rows = normal(512, KV_HEADS, HEAD_DIM, dtype="float16")
-        self.slots = shuffled(4096)[:512]
-        self.time_reshape_and_cache(layout)
-
-    def time_reshape_and_cache(self, layout):
-        numkv.reshape_and_cache(self.rows, self.rows, *self.caches, self.slots, layout=layout)
+    def setup(self, device):
+        caches = on(device, normal(2, 1, KV_HEADS, 2 * self.tokens, HEAD_DIM, dtype="float16"))
+        new = on(device, normal(2, 1, KV_HEADS, self.tokens, HEAD_DIM, dtype="float16"))
+        arguments = caches[0], caches[1], new[0], new[1], self.tokens // 2
+        self.measure(device, lambda: numkv.kv_cache_update(*arguments), 2 * new.nbytes)
 
 
-class WriteKV:
-    params = (FORMATS, [1, 512])
-    param_names = ("format", "tokens")
+class ReshapeAndCache(Operation):
+    params = (DEVICES, LAYOUTS)
+    param_names = ("device", "layout")
+    tokens = 1024
 
-    def setup(self, dtype, tokens):
-        self.cache = filled_cache(2048, dtype)
-        self.batch = scattered_batch(1, 2048, tokens)
-        self.key, self.value = normal(2, tokens, KV_HEADS, HEAD_DIM)
-        self.time_write_kv(dtype, tokens)
-
-    def time_write_kv(self, dtype, tokens):
-        numkv.write_kv(self.key, self.value, self.cache, self.batch)
+    def setup(self, device, layout):
+        cache = filled_cache(2 * self.tokens, "float16", layout, device)
+        new = on(device, normal(2, self.tokens, KV_HEADS, HEAD_DIM, dtype="float16"))
+        arguments = new[0], new[1], cache.key_cache, cache.value_cache, shuffled(2 * self.tokens)[: self.tokens]
+        self.measure(device, lambda: numkv.reshape_and_cache(*arguments, layout=layout), 2 * new.nbytes)
 
 
-class ReadKV:
-    params = (FORMATS,)
-    param_names = ("format",)
+class WriteKV(Operation):
+    params = (DEVICES, EVERY_FORMAT)
+    param_names = ("device", "format")
+    tokens = 1024
 
-    def setup(self, dtype):
-        self.cache = filled_cache(2048, dtype)
-        self.slots = scattered_batch(1, 2048, 512).slot_mapping
-        self.time_read_kv(dtype)
-
-    def time_read_kv(self, dtype):
-        numkv.read_kv(self.cache, self.slots)
+    def setup(self, device, dtype):
+        new = on(device, normal(2, self.tokens, KV_HEADS, HEAD_DIM))
+        cache = filled_cache(self.tokens, dtype, device=device)
+        arguments = new[0], new[1], cache, scattered_batch(1, self.tokens, self.tokens)
+        self.measure(device, lambda: numkv.write_kv(*arguments), new.nbytes + cache.nbytes)
 
 
-class CopyBlocks:
-    params = (["float16", "int8", "int4"],)
-    param_names = ("format",)
+class ReadKV(Operation):
+    params = (DEVICES, EVERY_FORMAT)
+    param_names = ("device", "format")
+    tokens = 1024
 
-    def setup(self, dtype):
-        self.cache = filled_cache(128 * BLOCK_SIZE, dtype)
-        self.src, self.dst = shuffled(128).reshape(2, -1)
-        self.time_copy_blocks(dtype)
+    def setup(self, device, dtype):
+        cache, batch = filled_cache(self.tokens, dtype, device=device), scattered_batch(1, self.tokens, self.tokens)
+        written = sum(each.nbytes for each in numkv.read_kv(cache, batch))
+        self.measure(device, lambda: numkv.read_kv(cache, batch), cache.nbytes + written)
 
-    def time_copy_blocks(self, dtype):
-        numkv.copy_blocks(self.cache, self.src, self.dst)
+
+class CopyBlocks(Operation):
+    params = (DEVICES, EVERY_FORMAT)
+    param_names = ("device", "format")
+    tokens = 1024
+
+    def setup(self, device, dtype):
+        cache = filled_cache(2 * self.tokens, dtype, device=device)
+        src, dst = shuffled(2 * self.tokens // BLOCK_SIZE).reshape(2, -1)
+        self.measure(device, lambda: numkv.copy_blocks(cache, src, dst), cache.nbytes)
