@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import ml_dtypes
 import numpy as np
 
+from numkv import torch_tensors
+
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _VERSION = (1, 1)  # the first with float8
 _READ_ONLY, _COPIED = 1, 2
@@ -88,6 +90,8 @@ def _open(capsule: Any) -> tuple[Any, int]:
 
 def borrow(producer: Any, **options: Any) -> Tensor:
     """The producer's own memory. The capsule is never marked as used, so dropping it runs the producer's deleter."""
+    if torch_tensors.is_tensor(producer):
+        torch_tensors.check_resolved(producer)  # torch exports a lazily negated tensor with the wrong sign.
     try:
         capsule = producer.__dlpack__(max_version=_VERSION, copy=False, **options)
     except TypeError:
@@ -99,10 +103,13 @@ def borrow(producer: Any, **options: Any) -> Tensor:
         raise BufferError(f"its type (code {code}, {lanes} x {bits} bits) is not one of NumPy's")
     if flags & _COPIED:
         raise BufferError("its library made a copy")
+    sizes = tuple(_integers_at(shape, ndim)[:])
+    if not data and 0 not in sizes:
+        raise BufferError("it has no memory of its own")
     return Tensor(
         capsule,
         data + offset,
-        tuple(_integers_at(shape, ndim)[:]),
+        sizes,
         tuple([step * (bits // 8) for step in _integers_at(strides, ndim)[:]]) if strides else None,
         dtype,
         not flags & _READ_ONLY,
@@ -112,10 +119,12 @@ def borrow(producer: Any, **options: Any) -> Tensor:
 
 def host_view(producer: Any) -> np.ndarray:
     """NumPy's own reader takes a third of the time, but lacks dtypes, and makes every legacy capsule read-only."""
+    if torch_tensors.is_tensor(producer):
+        return torch_tensors.host_view(producer)
     try:
         if not str(getattr(producer, "dtype", "")).endswith("bfloat16"):  # A refusal is slow, and this one common.
             array = np.from_dlpack(producer, copy=False)
-            if array.flags.writeable:
+            if array.flags.writeable and not array.flags.owndata:  # For a null pointer it makes memory up.
                 return array
     except (BufferError, RuntimeError, TypeError):
         pass

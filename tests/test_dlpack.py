@@ -1,12 +1,14 @@
 """The DLPack reader and writer, against torch and NumPy as real producers and consumers of host memory."""
 
+import pickle
 import weakref
 
-import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from support import assert_same_bits, normal, random_bits
+from torch._subclasses import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import numkv
 from numkv import dlpack
@@ -25,6 +27,13 @@ class Legacy:
         return self.array.__dlpack__()
 
 
+class Versioned(Legacy):
+    """Hides that it is torch's, whose tensors have a shorter way in."""
+
+    def __dlpack__(self, **options):
+        return self.array.__dlpack__(**options)
+
+
 class Exported:
     def __init__(self, array, device=(dlpack.CPU, 0), versioned=True):
         described = array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable
@@ -37,7 +46,7 @@ class Exported:
         return dlpack.export(self.tensor, max_version if self.versioned else None)
 
 
-@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Legacy], ids=["versioned", "legacy"])
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Versioned, Legacy], ids=["torch", "versioned", "legacy"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_strided_torch_tensors_are_written_in_place(rng, dtype, wrap):
     bits = torch.from_numpy(random_bits(rng, (2, 1, 3, 2, 16), np.uint8) % 2)
@@ -47,13 +56,121 @@ def test_strided_torch_tensors_are_written_in_place(rng, dtype, wrap):
     assert torch.equal(storage.view(torch.uint8), torch.nn.functional.pad(bits, (0, 0, 0, 0, 1, 1)))
 
 
-def test_bfloat16_tensors_serve_as_every_argument_of_attention(rng):
-    arrays = [normal(rng, shape, "bfloat16") for shape in [(1, 2, 3, 8), (1, 1, 5, 8), (1, 1, 5, 8), (2,)]]
-    *tensors, sinks = (torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) for array in arrays)
-    out = torch.empty_like(tensors[0])
-    assert numkv.attention(*tensors, torch.tensor([4]), sinks=sinks, out=out) is out
-    expected = numkv.attention(*arrays[:3], [4], sinks=arrays[3])
-    assert_same_bits(out.view(torch.int16).numpy().view(ml_dtypes.bfloat16), expected)
+def tensor_of(array):
+    """A copy."""
+    return torch.from_numpy(array.copy().view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+
+
+def bits_of(array):
+    return array.view(torch.uint8).numpy() if isinstance(array, torch.Tensor) else array.view(np.uint8)
+
+
+def use_every_operation(wrap, dtype, stored):
+    """The results and the destinations, with every array argument passed through `wrap`."""
+    rng, written = np.random.default_rng(0), []
+
+    def given(values, kind=None):
+        array = np.array(values, kind)
+        written.append(array if wrap is None else tensor_of(array))
+        return written[-1] if wrap is None else wrap(written[-1])
+
+    def drawn(*shape, kind=dtype):
+        return given(normal(rng, shape, kind))
+
+    scales = {"k_scale": given([0.5, 2], dtype), "v_scale": given(0.25, dtype)} if stored != dtype else {}
+    paged = [drawn(4, 4, 2, 16, kind=stored) for _ in range(2)]
+    cache, dense = numkv.PagedCache(*paged, **scales), [drawn(2, 2, 6, 16, kind=stored) for _ in range(2)]
+    batch = numkv.Batch(given([[2, 0], [1, 3]], "i4"), given([6, 3]), given([2, 1], "u1"), block_size=4)
+    options = {"alibi_slopes": drawn(4), "sinks": drawn(4), "return_lse": True}
+    numkv.write_kv(drawn(3, 2, 16), drawn(3, 2, 16, kind=stored), cache, given([0, 1, 6], "i2"))
+    numkv.reshape_and_cache(drawn(1, 2, 16, kind=stored), drawn(1, 2, 16, kind=stored), *paged, given([9]))
+    numkv.kv_cache_update(*dense, drawn(2, 2, 1, 16, kind=stored), drawn(2, 2, 1, 16, kind=stored), given([5, 2]))
+    numkv.copy_blocks(cache, given([2]), given([3]))
+    query, out = drawn(3, 4, 16), drawn(3, 4, 16)
+    numkv.apply_rope(query, given([4, 5, 2]), drawn(6, 8), drawn(6, 8), out=query)
+    returned, lse = numkv.paged_attention(query, cache, batch, mask=drawn(3, 1, 6), out=out, **options)
+    assert returned is out
+    mask = given([True, False, True, True, True, True])
+    results = [
+        *numkv.attention(drawn(2, 4, 1, 16), *dense, given([6, 3]), mask=mask, **options),
+        *numkv.merge_attention([out, query], [given(lse), drawn(3, 4, kind="float32")]),
+        *numkv.merge_attention(drawn(2, 3, 16), drawn(2, 3, kind="float32")),
+        *numkv.read_kv(cache, given([9, 0])),
+        numkv.attention_mass(query, cache, batch),
+    ]
+    assert {type(result) for result in results} == {np.ndarray}
+    return [bits_of(each.reshape(-1)) for each in results + written]
+
+
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, Versioned], ids=["torch", "versioned"])
+@pytest.mark.parametrize(("dtype", "stored"), [("bfloat16",) * 2, ("float32",) * 2, ("float16", "float8_e4m3fn")])
+def test_tensors_serve_as_every_argument_of_every_operation(wrap, dtype, stored):
+    expected = use_every_operation(None, dtype, stored)
+    for actual, wanted in zip(use_every_operation(wrap, dtype, stored), expected, strict=True):
+        assert_same_bits(actual, wanted)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [lambda x: x[1:, ::2].T, lambda x: x[2].expand(3, 6), lambda x: x[3, 5], lambda x: x[4:, 6:], torch.nn.Parameter],
+)
+def test_a_view_of_a_tensor_is_the_same_memory(view):
+    tensor = view(torch.arange(24.0, dtype=torch.bfloat16).reshape(4, 6)).requires_grad_(False)
+    array = dlpack.host_view(tensor)
+    assert (array.shape, array.tolist()) == (tensor.shape, tensor.tolist())
+    assert not array.size or array.ctypes.data == tensor.data_ptr()
+
+
+def test_a_tensor_stays_the_callers_to_resize_or_replace():
+    key, value = torch.ones(2, 4, 1, 8), torch.ones(2, 4, 1, 8)
+    row = torch.full((1, 1, 8), 2.0)
+    cache, storage = numkv.PagedCache(key, value), StorageWeakRef(key.untyped_storage())
+    numkv.write_kv(row, row, cache, [7])
+    assert row.resize_(100).shape == (100,)
+    key.data = torch.zeros(1)
+    assert not storage.expired()
+    for each in cache, pickle.loads(pickle.dumps(cache)):
+        assert numkv.read_kv(each, [6, 7])[0][:, 0, 0].tolist() == [1, 2]
+    del cache
+    assert storage.expired()
+
+
+def with_storage_of(nbytes):
+    """As a sharded model leaves the tensors that it has put away."""
+    tensor = torch.ones(2, 1, 1, 4)[1:]
+    tensor.untyped_storage().resize_(nbytes)
+    return tensor
+
+
+def fake():
+    with FakeTensorMode():
+        return torch.ones(1, 1, 1, 4)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: torch.ones(1, 1, 1, 4, dtype=torch.complex64).conj().imag, "resolve_neg"),
+        (lambda: torch.ones(1, 1, 1, 4, dtype=torch.complex64).conj(), "resolve_conj"),
+        (lambda: torch.ones(1, 1, 1, 4, device="meta"), "device meta"),
+        (lambda: torch.empty(1, 1, 1, 4, dtype=torch.int4), "torch.int4"),
+        (lambda: with_storage_of(0), "no memory"),
+        (lambda: with_storage_of(20), "buffer"),
+        (fake, "no memory"),
+        (lambda: Versioned(fake()), "no memory"),
+    ],
+)
+def test_a_tensor_whose_memory_is_not_its_values_is_refused(make, reason):
+    cache, rows = np.zeros((2, 1, 1, 1, 4), np.float32), np.ones((1, 1, 1, 4), np.float32)
+    with pytest.raises(numkv.DTypeError, match=f"new_v cannot be shared.*{reason}"):
+        numkv.kv_cache_update(*cache, rows, make(), 0)
+    assert not cache.any()
+
+
+def test_a_lazily_negated_tensor_is_not_borrowed():
+    with pytest.raises(BufferError, match="resolve_neg"):
+        dlpack.borrow(torch.ones(2, dtype=torch.complex64).conj().imag)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3), (1, 1)])
