@@ -4,5 +4,6 @@
     asv continuous main HEAD           a branch against main
     asv run && asv publish             this commit, and a site of all results in .asv/html
 
-Import torch only in `setup`: asv forks, and numkv runs on one thread in a process that inherited GNU OpenMP.
+`--launch-method=forkserver` is several times quicker. Import torch only in `setup`, because numkv runs on one thread
+in a forked process that inherited GNU OpenMP.
 """

@@ -12,10 +12,10 @@ HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 32, 8, 128, 16
 FORMATS = ["float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "int4"]
 EVERY_FORMAT = [*FORMATS, "float8_e5m2"]
 LAYOUTS = ["NHD", "HND", "NZ"]
-# The driver is not asked, because it would not survive asv's fork.
+# The driver is not asked, because it would not survive a fork.
 DEVICES = ["cpu", "cuda"] if shutil.which("nvidia-smi") and importlib.util.find_spec("numba_cuda") else ["cpu"]
 
-cpu_target.target_context.refresh()  # Numba then starts once, before asv forks, and not for each benchmark.
+cpu_target.target_context.refresh()  # Numba then starts once in asv's fork server, not for each benchmark.
 
 
 def normal(*shape, dtype="float32"):
