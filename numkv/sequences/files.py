@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkv.arrays import on_host
-from numkv.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError
+from numkv.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError, ShapeError
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Manager
 from numkv.sequences.prefixes import DIGEST_BYTES
@@ -91,6 +91,8 @@ def copy_out(manager: Manager, seq: Any) -> Saved:
     if len(record.tokens) > _MOST_TOKENS * TOKEN.itemsize or sum(q.size for q in record.queries) > _MOST_QUERY_FLOATS:
         limits = f"{_MOST_TOKENS} tokens and {_MOST_QUERY_FLOATS} numbers of a policy's queries"
         raise BoundsError("seq", f"seq {seq!r} is too long: a file holds at most {limits}")
+    if len({queries.shape for queries in record.queries}) > 1:
+        raise ShapeError("seq", f"seq {seq!r} cannot be saved before its prompt ends: its layers differ in query heads")
     rows = layers.rows(layers.slots(record.blocks, record.held)[:, None])
     parts = {name: np.empty(shape, np.uint8) for name, shape in _part_shapes(layers, record.held).items()}
     for layer in range(len(layers.caches) if record.held else 0):

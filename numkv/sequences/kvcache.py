@@ -230,7 +230,13 @@ class KVCache:
 def _as_step_tokens(given: Any) -> dict[Hashable, bytes]:
     if not isinstance(given, Mapping):
         raise DTypeError("tokens", f"tokens is a {type(given).__name__}, but must map sequence ids to their tokens")
-    return {seq: as_tokens("tokens", tokens, f"tokens[{seq!r}]") for seq, tokens in given.items()}
+    checked = {}
+    for seq, tokens in given.items():
+        try:
+            checked[seq] = as_tokens("tokens", tokens)
+        except InvalidArgumentError as error:  # named only now, since an id's repr may be slow
+            raise type(error)("tokens", error.reason.replace("tokens", f"tokens[{seq!r}]", 1)) from None
+    return checked
 
 
 def _as_nested_integers(arg: str, given: Any, axes: int) -> np.ndarray:

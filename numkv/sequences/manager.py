@@ -10,7 +10,7 @@ import numpy as np
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
 from numkv.sequences.journal import Journal
 from numkv.sequences.layers import Layers
-from numkv.sequences.plan import Append, as_append, plan_step
+from numkv.sequences.needs import Append, as_append, plan_step
 from numkv.sequences.pool import BlockPool
 from numkv.sequences.prefixes import DIGEST_BYTES, chain
 from numkv.sequences.record import TOKEN_BYTES, Record, blocks_for, window_start

@@ -28,18 +28,16 @@ class Record(NamedTuple):
         return self.length - self.dropped
 
 
-def as_tokens(arg: str, given: Any, name: str | None = None) -> bytes:
-    """A private copy of one or more token ids. Messages call them `name`, if they are only a part of `arg`."""
-    name = name or arg
-    try:
-        exact = as_vector(name, given)
-        if not len(exact):
-            raise InvalidArgumentError(name, f"{name} is empty, but must have at least one token")
-        if not np.can_cast(exact.dtype, TOKEN) and (wide := (exact > INT64_MAX) | (exact < -INT64_MAX - 1)).any():
-            raise refuse_first(name, exact, wide, "a token must fit in 64 bits")
-    except InvalidArgumentError as error:
-        raise type(error)(arg, error.reason) from None
-    return exact.astype(TOKEN, copy=False).tobytes()
+def as_tokens(arg: str, given: Any) -> bytes:
+    """A private copy of one or more token ids."""
+    exact = as_vector(arg, given)
+    if not len(exact):
+        raise InvalidArgumentError(arg, f"{arg} is empty, but must have at least one token")
+    if exact.dtype != TOKEN:
+        if (wide := (exact > INT64_MAX) | (exact < -INT64_MAX - 1)).any():
+            raise refuse_first(arg, exact, wide, "a token must fit in 64 bits")
+        exact = exact.astype(TOKEN)
+    return exact.tobytes()
 
 
 def blocks_for(tokens: int, block_size: int) -> int:

@@ -10,13 +10,13 @@ from numkv.batch import Batch
 from numkv.errors import ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of
 from numkv.operands import Array
-from numkv.ops.attention import _as_paged_query, attention_mass, paged_attention
+from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
 from numkv.scalars import INT64_MAX
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Reservation
-from numkv.sequences.plan import Append
+from numkv.sequences.needs import Append
 from numkv.sequences.policies import Context, SnapKV, check_policy, check_selection
 from numkv.sequences.record import Record
 
@@ -41,7 +41,7 @@ def as_compression(policy: Any) -> Compression:
 
 
 class Selector:
-    """One step's work for a policy. A layer that is attended again, after a failure, replaces what it had left."""
+    """One step's work for a policy. A layer that is observed again, after a failure, replaces what it had left."""
 
     def __init__(self, compression: Compression, layers: Layers, reservation: Reservation) -> None:
         self._compression, self._layers, self._tables = compression, layers, reservation.tables
@@ -56,18 +56,14 @@ class Selector:
                 (self._selections if append.completes_prompt else self._queries)[append.seq] = {}
             start += append.added
 
-    def attend(self, layer: int, query: Any, batch: Batch, options: dict[str, Any]) -> Any:
-        """`paged_attention`, after the policy, whose failure must leave `out` as it was."""
-        cache = self._layers.caches[layer]
-        if self._watched:
-            checked = _as_paged_query(query, cache, batch)
-            format_of("query", checked.dtype, FLOAT_FORMATS)
-            scoring = {name: given for name, given in options.items() if name not in ("out", "return_lse")}
-            check_scoring(checked, batch.max_seq_len, **(_DEFAULT_SCORING | scoring))
-            self._observe(layer, checked, scoring)
-        return paged_attention(query, cache, batch, **options)
-
-    def _observe(self, layer: int, query: Array, options: dict[str, Any]) -> None:
+    def observe(self, layer: int, query: Any, batch: Batch, options: dict[str, Any]) -> None:
+        """The layer's keys are written. `query` and the `options` of `paged_attention` are not yet checked."""
+        if not self._watched:
+            return
+        query = _as_paged_query(query, self._layers.caches[layer], batch)
+        format_of("query", query.dtype, FLOAT_FORMATS)
+        options = {name: given for name, given in options.items() if name not in ("out", "return_lse")}
+        check_scoring(query, batch.max_seq_len, **(_DEFAULT_SCORING | options))
         for append, rows, wanted in self._watched:
             last = np.array(on_host(query[max(rows.start, rows.stop - wanted) : rows.stop]))
             if len(last) < wanted:

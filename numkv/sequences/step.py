@@ -66,7 +66,7 @@ class Step:
         self._exit: Callable[[], Any] = lambda: None
         self._reservation: Reservation | None = None
         self._selector: Selector | None = None
-        self._attended: set[int] = set()
+        self._unattended = dict(enumerate(self._caches))
         self._ended = self._masked = False
 
     def __enter__(self) -> Self:
@@ -107,8 +107,8 @@ class Step:
 
     def _commit(self) -> None:
         reservation = self._check_open()
-        if len(self._attended) < len(self._caches):
-            skipped = min(set(range(len(self._caches))) - self._attended)
+        if self._unattended:
+            skipped = min(self._unattended)
             raise InvalidArgumentError("layer", f"layer {skipped} was not attended, so the step does not count")
         queries, selections = ({}, {}) if self._selector is None else self._selector.results()
         self._manager.commit(reservation, self._masked, queries, selections)
@@ -158,21 +158,25 @@ class Step:
         cache takes no `value`. A call that raises may be made again.
         """
         with self._lock:
-            self._check_open()
-            layer = as_layer(layer, len(self._caches))
-            if layer in self._attended:
-                raise InvalidArgumentError("layer", f"layer is {layer}, but this step has already written it")
+            # A small layer takes microseconds, so the usual call passes all these checks without calling anything.
+            if self._ended or self._reservation is None or self._manager.open is not self._reservation:
+                self._check_open()
+            if type(layer) is not int or layer not in self._unattended:
+                layer = as_layer(layer, len(self._caches))
+                if layer not in self._unattended:
+                    raise InvalidArgumentError("layer", f"layer is {layer}, but this step has already written it")
+            cache, batch = self._unattended[layer], self._batch
             if options or self._manager.window is not None:
                 self._restrict(options)
-            cache = self._caches[layer]
-            write_kv(key, value, cache, self._batch)  # to slots that nothing else reads until the step commits
+            write_kv(key, value, cache, batch)  # to slots that nothing else reads until the step commits
             if self._selector is not None:
-                result = self._selector.attend(layer, query, self._batch, options)
+                self._selector.observe(layer, query, batch, options)  # first, so that its failure leaves `out` alone
+            if options:
+                result = paged_attention(query, cache, batch, **options)
+                self._masked |= options.get("mask") is not None or not options.get("causal", True)
             else:
-                result = paged_attention(query, cache, self._batch, **options)
-            if options and (options.get("mask") is not None or not options.get("causal", True)):
-                self._masked = True
-            self._attended.add(layer)
+                result = paged_attention(query, cache, batch)
+            del self._unattended[layer]
             return result
 
     def attention_mass(self, layer: int, query: Any, **options: Any) -> Any:
@@ -180,12 +184,12 @@ class Step:
         with self._lock:
             self._check_open()
             layer = as_layer(layer, len(self._caches))
-            if layer not in self._attended:
+            if layer in self._unattended:
                 raise InvalidArgumentError("layer", f"layer is {layer}, but its keys are not written: attend first")
             self._restrict(options)
             return attention_mass(query, self._caches[layer], self._batch, **options)
 
     def __repr__(self) -> str:
         state = "closed" if self._ended else "not entered" if self._reservation is None else "open"
-        layers = f"{len(self._attended)} of {len(self._caches)} layers attended"
+        layers = f"{len(self._caches) - len(self._unattended)} of {len(self._caches)} layers attended"
         return f"<Step: {len(self._tokens)} sequences, {layers}, {state}>"
