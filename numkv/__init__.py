@@ -24,6 +24,7 @@ from numkv.ops.merge import merge_attention
 from numkv.ops.rope import apply_rope, rope_tables
 from numkv.ops.shard import shard_heads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
+from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
 from numkv.sequences.policies import SnapKV
 
@@ -35,6 +36,7 @@ __all__ = [
     "BoundsError",
     "DTypeError",
     "DeviceError",
+    "DynamicCache",
     "FormatError",
     "InvalidArgumentError",
     "KVCache",

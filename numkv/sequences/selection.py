@@ -9,7 +9,6 @@ from numkv.arrays import as_array, on_host
 from numkv.batch import Batch
 from numkv.errors import ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of
-from numkv.operands import Array
 from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
