@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 
+from numkv.compat._shared import _plans
 from numkv.cuda import driver
 from numkv.dispatch import HOST, backends
 from numkv.errors import BackendUnavailableError
@@ -173,6 +174,7 @@ def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> I
 def forget_uploads() -> None:
     """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
     _dense_sequences.cache_clear()
+    _plans.cache_clear()
     _uploaded.cache_clear()
     unit_scale.cache_clear()
     _ONLY_SLOT.memo.clear()
