@@ -10,12 +10,13 @@ from processes import PACKAGE, output_of, run, start
 from support import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
 
 import numkv
+from numkv.compat import onnx, paddle
 from numkv.cpu import jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 # 7 kernels, 4 ways in, the launcher, a table filler, 3 for float64 and bool, 2 for finite e4m3, and 4 for each
-# cache format.
-MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES)
+# cache format. Other systems' operators add 2 kernels, 2 ways in, 4 for uint8, and 2 for int32 and all of int8.
+MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES) + 10
 
 
 def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
@@ -32,11 +33,21 @@ def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
     numkv.apply_rope(query, batch.positions.astype(index_dtype), *numkv.rope_tables(dim, 60))
 
 
+def use_other_systems_operators(dtype):
+    rows, scales = np.ones((1, 1, 1, 16), dtype), np.ones((4, 1), np.float32)
+    onnx.attention(rows, rows, rows, return_qk=True)
+    caches, indices = np.zeros((2, 1, 1, 64, 16), np.uint8), ([0], [1], [1], [0], [0], [0, 1], [0, 1], [[0]])
+    inputs = np.ones((1, 48), np.int32), *caches, *indices, None, None, *scales, np.ones(48, dtype)
+    paddle.block_multihead_attention(*inputs, out_scale=1.0, compute_dtype="bf16")
+
+
 def test_the_number_of_compiled_variants_is_capped():
     others = zip(*map(itertools.cycle, (LAYOUTS, (16, 48, 64, 32, 128), INDEX_DTYPES)), strict=True)
     for dtype in itertools.product(CACHE_DTYPES, repeat=2):
         for query_dtype in INPUT_FLOATS:
             use_every_operation(dtype, query_dtype, *next(others))
+    for dtype in FLOATS:
+        use_other_systems_operators(dtype)
     ours = [name for name in jit.compiled if name.startswith("numkv") and "Tally" not in name]
     assert 0 < len(ours) <= MOST_VARIANTS, ours
 

@@ -1,6 +1,5 @@
 """Elementwise scale, bias and rounding, from rows of one format to rows of another."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -31,13 +30,13 @@ class Transformation(NamedTuple):
     scale: Operand
     bias: Operand
     gain: Operand
-    factor: Float32
-    low: Float32
-    high: Float32
-    ties_away: int
     target: Strided
     narrow: int
+    factor: Float32
     slots: Ints
+    low: Float32
+    ties_away: int
+    high: Float32
     tokens: int
 
 
@@ -102,8 +101,10 @@ def _operand(rows: np.ndarray | None) -> tuple[np.ndarray | None, int]:
 
 
 def transform(source: np.ndarray, steps: Transform, target: np.ndarray, slots: Indices | None) -> None:
-    *tokens, heads, dim = source.shape
-    stored = ALL_FORMATS[target.dtype]
-    results = target, narrow[FULL_INT8 if stored is INT8 else stored], None if slots is None else slots.values
-    job = (*map(_operand, (source, *steps[:3])), *steps[3:], *results, math.prod(tokens))  # a `Transformation`
+    (heads, dim), stored = source.shape[-2:], ALL_FORMATS[target.dtype]
+    scale, bias, gain, factor, low, high, ties_away = steps
+    operands = _operand(source), _operand(scale), _operand(bias), _operand(gain)
+    encode, places = narrow[FULL_INT8 if stored is INT8 else stored], None if slots is None else slots.values
+    tokens = source.size // (heads * dim)
+    job = (*operands, target, encode, factor, places, low, ties_away, high, tokens)  # a `Transformation`, built faster
     transform_rows.launch(job, source.size / _CHANNELS_PER_NANOSECOND, 4 * heads * padded(dim))
