@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import signal
 import sys
 import threading
@@ -104,7 +105,7 @@ def test_an_interrupt_anywhere_leaves_a_call_undone_or_done(name, tmp_path, monk
     for at in sorted({at for each in visits.values() for at in (each[0], each[-1])}):
         # The error is kept, with its traceback, as a notebook keeps it.
         with pytest.raises(KeyboardInterrupt) as caught, interrupted(at, BY_BYTECODE):
-            operation(kv, path)
+            next(operation(each, path) for each in [kv])  # A generator confines an `except` that is cut short.
         state = snapshot(kv)
         assert state in (before, after), caught.traceback[-2]
         outcomes.append(state != before)
@@ -121,13 +122,20 @@ def test_an_interrupt_anywhere_leaves_a_call_undone_or_done(name, tmp_path, monk
 def test_real_signals_leave_no_step_open_and_no_lock_held(rng):
     kv, tokens = make_cache(8), list(range(20))
     start(kv, "a", tokens[:6])
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupt(*_):
+        fired.append(True)
+        raise KeyboardInterrupt
+
+    fired, previous = [], signal.signal(signal.SIGALRM, interrupt)
+    gc.disable()  # An error in one of its callbacks would only be printed.
     try:
         with ThreadPoolExecutor(1) as other_thread:
             for delay in rng.uniform(1e-5, 1e-3, 500):
+                fired.clear()
                 with contextlib.suppress(KeyboardInterrupt):
                     signal.setitimer(signal.ITIMER_REAL, delay)
-                    while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    while not fired:
                         kv.truncate("a", 6)
                         advance(kv, {"a": tokens})
                 assert other_thread.submit(kv._manager.journal.lock.acquire, blocking=False).result()
@@ -137,6 +145,7 @@ def test_real_signals_leave_no_step_open_and_no_lock_held(rng):
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, previous)
+        gc.enable()
     assert_holds(kv, "a", marks(tokens)[: kv.length("a")])
 
 

@@ -60,13 +60,23 @@ class Layers:
         for parts in self._parts:
             self.backend.copy_blocks(parts, parts, read, written)
 
-    def compact(self, sources: np.ndarray, targets: np.ndarray, journal: Journal) -> None:
-        """Move the rows at slots `sources` `[layers, G, n]` to slots `targets` `[n]`, which may be among them.
+    def compact(self, sources: np.ndarray, targets: list[int], journal: Journal) -> None:
+        """Move the rows at slots `sources` `[layers, G, n]` to the blocks `targets`, which may hold some of them.
 
-        What the targets held is saved first: a rollback may hand their blocks back to a sequence or a cached prefix.
+        Rows are gathered into scratch blocks, since whole blocks move faster. What the targets held is saved first:
+        a rollback may hand them back to a sequence or a cached prefix.
         """
-        written = self.rows(targets[:, None])
-        for layer, slots in enumerate(sources):
-            kept = self.gather(layer, self.rows(slots.T))
-            journal.note(self.scatter, layer, written, self.gather(layer, written))
-            self.scatter(layer, written, kept)
+        count, size, heads, copy = len(targets), self._block_size, self._heads, self.backend.copy_blocks
+        scratch, written = _first(count), Indices(np.array(targets, np.int64))
+        filled = np.pad(sources, ((0, 0), (0, 0), (0, count * size - sources.shape[2])), "edge")
+
+        def as_blocks(rows: Array) -> Array:
+            return rows.reshape(count, heads, size, -1).transpose(0, 2, 1, 3)
+
+        for layer, (parts, slots) in enumerate(zip(self._parts, filled, strict=True)):
+            rows = self.rows(slots.T).values.reshape(count, size, heads).transpose(0, 2, 1).ravel()
+            kept = self.gather(layer, Indices(rows))
+            saved = [as_blocks(self.backend.empty(part.shape, part.dtype)) for part in kept]
+            copy(parts, saved, written, scratch)
+            journal.note(copy, saved, parts, scratch, written)
+            copy([as_blocks(part) for part in kept], parts, scratch, written)

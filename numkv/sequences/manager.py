@@ -165,7 +165,7 @@ class Manager:
             raise OutOfBlocksError(moving - (self.pool.available - available), available)
         if targets := self.pool.take(moving):
             sources = self.layers.slots(record.blocks, record.held)[indices[..., staying * size :]]
-            self.layers.compact(sources, self.layers.slots(targets, sources.shape[2]), self.journal)
+            self.layers.compact(sources, targets, self.journal)
         blocks = (*record.blocks[:staying], *targets)
         record = record._replace(blocks=blocks, dropped=record.length - count, compacted_at=record.length)
         self.journal.put(self.records, seq, record)
