@@ -26,6 +26,7 @@ from numkv.ops.shard import shard_heads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
+from numkv.sequences.planner import plan_cache
 from numkv.sequences.policies import SnapKV
 
 __version__ = "0.1.0"
@@ -53,6 +54,7 @@ __all__ = [
     "kv_cache_update",
     "merge_attention",
     "paged_attention",
+    "plan_cache",
     "read_kv",
     "reference",
     "reshape_and_cache",
