@@ -1,12 +1,12 @@
 """What the translations of other systems' operators have in common."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, check_dtype, check_shape
+from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
 from numkv.errors import DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
 from numkv.indices import as_integers
@@ -16,7 +16,9 @@ from numkv.storage import unit_scale
 
 Plan = TypeVar("Plan")
 Choice = TypeVar("Choice", int, str)
+Frozen = tuple[Any, np.dtype, tuple[int, ...]]
 
+_PLAIN = {int, float, bool, str, bytes, type(None)}
 COMPUTE_FORMATS = {dtype: each for dtype, each in FLOAT_FORMATS.items() if dtype in BARE_FORMATS}
 
 
@@ -28,6 +30,16 @@ def _plans(build: Callable[..., Any], *args: Any) -> Any:
 def remembered(build: Callable[..., Plan], *args: Any) -> Plan:
     """`build(*args)`, kept by value. These operators get a step's indices anew in each layer; one plan serves all."""
     return _plans(build, *args)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _options(check: Callable[..., Any], *options: Any) -> Any:
+    return check(*options)
+
+
+def checked_once(check: Callable[..., Plan], *options: Any) -> Plan:
+    """`check(*options)`, kept if they are plain numbers and names."""
+    return _options(check, *options) if _PLAIN.issuperset(map(type, options)) else check(*options)
 
 
 def not_implemented(arg: str, what: str) -> InvalidArgumentError:
@@ -57,11 +69,25 @@ def as_index_array(arg: str, given: Any) -> np.ndarray:
     return as_integers(arg, given)
 
 
+def frozen(arg: str, given: Any) -> Frozen:
+    """A private copy of an index argument that `remembered` can look up. What a plan checks is checked once a step."""
+    if type(given) is not np.ndarray or given.dtype.kind not in "iu":
+        given = as_index_array(arg, given)
+        if given.dtype == object:
+            return tuple(given.flat), given.dtype, given.shape
+    return given.tobytes(), given.dtype, given.shape
+
+
+def thawed(indices: Frozen) -> np.ndarray:
+    data, dtype, shape = indices
+    return (np.frombuffer(data, dtype) if type(data) is bytes else np.array(data, dtype)).reshape(shape)
+
+
 def as_one_integer(arg: str, given: Any) -> int:
     """An integer, or an array that holds one."""
     if type(given) is int:
         return given
-    exact = as_integers(arg, given)
+    exact = given if type(given) is np.ndarray and given.dtype.kind in "iu" else as_integers(arg, given)
     if exact.size != 1:
         raise ShapeError(arg, f"{arg} has shape {exact.shape}, but must hold one integer")
     return int(exact.item())
@@ -73,6 +99,28 @@ def both_or_neither(first: str, given: Any, second: str, other: Any) -> bool:
         missing, present = (first, second) if given is None else (second, first)
         raise InvalidArgumentError(missing, f"{missing} must be given with {present}")
     return given is not None
+
+
+def _owner(given: Any) -> int | None:
+    """The identity of the NumPy array that allocated an argument's memory, if there is one."""
+    if type(given) is not np.ndarray:
+        return None
+    owner = given if given.base is None else given.base
+    return id(owner) if type(owner) is np.ndarray and owner.flags.owndata else None
+
+
+def check_destinations(device: str, destinations: Mapping[str, Array], arguments: Mapping[str, Any]) -> None:
+    """`arguments` may be as they were given, None and lists included. Those named as destinations do not count."""
+    others = {arg: given for arg, given in arguments.items() if given is not None and arg not in destinations}
+    owners = list(map(_owner, destinations.values()))
+    if None not in owners:  # comparing owners is quicker than comparing each pair of arrays
+        suspects = None, *owners
+        others = {arg: given for arg, given in others.items() if _owner(given) in suspects}
+    if others:
+        others = arrays_among(device, **others)
+    for arg, destination in destinations.items():
+        check_destination(arg, destination, others)
+        others[arg] = destination
 
 
 def as_tables(cos_cache: Any, sin_cache: Any, device: str, axes: str, count: int) -> tuple[Array, Array]:

@@ -4,32 +4,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
+from numkv.arrays import as_array, check_axes, check_dtype, check_shape
 from numkv.compat._shared import (
     COMPUTE_FORMATS,
-    as_choice,
     as_index_array,
     as_one_integer,
     as_tables,
     both_or_neither,
+    check_destinations,
+    checked_once,
+    frozen,
     not_implemented,
     remembered,
     runs,
     split_heads,
     tokens_first,
 )
-from numkv.compat.onnx._attention import as_bias, as_softcap
+from numkv.compat.onnx._attention import as_bias
+from numkv.compat.onnx._attributes import AFTER_SOFTMAX, Attributes, check_attributes
 from numkv.compat.onnx._lengths import Request, Step, plan_step
 from numkv.compat.onnx._storage import Storage, check_storage
 from numkv.dispatch import backends
 from numkv.errors import BoundsError, InvalidArgumentError, ShapeError
 from numkv.formats import FLOAT32, format_of
-from numkv.indices import check_range, describe_range, refuse_first
-from numkv.operands import UNBOUNDED, Array, Indices, Scoring
+from numkv.indices import check_range, describe_range
+from numkv.operands import Array, Indices, Scoring
 from numkv.ops.scoring import check_scoring
-from numkv.scalars import as_flag, as_float, as_size
-
-_NO_QK, _BEFORE_SOFTMAX, _AFTER_SOFTMAX = _QK_OUTPUTS = range(3)
+from numkv.scalars import as_size
 
 
 class _Rotary(NamedTuple):
@@ -49,8 +50,6 @@ class _Rotary(NamedTuple):
 
 def _as_tokens(query: Any, key: Any, value: Any, heads: int, kv_heads: int) -> tuple[Array, Array, Array]:
     """Each as `[sequence, token, head, channel]`."""
-    if heads % kv_heads:
-        raise ShapeError("num_heads", f"num_heads is {heads}, but must be a multiple of kv_num_heads, {kv_heads}")
     query = as_array("query", query)
     check_axes("query", query, "[sequences, tokens, channels]", 3)
     format_of("query", query.dtype, COMPUTE_FORMATS)
@@ -67,22 +66,15 @@ def _as_tokens(query: Any, key: Any, value: Any, heads: int, kv_heads: int) -> t
     return query, key.reshape(shape), value.reshape(shape)
 
 
-def _check_past(past: list[Array], new: Array, stores: tuple[Storage, Storage]) -> None:
-    count, _, heads, dim = new.shape
+def _check_past(past: list[Array], new: Array, stores: tuple[Storage, Storage]) -> int:
+    """Returns its capacity."""
+    (count, _, heads, dim), axes = new.shape, "[sequences, kv_heads, capacity, head_dim]"
+    check_axes("past_key", past[0], axes, 4)
+    capacity: int = past[0].shape[2]
     for arg, array, storage in zip(("past_key", "past_value"), past, stores, strict=True):
-        check_axes(arg, array, "[sequences, kv_heads, capacity, head_dim]", 4)
-        check_shape(arg, array, (count, heads, past[0].shape[2], dim), "[sequences, kv_heads, capacity, head_dim]")
+        check_shape(arg, array, (count, heads, capacity, dim), axes)
         check_dtype(arg, array, storage.format.dtype, "query, unless it is quantised")
-
-
-def _as_lengths(arg: str, given: Any, count: int, least: int, most: int) -> tuple[int, ...]:
-    exact = as_index_array(arg, given)
-    if exact.shape != (count, 1):
-        check_shape(arg, exact, (count,), "one for each sequence")
-    lengths = tuple(exact.ravel().tolist())
-    if lengths and (min(lengths) < least or max(lengths) > most):
-        raise refuse_first(arg, exact, (exact < least) | (exact > most), f"must be from {least} to {most}")
-    return lengths
+    return capacity
 
 
 def _as_rotary(
@@ -115,15 +107,23 @@ def _as_rotary(
     return _Rotary(positions, cos[:, None], sin[:, None], interleaved)
 
 
-def _as_sinks(query: Array, head_sink: Any, smooth_softmax: Any) -> Array | None:
-    smooth = as_choice("smooth_softmax", smooth_softmax, (-1, 0, 1)) == 1
-    if head_sink is None and not smooth:
-        return None
+def _as_sinks(query: Array, head_sink: Any) -> Array | None:
+    """A smooth softmax is one with sinks of 0."""
     sinks = np.zeros(query.shape[2], np.float32) if head_sink is None else head_sink
     try:
         return check_scoring(tokens_first(query), 0, None, True, None, None, None, sinks, None).sinks
     except InvalidArgumentError as error:
         raise type(error)("head_sink", error.reason.replace("sinks", "head_sink")) from None
+
+
+def _as_scoring(query: Array, options: Attributes, step: Step, head_sink: Any, attention_bias: Any) -> Scoring:
+    bias = None if attention_bias is None else as_bias("attention_bias", attention_bias, query)
+    if bias is not None and bias.shape[3] < step.longest:
+        reason = f"attention_bias has {bias.shape[3]} columns, but a sequence has {step.longest} tokens"
+        raise ShapeError("attention_bias", reason)
+    sinks = _as_sinks(query, head_sink) if options.smooth or head_sink is not None else None
+    scale = options.scale or query.shape[3] ** -0.5
+    return Scoring(scale, max(options.left, 0), options.right, options.softcap, None, sinks, bias)
 
 
 def _new_cache(like: Array, capacity: int, stores: tuple[Storage, Storage]) -> list[Array]:
@@ -225,98 +225,72 @@ def group_query_attention(
     `[B or 1, H or 1, S, total_sequence_length]`, and the scores likewise for every sequence and head. An int8 or
     float8_e4m3fn cache has scales `[1]` or `[1, G, 1, D]`. A window counts the token itself.
     """
-    norms = {"q_norm_weight": q_norm_weight, "k_norm_weight": k_norm_weight}
-    for arg, given in norms.items():
+    for arg, given in ("q_norm_weight", q_norm_weight), ("k_norm_weight", k_norm_weight):
         if given is not None:
             raise not_implemented(arg, "normalised queries and keys")
-    epsilons = {"qk_norm_epsilon": qk_norm_epsilon, "q_norm_epsilon": q_norm_epsilon, "k_norm_epsilon": k_norm_epsilon}
-    for arg, given in epsilons.items():
-        if given is not None:  # it belongs to the weights, and exporters write it even without them
-            as_float(arg, given, positive=True)
-    if as_choice("kv_cache_bit_width", kv_cache_bit_width, (0, 4, 8)) == 4:
-        raise not_implemented("kv_cache_bit_width", "a cache of 4 bits")
-
-    query, key, value = _as_tokens(
-        query, key, value, as_size("num_heads", num_heads), as_size("kv_num_heads", kv_num_heads)
+    options = checked_once(
+        check_attributes,
+        *(num_heads, kv_num_heads, scale, causal, local_window_size, softcap, do_rotary, rotary_interleaved),
+        *(smooth_softmax, qk_output, k_quant_type, v_quant_type, kv_cache_bit_width, sliding_window_cache, in_place),
+        *(qk_norm_epsilon, q_norm_epsilon, k_norm_epsilon),
     )
+    query, key, value = _as_tokens(query, key, value, options.heads, options.kv_heads)
     device, (count, tokens, heads, dim) = query.device, query.shape
-    past = []
+    in_place, window, appends, past = options.in_place, options.cache_window, key.shape[1] == tokens, []
     if both_or_neither("past_key", past_key, "past_value", past_value):
         past = [as_array("past_key", past_key, device), as_array("past_value", past_value, device)]
-    stores = (
-        check_storage("k", k_quant_type, k_scale, "past_key", past[0] if past else None, key),
-        check_storage("v", v_quant_type, v_scale, "past_value", past[1] if past else None, value),
-    )
-    if past:
-        _check_past(past, key, stores)
-    past_capacity = past[0].shape[2] if past else 0
-
-    causal, in_place = as_flag("causal", causal), as_flag("in_place", in_place)
-    window, slides = (
-        as_size("local_window_size", local_window_size, least=-1),
-        as_flag("sliding_window_cache", sliding_window_cache),
-    )
-    qk_output = as_choice("qk_output", qk_output, _QK_OUTPUTS)
-    if window >= 0 and not causal:
-        raise InvalidArgumentError("local_window_size", f"local_window_size is {window}, but must be -1 unless causal")
-    if slides and not 0 < window <= past_capacity:
-        reason = f"local_window_size is {window}, but a sliding-window cache needs 1 to past_key's {past_capacity} rows"
-        raise BoundsError("local_window_size", reason)
-    if slides and (qk_output or attention_bias is not None or key.shape[1] != tokens):
-        raise not_implemented("sliding_window_cache", "a window's cache with attention_bias, qk_output or no new keys")
-    if in_place and not past:
+    elif in_place:
         raise InvalidArgumentError("in_place", "in_place needs past_key and past_value to write to")
+    stores = (
+        check_storage("k", options.k_quant_type, k_scale, "past_key", past[0] if past else None, key),
+        check_storage("v", options.v_quant_type, v_scale, "past_value", past[1] if past else None, value),
+    )
+    past_capacity = _check_past(past, key, stores) if past else 0
+    if window > past_capacity:
+        reason = f"local_window_size is {local_window_size}, but the sliding-window cache has {past_capacity} rows"
+        raise BoundsError("local_window_size", reason)
+    if window and (options.qk_output or attention_bias is not None or not appends):
+        raise not_implemented("sliding_window_cache", "a window's cache with attention_bias, qk_output or no new keys")
 
     total = as_size("total_sequence_length", as_one_integer("total_sequence_length", total_sequence_length), least=0)
-    last = _as_lengths("seqlens_k", seqlens_k, count, -1, UNBOUNDED - 2)
-    real = None if query_seqlens is None else _as_lengths("query_seqlens", query_seqlens, count, 0, tokens)
-    request = Request(
-        last, real, total, tokens, key.shape[1] == tokens, past_capacity, in_place, window * slides, window != 0
-    )
+    lengths = frozen("seqlens_k", seqlens_k), None if query_seqlens is None else frozen("query_seqlens", query_seqlens)
+    request = Request(*lengths, total, count, tokens, appends, past_capacity, in_place, window, options.left >= 0)
     step = remembered(plan_step, request)
-
-    bias = None if attention_bias is None else as_bias("attention_bias", attention_bias, query)
-    if bias is not None and bias.shape[3] < step.longest:
-        reason = f"attention_bias has {bias.shape[3]} columns, but a sequence has {step.longest} tokens"
-        raise ShapeError("attention_bias", reason)
-    if qk_output and total < step.longest:
+    if options.qk_output and total < step.longest:
         reason = f"total_sequence_length is {total}, but the scores need a column for each of {step.longest} tokens"
         raise BoundsError("total_sequence_length", reason)
-    scoring = Scoring(
-        scale=(scale is not None and as_float("scale", scale)) or dim**-0.5,  # 0 also stands for the default
-        left=min(window - 1, UNBOUNDED) if window > 0 else UNBOUNDED,
-        right=0 if causal else UNBOUNDED,
-        softcap=as_softcap(softcap),
-        sinks=_as_sinks(query, head_sink, smooth_softmax),
-        mask=bias,
-    )
-    rotary, interleaved = None, as_flag("rotary_interleaved", rotary_interleaved)
-    if as_flag("do_rotary", do_rotary):
-        rotary = _as_rotary(query, step, cos_cache, sin_cache, position_ids, interleaved)
+    scoring = _as_scoring(query, options, step, head_sink, attention_bias)
+    rotary = None
+    if options.rotary:
+        rotary = _as_rotary(query, step, cos_cache, sin_cache, position_ids, options.interleaved)
     if in_place:
-        inputs = {"query": query, "key": key, "value": value, "attention_bias": bias}
-        inputs |= {"cos_cache": rotary.cos, "sin_cache": rotary.sin} if rotary else {}
-        optional = {"seqlens_k": seqlens_k, "total_sequence_length": total_sequence_length, "head_sink": head_sink}
-        optional |= {
+        arguments = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "seqlens_k": seqlens_k,
+            "total_sequence_length": total_sequence_length,
+            "cos_cache": rotary and rotary.cos,
+            "sin_cache": rotary and rotary.sin,
             "position_ids": position_ids,
+            "attention_bias": scoring.mask,
+            "head_sink": head_sink,
             "k_scale": k_scale,
             "v_scale": v_scale,
             "query_seqlens": query_seqlens,
         }
-        inputs |= arrays_among(device, **{arg: given for arg, given in optional.items() if given is not None})
-        check_destination("past_key", past[0], inputs)
-        check_destination("past_value", past[1], inputs | {"past_key": past[0]})
+        check_destinations(device, {"past_key": past[0], "past_value": past[1]}, arguments)
 
     backend, past = backends[device], list(map(tokens_first, past))
     out = (backend.zeros if step.padded else backend.empty)((count, tokens, heads * dim), query.dtype)
-    scores = backend.zeros((count, heads, tokens, total), query.dtype) if qk_output else None
+    scores = backend.zeros((count, heads, tokens, total), query.dtype) if options.qk_output else None
     if rotary:
         query, key = rotary.rotated(query), rotary.rotated(key)
     present = rows = _append([key, value], past, stores, step, in_place)
-    if step.sequences.query_lens.any():
+    if not step.idle:
         query = _attend(query, rows, stores, step, scoring, out.reshape(query.shape))
         if scores is not None:
-            unseen = None if qk_output == _AFTER_SOFTMAX else 0.0
+            unseen = None if options.qk_output == AFTER_SOFTMAX else 0.0
             backend.attention_scores(
                 query, stores[0].plane(rows[0]), step.sequences, scoring, unseen, tokens_first(scores)
             )

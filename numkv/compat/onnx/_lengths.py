@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, is_array, on_host
-from numkv.compat._shared import dense_sequences, runs
+from numkv.arrays import as_array, check_axes, check_shape, is_array, on_host
+from numkv.compat._shared import Frozen, dense_sequences, runs, thawed
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.indices import refuse_first
-from numkv.operands import Indices, Sequences
+from numkv.operands import UNBOUNDED, Indices, Sequences
 from numkv.scalars import is_real_dtype
 
 
@@ -41,9 +41,10 @@ def lengths_from_mask(attention_mask: Any) -> tuple[np.ndarray, np.ndarray]:
 class Request(NamedTuple):
     """`last` is `seqlens_k`, and `window` is that of a sliding-window cache, or 0."""
 
-    last: tuple[int, ...]
-    query_lens: tuple[int, ...] | None
+    last: Frozen
+    query_lens: Frozen | None
     total: int
+    sequences: int
     tokens: int
     appends: bool
     past_capacity: int
@@ -66,7 +67,17 @@ class Step(NamedTuple):
     survivors: Indices | None
     longest: int
     padded: bool
+    idle: bool
     first_prompt: bool
+
+
+def _as_lengths(arg: str, given: Frozen, count: int, least: int, most: int) -> np.ndarray:
+    exact = thawed(given)
+    if exact.shape != (count, 1):
+        check_shape(arg, exact, (count,), "one for each sequence")
+    if (wrong := (exact < least) | (exact > most)).any():
+        raise refuse_first(arg, exact, wrong, f"must be from {least} to {most}")
+    return exact.astype(np.int64).ravel()
 
 
 def _evicted(lengths: np.ndarray, request: Request) -> np.ndarray:
@@ -80,7 +91,7 @@ def _evicted(lengths: np.ndarray, request: Request) -> np.ndarray:
 def _query_lens(request: Request, last: np.ndarray, first_prompt: bool) -> np.ndarray:
     tokens, most = request.tokens, np.minimum(last + 1, request.tokens)
     if request.query_lens is not None:
-        given = np.array(request.query_lens, np.int64)
+        given = _as_lengths("query_seqlens", request.query_lens, len(last), 0, tokens)
         if (wrong := given > most).any():
             raise refuse_first(
                 "query_seqlens", given, wrong, f"the sequence has {most[np.argmax(wrong)]} tokens in all"
@@ -97,7 +108,8 @@ def _query_lens(request: Request, last: np.ndarray, first_prompt: bool) -> np.nd
 
 
 def plan_step(request: Request) -> Step:
-    last, tokens, past_capacity = np.array(request.last, np.int64), request.tokens, request.past_capacity
+    last = _as_lengths("seqlens_k", request.last, request.sequences, -1, UNBOUNDED - 2)
+    tokens, past_capacity = request.tokens, request.past_capacity
     first_prompt = request.query_lens is None and request.total == tokens
     lengths, queries = last + 1, _query_lens(request, last, first_prompt)
     before = lengths - queries if request.appends else lengths
@@ -125,5 +137,6 @@ def plan_step(request: Request) -> Step:
         survivors=survivors,
         longest=int(lengths.max(initial=0)),
         padded=bool((queries < tokens).any()),
+        idle=not queries.any(),
         first_prompt=first_prompt,
     )

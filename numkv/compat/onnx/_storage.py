@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.compat._shared import as_choice
 from numkv.dispatch import backends
 from numkv.errors import InvalidArgumentError, ShapeError
 from numkv.formats import ALL_FORMATS, FLOAT8_E4M3, INT8, Format, format_of
@@ -43,9 +42,9 @@ class Storage(NamedTuple):
         backend.transform(tokens, steps, rows, slots)
 
 
-def check_storage(side: str, quant_type: Any, scale: Any, past_arg: str, past: Array | None, new: Array) -> Storage:
+def check_storage(side: str, kind: str, scale: Any, past_arg: str, past: Array | None, new: Array) -> Storage:
     """`side` is "k" or "v". Without a past, a quantised cache is int8."""
-    kind, arg = as_choice(f"{side}_quant_type", quant_type, ("NONE", "PER_TENSOR", "PER_CHANNEL")), f"{side}_scale"
+    arg = f"{side}_scale"
     if (scale is None) != (kind == "NONE"):
         raise InvalidArgumentError(
             arg, f"{arg} is {'missing' if scale is None else 'given'}, but {side}_quant_type is {kind}"
@@ -54,9 +53,7 @@ def check_storage(side: str, quant_type: Any, scale: Any, past_arg: str, past: A
         return Storage(ALL_FORMATS[new.dtype])
     stored = INT8 if past is None else format_of(past_arg, past.dtype, _QUANTISED_FORMATS)
     scales, (heads, dim) = as_floats(arg, scale), new.shape[2:] if kind == "PER_CHANNEL" else (1, 1)
-    if [size for size in scales.shape if size != 1] not in (
-        [n for n in sizes if n != 1] for sizes in ((heads, dim), (heads * dim,))
-    ):
+    if scales.size != heads * dim or scales.squeeze().shape not in ((), (scales.size,), (heads, dim)):
         raise ShapeError(arg, f"{arg} has shape {scales.shape}, but {kind} needs {(1, heads, 1, dim)}")
     check_each(arg, scales, np.isfinite(scales) & (scales >= _SMALLEST), "a positive, finite float32")
     return Storage(stored, scales.reshape(heads, dim), kind == "PER_CHANNEL")

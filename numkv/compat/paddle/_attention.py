@@ -5,8 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape, on_host
-from numkv.compat._shared import COMPUTE_FORMATS, as_choice, both_or_neither, not_implemented, tokens_first
+from numkv.arrays import as_array, check_axes, check_dtype, check_shape, on_host
+from numkv.compat._shared import (
+    COMPUTE_FORMATS,
+    as_choice,
+    both_or_neither,
+    check_destinations,
+    checked_once,
+    not_implemented,
+    tokens_first,
+)
 from numkv.compat.paddle._bytes import SCALE_ARGS, Scales, check_scales
 from numkv.compat.paddle._phases import Call, Rope, run_decode, run_prefill
 from numkv.compat.paddle._step import Lengths, Step, check_step
@@ -127,7 +135,10 @@ def _as_mask(arg: str, given: Any, device: str, step: Step, heads: int, queries:
     return tokens_first(mask)
 
 
-def _as_rounding(round_type: Any, max_bound: Any, min_bound: Any) -> Transform:
+def _as_roundings(
+    round_type: Any, max_bound: Any, min_bound: Any, out_scale: Any
+) -> tuple[Transform, Transform | None]:
+    """Those of a static prefill, and of the output if it is quantised."""
     high, low = as_float("quant_max_bound", max_bound), as_float("quant_min_bound", min_bound)
     if high == FLOAT8_E4M3.limit:
         raise not_implemented("quant_max_bound", "a float8 output")
@@ -136,7 +147,10 @@ def _as_rounding(round_type: Any, max_bound: Any, min_bound: Any) -> Transform:
             raise BoundsError(arg, f"{arg} is {bound}, but must be a whole number from -128 to 127")
     if low > high:
         raise BoundsError("quant_min_bound", f"quant_min_bound is {low}, but must be at most quant_max_bound, {high}")
-    return Transform(low=low, high=high, ties_away=as_choice("quant_round_type", round_type, (0, 1)) == 1)
+    rounding = Transform(low=low, high=high, ties_away=as_choice("quant_round_type", round_type, (0, 1)) == 1)
+    if as_float("out_scale", out_scale) <= 0:
+        return rounding, None
+    return rounding, rounding._replace(factor=as_float("out_scale", float(out_scale) * high))
 
 
 def _as_scales(
@@ -230,7 +244,7 @@ def block_multihead_attention(
     prompt, cached = step.prefill.longest if step.prefill else 0, step.decode.longest if step.decode else 0
 
     given_scales = cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales, cache_v_dequant_scales
-    rounding = _as_rounding(quant_round_type, quant_max_bound, quant_min_bound)
+    rounding, out_steps = checked_once(_as_roundings, quant_round_type, quant_max_bound, quant_min_bound, out_scale)
     dynamic = as_flag("use_dynamic_cachekv_quant", use_dynamic_cachekv_quant)
     neox, theta = as_flag("use_neox_style", use_neox_style), as_float("rope_theta", rope_theta, positive=True)
     call = Call(
@@ -249,32 +263,33 @@ def block_multihead_attention(
     bias = _as_channels("qkv_bias", qkv_bias, device, all_heads, dim)
     shift = _as_channels("out_shift", out_shift, device, heads, dim)
     smooth = _as_channels("out_smooth", out_smooth, device, heads, dim)
-    out_scale = as_float("out_scale", out_scale)
-    factor = as_float("out_scale", out_scale * rounding.high) if out_scale > 0 else 0.0
+    if out_steps and shift is not None and smooth is not None:
+        out_steps = out_steps._replace(bias=shift, gain=smooth)
 
     destinations = {"key_cache": keys, "value_cache": values}
     if scale is None and (bias is not None or (call.rope and step.prefill)):
         destinations["qkv"] = rows
     if call.scales and step.prefill:
         destinations |= call.scales.dynamic
-    arguments = {"qkv": rows, "qkv_out_scale": scale, "qkv_bias": bias, "out_shift": shift, "out_smooth": smooth}
-    arguments |= {
+    arguments = {
+        "qkv": rows,
+        **lengths._asdict(),
+        "block_tables": block_tables,
+        **dict(zip(("pre_key_cache", "pre_value_cache"), prefixes, strict=False)),
+        **(call.scales.dynamic or dict(zip(SCALE_ARGS, given_scales, strict=True)) if call.scales else {}),
+        "qkv_out_scale": scale,
+        "qkv_bias": bias,
+        "out_shift": shift,
+        "out_smooth": smooth,
+        "rope_emb": call.rope and as_array("rope_emb", rope_emb),
         "mask": call.mask,
         "tgt_mask": call.tgt_mask,
-        "rope_emb": call.rope and as_array("rope_emb", rope_emb),
     }
-    arguments |= zip(("pre_key_cache", "pre_value_cache"), prefixes, strict=False)
-    arguments |= arrays_among(device, block_tables=block_tables, **lengths._asdict())
-    if call.scales:
-        arguments |= call.scales.dynamic or arrays_among(device, **dict(zip(SCALE_ARGS, given_scales, strict=True)))
-    others = {arg: array for arg, array in arguments.items() if array is not None and arg not in destinations}
-    for arg, destination in destinations.items():
-        check_destination(arg, destination, others)
-        others[arg] = destination
+    check_destinations(device, destinations, arguments)
 
     backend = backends[device]
     out = (backend.zeros if step.skips else backend.empty)((tokens, heads, dim), dtype)
-    result = backend.empty(out.shape, INT8.dtype) if out_scale > 0 else out
+    result = backend.empty(out.shape, INT8.dtype) if out_steps else out
     if tokens and (scale is not None or bias is not None):
         given, rows = rows, rows if scale is None else backend.empty(rows.shape, dtype)
         backend.transform(given, Transform(scale, bias), rows, None)
@@ -282,7 +297,6 @@ def block_multihead_attention(
         run_prefill(call, step.prefill, rows, out)
     if step.decode:
         run_decode(call, step.decode, rows, out)
-    if tokens and out_scale > 0:
-        smoothing = (None, None) if shift is None or smooth is None else (shift, smooth)
-        backend.transform(out, rounding._replace(bias=smoothing[0], gain=smoothing[1], factor=factor), result, None)
+    if tokens and out_steps:
+        backend.transform(out, out_steps, result, None)
     return result.reshape(tokens, heads * dim), qkv, key_cache, value_cache

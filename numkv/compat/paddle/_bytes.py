@@ -35,7 +35,7 @@ class Scales(NamedTuple):
 
 def check_scales(given: tuple[Any, ...], dynamic: bool, rounding: Transform, cache: Array, step: Step) -> Scales:
     heads, arrays = cache.shape[2], {}
-    values = np.ones((4, step.size if dynamic else 1, heads), np.float32)
+    values = np.empty((4, step.size if dynamic else 1, heads), np.float32)
     for arg, each, copy in zip(SCALE_ARGS, given, values, strict=True):
         if each is None:
             raise InvalidArgumentError(arg, f"{arg} must be given for a uint8 cache")
@@ -43,19 +43,21 @@ def check_scales(given: tuple[Any, ...], dynamic: bool, rounding: Transform, cac
             array = arrays[arg] = as_array(arg, each, cache.device)
             check_shape(arg, array, copy.shape, "[sequences, kv_heads], as the scales are dynamic")
             check_dtype(arg, array, FLOAT32.dtype, "all dynamic scales")
-            if step.decode:
-                copy[step.decode.members] = on_host(array)[step.decode.members]
+            if step.decode and len(step.decode.members) == step.size:
+                copy[:] = on_host(array)
+            else:
+                copy[:] = 1  # in the rows that nothing reads, or that a prefill is about to set
+                if step.decode:
+                    copy[step.decode.members] = on_host(array)[step.decode.members]
         else:
             floats = each if type(each) is np.ndarray and each.dtype == FLOAT32.dtype else as_floats(arg, each)
             check_shape(arg, floats, (heads,), "one for each KV head, as the scales are static")
             copy[0] = floats
-    # A prompt that was not finite has left NaN, which spoils that sequence alone.
-    wrong = (values <= 0) | (np.isinf(values) if dynamic else ~np.isfinite(values))
-    if wrong.any():
-        first = int(np.argmax(wrong.any(axis=(1, 2))))
-        at = (first,) if dynamic else (first, 0)
-        reason = refuse_first(SCALE_ARGS[first], values[at], wrong[at], "must be a positive, finite float32").reason
-        raise InvalidArgumentError(SCALE_ARGS[first], reason)
+    if values.size and not (values.min() > 0 and values.max() < np.inf):
+        for arg, floats in zip(SCALE_ARGS, values if dynamic else values[:, 0], strict=True):
+            # A prompt that was not finite has left NaN, which spoils that sequence alone.
+            if (wrong := (floats <= 0) | (np.isinf(floats) if dynamic else ~np.isfinite(floats))).any():
+                raise InvalidArgumentError(arg, refuse_first(arg, floats, wrong, "must be positive and finite").reason)
     return Scales(values.reshape(2, 2, *values.shape[1:]), arrays, rounding)
 
 

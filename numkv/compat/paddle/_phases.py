@@ -68,10 +68,12 @@ def _attend_to_bytes(call: Call, scales: Scales, decode: Decode, query: Array, n
     lses = backend.empty((3, 1, tokens, heads, 1), FLOAT32.dtype)
     outputs, sums, scoring = [parts[0], parts[1]], [lses[0], lses[1]], Scoring(dim**-0.5, mask=call.tgt_mask)
     backend.attend(query, *planes_of(scales, call.caches), decode.cached, scoring, outputs[0], sums[0])
-    # Repeated up to its place, the token meets its column of the mask; a window of one hides the repeats.
-    repeated = tokens, call.step.prefix + decode.longest + 1, *new[0].shape[1:]
-    keys, values = (_unquantised(np.broadcast_to(each[:, None], repeated)) for each in new)
-    backend.attend(query, keys, values, decode.own, scoring._replace(left=0), outputs[1], sums[1])
+    own, key, value = decode.own, new[0][:, None], new[1][:, None]
+    if call.tgt_mask is not None:  # At its own place the token meets its column; a window of one hides the repeats.
+        shape = tokens, call.step.prefix + decode.longest + 1, *key.shape[2:]
+        own, key, value = decode.repeated, np.broadcast_to(key, shape), np.broadcast_to(value, shape)
+        scoring = scoring._replace(left=0)
+    backend.attend(query, _unquantised(key), _unquantised(value), own, scoring, outputs[1], sums[1])
     backend.merge_attention(outputs, sums, out[None], lses[2])
 
 

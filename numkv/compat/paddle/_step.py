@@ -5,28 +5,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkv.arrays import as_array, is_array
-from numkv.compat._shared import as_index_array, as_one_integer, remembered, runs, sequences_of
+from numkv.compat._shared import Frozen, as_one_integer, frozen, remembered, runs, sequences_of, thawed
 from numkv.errors import BoundsError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.indices import check_range, describe_range, find_repeat, refuse_first
 from numkv.layouts import Geometry
 from numkv.operands import Indices, Sequences
-from numkv.scalars import INT64_MAX, as_size
+from numkv.scalars import as_size
 
 _LIMIT = 2**31  # Paddle's indices are int32
-Column = tuple[int, ...]
 
 
-def _as_column(arg: str, given: Any) -> Column:
-    exact = as_index_array(arg, given)
+def _as_column(arg: str, given: Frozen) -> np.ndarray:
+    exact = thawed(given)
     if not exact.ndim or exact.shape[1:] not in ((), (1,)):
         raise ShapeError(arg, f"{arg} has shape {exact.shape}, but must be [n] or [n, 1]")
-    return tuple(exact.ravel().tolist())
+    return exact.ravel()
 
 
-def _as_counts(arg: str, column: Column, count: int, per: str) -> np.ndarray:
+def _as_counts(arg: str, column: np.ndarray, count: int, per: str) -> np.ndarray:
     if len(column) != count:
         raise ShapeError(arg, f"{arg} has {len(column)} entries, but must have {count}: {per}")
-    return check_range(arg, np.array(column, object), _LIMIT, f"must be from 0 to {_LIMIT - 1}")
+    return check_range(arg, column, _LIMIT, f"must be from 0 to {_LIMIT - 1}")
 
 
 def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -45,14 +44,14 @@ def blha_get_max_len(seq_lens_encoder: Any, seq_lens_decoder: Any, batch_size: A
         count = as_size("batch_size", batch_size, least=0)
 
     def largest(arg: str, given: Any) -> np.ndarray:
-        lengths = _as_counts(arg, _as_column(arg, given)[:count], count, "one for each of batch_size's")
+        lengths = _as_counts(arg, _as_column(arg, frozen(arg, given))[:count], count, "one for each of batch_size's")
         return np.array([lengths.max(initial=0)], np.int32)
 
     return largest("seq_lens_encoder", seq_lens_encoder), largest("seq_lens_decoder", seq_lens_decoder)
 
 
 class Lengths(NamedTuple):
-    """The arguments that tell how a step's tokens are packed, as they were given."""
+    """The arguments that tell how a step's tokens are packed."""
 
     seq_lens_encoder: Any
     seq_lens_decoder: Any
@@ -86,7 +85,7 @@ class Decode(NamedTuple):
     """The decoding sequences of a step, whose tokens are the `rows` of qkv. `gathered` is the reverse of that.
 
     The others stay in `sequences` without queries, so that masks and scales keep their numbers. `cached` leaves each
-    new token out, and `own` finds it in a block to itself, repeated.
+    new token out. `own` finds it alone in a block, and `repeated` in one that repeats it up to its place.
     """
 
     members: np.ndarray
@@ -98,6 +97,7 @@ class Decode(NamedTuple):
     sequences: Sequences
     cached: Sequences
     own: Sequences
+    repeated: Sequences
 
 
 class Step(NamedTuple):
@@ -108,7 +108,7 @@ class Step(NamedTuple):
     skips: bool
 
 
-def _check_equal(arg: str, column: Column, expected: np.ndarray, per: str, source: str) -> None:
+def _check_equal(arg: str, column: np.ndarray, expected: np.ndarray, per: str, source: str) -> None:
     given = _as_counts(arg, column, len(expected), per)
     if (wrong := given != expected).any():
         raise refuse_first(arg, given, wrong, f"must be {expected[np.argmax(wrong)]}, going by {source}")
@@ -194,19 +194,22 @@ def _plan_decode(cached: np.ndarray, new: np.ndarray, prefix: int, tables: np.nd
         slots=_slots(tables, block_size, members, places[members]),
         sequences=sequences_of(tables, places + queries, queries, numbers, places),
         cached=sequences_of(tables, places, queries, numbers, places),
-        own=sequences_of(numbers[:, None], places + queries, queries, numbers, places),
+        own=sequences_of(numbers[:, None], queries, queries, numbers, 0),
+        repeated=sequences_of(numbers[:, None], places + queries, queries, numbers, places),
     )
 
 
-def _plan(
-    lengths: Lengths,
-    table_bytes: tuple[bytes, np.dtype, tuple[int, ...]],
-    cache: Geometry,
-    tokens: int,
-    prefix: int,
-    max_seq_len: int,
-    most: tuple[int | None, int | None],
-) -> Step:
+class Packing(NamedTuple):
+    """For each sequence: the prompt to prefill, the tokens cached before one to decode, and its tokens in qkv."""
+
+    prompts: tuple[int, ...]
+    cached: tuple[int, ...]
+    new: tuple[int, ...]
+    longest: int
+
+
+def _check_lengths(given: tuple[Frozen, ...], tokens: int, max_seq_len: int, *most: int | None) -> Packing:
+    lengths = Lengths(*map(_as_column, Lengths._fields, given))
     count = len(lengths.seq_lens_encoder)
     prompts, cached, new = (
         _as_counts(arg, column, count, "one for each sequence")
@@ -216,41 +219,31 @@ def _plan(
         allowed = "must be 0 beside a prompt in seq_lens_encoder: a prefill never reads the cache"
         raise InvalidArgumentError("seq_lens_decoder", refuse_first("seq_lens_decoder", cached, wrong, allowed).reason)
     cached = np.where(new > 0, cached, 0)
-    source = "seq_lens_encoder and seq_lens_decoder"
-    _check_equal("seq_lens_this_time", lengths.seq_lens_this_time, prompts + (cached > 0), "", source)
+    _check_equal("seq_lens_this_time", new, prompts + (cached > 0), "", "seq_lens_encoder and seq_lens_decoder")
     _check_packing(lengths, new, tokens, max_seq_len)
-    prompts, cached = (
-        _phase("max_enc_len_this_time", most[0], prompts),
-        _phase("max_dec_len_this_time", most[1], cached),
-    )
+    prompts = _phase("max_enc_len_this_time", most[0], prompts)
+    cached = _phase("max_dec_len_this_time", most[1], cached)
+    longest = int((prompts + cached).max(initial=0))
+    return Packing(tuple(prompts.tolist()), tuple(cached.tolist()), tuple(new.tolist()), longest)
 
-    data, dtype, shape = table_bytes
-    tables, written = np.frombuffer(data, dtype).reshape(shape), prompts + (cached > 0)
-    if len(tables) != count:
-        raise ShapeError("block_tables", f"block_tables has {len(tables)} rows, but there are {count} sequences")
+
+def _plan(packing: Packing, block_tables: Frozen, cache: Geometry, prefix: int) -> Step:
+    (prompts, cached, new), tables = np.array(packing[:3], np.int64), thawed(block_tables)
+    if tables.ndim != 2 or len(tables) != len(new):
+        raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [{len(new)}, blocks]")
+    written = prompts + (cached > 0)
     _check_tables(tables, np.where(written > 0, prefix + cached + written, 0), cache)
+    if tables.dtype == object:
+        tables = tables.clip(-1, cache.blocks)
     placing = new, prefix, tables.astype(np.int64), cache.block_size
-    prefill = _plan_prefill(prompts, *placing) if prompts.any() else None
-    decode = _plan_decode(cached, *placing) if cached.any() else None
+    prefill = _plan_prefill(prompts, *placing) if any(packing.prompts) else None
+    decode = _plan_decode(cached, *placing) if any(packing.cached) else None
     parts = [*([prefill.slots, prefill.prefix_slots] if prefill else []), *([decode.slots] if decode else [])]
     slots = np.concatenate([np.zeros(0, np.int64), *(part.values for part in parts)])
     if repeat := find_repeat(slots):
         block, offset = divmod(slots[repeat[0]], cache.block_size)
         raise OverlapError("block_tables", f"block_tables sends two tokens to row {offset} of block {block}")
-    return Step(count, prefix, prefill, decode, skips=bool(written.sum() < tokens))
-
-
-def _table_bytes(given: Any, columns: int) -> tuple[bytes, np.dtype, tuple[int, ...]]:
-    """Only the columns that can be in use are copied: the others grow with the cache."""
-    if is_array(given):
-        given = as_array("block_tables", given)
-        given = given[:, :columns] if given.ndim == 2 else given
-    tables = as_index_array("block_tables", given)
-    if tables.ndim != 2:
-        raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [sequences, blocks]")
-    if tables.dtype == object:
-        tables = tables.clip(-1, INT64_MAX).astype(np.int64)
-    return tables.tobytes(), tables.dtype, tables.shape
+    return Step(len(new), prefix, prefill, decode, skips=bool((written < new).any()))
 
 
 def _as_longest(arg: str, given: Any) -> int | None:
@@ -260,9 +253,9 @@ def _as_longest(arg: str, given: Any) -> int | None:
 def check_step(
     given: Lengths, tables: Any, cache: Geometry, tokens: int, prefix: int, max_seq_len: Any, max_enc: Any, max_dec: Any
 ) -> Step:
-    lengths = Lengths(*map(_as_column, Lengths._fields, given))
-    longest = max((0, *lengths.seq_lens_encoder, *lengths.seq_lens_decoder))
-    table_bytes = _table_bytes(tables, (prefix + longest) // cache.block_size + 1)
+    lengths = tuple(map(frozen, Lengths._fields, given))
     most = _as_longest("max_enc_len_this_time", max_enc), _as_longest("max_dec_len_this_time", max_dec)
-    max_seq_len = as_size("max_seq_len", max_seq_len, least=-1)
-    return remembered(_plan, lengths, table_bytes, cache, tokens, prefix, max_seq_len, most)
+    packing = remembered(_check_lengths, lengths, tokens, as_size("max_seq_len", max_seq_len, least=-1), *most)
+    if is_array(tables) and (tables := as_array("block_tables", tables)).ndim == 2:
+        tables = tables[:, : (prefix + packing.longest) // cache.block_size + 1]  # the rest grows with the cache
+    return remembered(_plan, packing, frozen("block_tables", tables), cache, prefix)
