@@ -1,5 +1,11 @@
 """What a new process pays before its first result. Each sample is a fresh interpreter."""
 
+from pathlib import Path
+
+import numkv
+
+# asv hides PYTHONPATH from this process but not from its children, which could so find another numkv.
+_SAME_NUMKV = f"import sys; sys.path.insert(0, {str(Path(numkv.__file__).parent.parent)!r})"
 _FIRST_DECODE = """
 import numpy as np
 import numkv
@@ -23,7 +29,7 @@ class Import:
     param_names = ("module",)
 
     def timeraw_import(self, module):
-        return f"import {module}"
+        return f"import {module}", _SAME_NUMKV
 
 
 class FirstDecode:
@@ -33,7 +39,7 @@ class FirstDecode:
         exec(_FIRST_DECODE, {})
 
     def timeraw_first_decode(self):
-        return _FIRST_DECODE
+        return _FIRST_DECODE, _SAME_NUMKV
 
     def peakmem_process(self):
         exec(_FIRST_DECODE, {})
@@ -45,4 +51,4 @@ class Compile:
     rounds, repeat, warmup_time = 1, 3, 0
 
     def timeraw_first_decode(self):
-        return _FIRST_DECODE, _EMPTY_CACHE
+        return _FIRST_DECODE, _SAME_NUMKV + _EMPTY_CACHE

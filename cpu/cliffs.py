@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.append(str(Path(__file__).resolve().parent.parent))  # This checkout, unless numkv is installed.
+sys.path.insert(1, str(Path(__file__).resolve().parent.parent))  # This checkout, installed or not.
 
 from results import describe_machine
 from rows import FORMATS, WORK, Entry, Work
