@@ -9,12 +9,16 @@ import numpy as np
 
 from numkv.errors import DeviceError
 from numkv.operands import Array, Indices, Plane, Scoring, Sequences, Transform
+from numkv.replays import Recorder
 
 HOST = "cpu"
 
 
 class Backend(Protocol):
-    """What a back end offers. Arrays are rows, as `numkv.operands` describes; arguments are checked and not empty."""
+    """What a back end offers. Arrays are rows, as `numkv.operands` describes; arguments are checked and not empty.
+
+    A method may return a `Recorder`, with which its caller can repeat the call on other arrays.
+    """
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
@@ -23,10 +27,10 @@ class Backend(Protocol):
     def from_host(self, array: np.ndarray) -> Array:
         """A private, contiguous host array as one of this device."""
 
-    def scatter(self, key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> None:
+    def scatter(self, key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder | None:
         """Copy the bits of each token, in slot order, to its slot. Any dtype."""
 
-    def write_kv(self, key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> None:
+    def write_kv(self, key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder | None:
         """Convert float tokens to the planes' formats, and store them with any dynamic scales."""
 
     def read_kv(self, keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None: ...
@@ -43,7 +47,7 @@ class Backend(Protocol):
         scoring: Scoring,
         out: Array,
         lse: Array | None,
-    ) -> None:
+    ) -> Recorder | None:
         """`out` and `lse` are shaped like the query, with the values' channels and with one."""
 
     def attention_mass(self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
