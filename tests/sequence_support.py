@@ -176,6 +176,22 @@ def interrupted(at, opcodes=()):
         sys.settrace(previous)
 
 
+@contextlib.contextmanager
+def failing_after_rows_moved(kv, error):
+    """The failure of a compaction that leaves the most to undo."""
+
+    def compact_and_fail(*args):
+        type(layers).compact(layers, *args)
+        raise error
+
+    layers = kv._manager.layers
+    layers.compact = compact_and_fail
+    try:
+        yield
+    finally:
+        del layers.compact
+
+
 def assert_accounted(kv):
     """With no step open, every block is in exactly one place, and has as many holders as sequences use it."""
     stats, manager = kv.stats(), kv._manager

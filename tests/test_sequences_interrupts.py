@@ -18,6 +18,7 @@ from sequence_support import (
     assert_accounted,
     assert_holds,
     attend,
+    failing_after_rows_moved,
     hit_of,
     interrupted,
     make_cache,
@@ -55,15 +56,7 @@ def failing_step(kv):
 
 
 def failing_keep(kv):
-    """It fails when all rows have moved, so that interrupts land in a long rollback."""
-
-    def compact_and_fail(*args):
-        type(layers).compact(layers, *args)
-        raise MemoryError
-
-    layers = kv._manager.layers
-    layers.compact = compact_and_fail
-    with contextlib.suppress(MemoryError):
+    with contextlib.suppress(MemoryError), failing_after_rows_moved(kv, MemoryError):
         OPERATIONS["keep"](kv, None)
 
 

@@ -1,5 +1,6 @@
 """Every operation of KVCache in any order, in a tiny pool and with failures, against plain lists."""
 
+import contextlib
 import copy
 import itertools
 import zlib
@@ -19,15 +20,18 @@ from sequence_support import (
     assert_holds,
     attend,
     dense_attention,
+    failing_after_rows_moved,
     inputs,
     interrupted,
     kept,
     make_cache,
     marks,
+    stored,
 )
-from support import QUANTISED_ACCURACY, assert_rows_close
+from support import QUANTISED_ACCURACY, assert_rows_close, rngs
 
 import numkv
+from numkv.sequences import prefixes
 
 pytest.importorskip("safetensors")
 
@@ -39,6 +43,7 @@ SETTINGS = {
 }
 # Few and mostly equal tokens, so that prefixes meet.
 tokens_of = st.lists(st.sampled_from([0, 0, 0, 1]), min_size=1, max_size=11)
+chunks_of = st.lists(st.integers(0, 2), min_size=1, max_size=4)
 picks = st.integers(0, 99)
 interrupts = st.sampled_from([None] * 3) | st.integers(1, 400)
 
@@ -72,6 +77,7 @@ class Machine(stateful.RuleBasedStateMachine):
         self.kv, self.path = make_cache(BLOCKS, block_size=SIZE, **options), folder / "saved"
         self.window, self.policy = options.get("sliding_window"), options.get("compression")
         self.expected, self.ids, self.saved, self.servable = {}, itertools.count(), None, set()
+        self.marks_by_key = {}
 
     def pick(self, number):
         seq = list(self.expected)[number % len(self.expected)]
@@ -115,7 +121,7 @@ class Machine(stateful.RuleBasedStateMachine):
 
     @stateful.precondition(lambda self: self.expected)
     @stateful.rule(
-        chunks=st.lists(st.tuples(picks, tokens_of), min_size=1, max_size=3),
+        chunks=st.lists(st.tuples(picks, chunks_of), min_size=1, max_size=3),
         kind=st.sampled_from(["plain"] * 5 + ["masked", "raises", "skips"]),
         interrupt=interrupts.map(lambda at: at and at * 3),
     )
@@ -155,16 +161,32 @@ class Machine(stateful.RuleBasedStateMachine):
             expected = dense_attention(inputs(self.kv, marked[seq], 1)[0], *self.kv.read(seq, 1))
             assert_rows_close(outputs[1][-len(expected) :], expected, QUANTISED_ACCURACY)
 
+    @stateful.initialize(prompt=tokens_of)
+    def begin(self, prompt):
+        self.add([0] * 4 + prompt, None, None)
+        self.step([(0, prompt + [0] * 3)], "plain", None)
+
     @stateful.precondition(lambda self: self.expected)
-    @stateful.rule(number=picks, chunk=tokens_of)
-    def plain_step(self, number, chunk):
-        self.step([(number, chunk)], "plain", None)
+    @stateful.rule(rng=rngs)
+    def branch_and_go_on(self, rng):
+        """Rules that only meet by chance would seldom write into a shared or cached block."""
+        number = rng.integers(len(self.expected))
+        if len(self.expected) < 4 and rng.random() < 0.5:
+            self.fork(number, None)
+        for each in number, -1:
+            if rng.random() < 0.3:
+                self.truncate(each, rng.integers(1, 3), None)
+            chunk = rng.integers(3, size=rng.integers(1, 4)).tolist()
+            self.step([(each, chunk)], "masked" if rng.random() < 0.15 else "plain", None)
 
     def commit(self, seq, each):
         self.expected[seq], length = each, len(each.tokens)
         if not each.compacted_at:
             ends = range(SIZE, min(length, each.masked_from) + 1, SIZE)
             self.servable.update((each.salt, *each.tokens[:end]) for end in ends)
+            keys = prefixes.chain(prefixes.digest_of_salt(each.salt), np.int64(each.tokens).tobytes(), 8 * SIZE)
+            marked = marks(each.tokens, each.salt)
+            self.marks_by_key |= {key: marked[end - SIZE : end] for end, (key, _) in zip(ends, keys, strict=False)}
         del each.rows[: max(self.first_needed(length) // SIZE * SIZE - (length - len(each.rows)), 0)]
         if 0 < each.prompt_end <= length:
             each.prompt_end = 0
@@ -190,8 +212,8 @@ class Machine(stateful.RuleBasedStateMachine):
             each.masked_from = each.masked_from if each.masked_from < length else np.inf
 
     @stateful.precondition(lambda self: self.expected and not self.window)
-    @stateful.rule(number=picks, removed=st.integers(0, 6), leading=st.integers(0, 7), interrupt=interrupts)
-    def keep(self, number, removed, leading, interrupt):
+    @stateful.rule(number=picks, removed=st.integers(0, 6), leading=st.integers(0, 7), late=st.booleans())
+    def keep(self, number, removed, leading, late):
         seq, each = self.pick(number)
         scores = np.random.default_rng(number).random((LAYERS, KV_HEADS, len(each.rows)))
         scores[..., :leading] = 0
@@ -199,7 +221,9 @@ class Machine(stateful.RuleBasedStateMachine):
         refusal = numkv.OutOfBlocksError if self.kv.stats().shared_blocks else None
         if self.policy and each.prompt_end and len(each.tokens) > max(each.prompt_end - WINDOW, 0):
             refusal = numkv.InvalidArgumentError
-        if self.succeeds(lambda: self.kv.keep(seq, indices), interrupt, refusal):
+        with failing_after_rows_moved(self.kv, KeyboardInterrupt) if late else contextlib.nullcontext():
+            done = self.succeeds(lambda: self.kv.keep(seq, indices), None, refusal)
+        if done:
             each.keep(indices)
 
     @stateful.precondition(lambda self: self.expected)
@@ -229,6 +253,13 @@ class Machine(stateful.RuleBasedStateMachine):
             assert (self.kv.length(seq), self.kv.held(seq)) == (len(each.tokens), len(each.rows))
             assert_holds(self.kv, seq, each.marks)
 
+    @stateful.invariant()
+    def every_block_that_can_be_found_holds_its_prefix(self):
+        keys = self.kv._manager.pool.index._keys
+        found = numkv.read_kv(self.kv._caches[1], self.kv._manager.layers.slots(list(keys), SIZE * len(keys)))
+        expected = stored(self.kv, [mark for key in keys.values() for mark in self.marks_by_key[key]], 1)
+        assert found[0].tobytes() == expected[0].tobytes()
+
     def teardown(self):
         for seq in list(self.kv._manager.records):
             self.kv.free(seq)
@@ -238,8 +269,8 @@ class Machine(stateful.RuleBasedStateMachine):
 @pytest.mark.parametrize("name", SETTINGS)
 def test_contents_agree_with_lists_and_no_block_is_lost(name, tmp_path):
     settings = hypothesis.settings(
-        max_examples=40,
-        stateful_step_count=50,
+        max_examples=45,
+        stateful_step_count=40,
         deadline=None,
         database=None,
         phases=[hypothesis.Phase.generate],
