@@ -44,12 +44,13 @@ def main():
 
     def generate(ids, cache, count):
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        model.generate(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, do_sample=False, **lengths)
+        model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, do_sample=False, **lengths)
 
     caches, prefill, decode = {}, {}, defaultdict(list)
     for name, (attention, new_cache) in contenders.items():
         model.set_attn_implementation(attention)
-        generate(ids[:, :128], new_cache(), 2)  # compiles
+        generate(ids[:, :128], new_cache(), 2)  # compiles, as the next line does
+        SnapKV(32).select(*[torch.ones(64, 1, 64, dtype=model.dtype)] * 2)
         caches[name] = new_cache()
         prefill[name] = seconds(generate, ids[:, :-1], caches[name], 1)
     for _ in range(args.turns):

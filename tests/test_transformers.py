@@ -3,13 +3,14 @@ import functools
 import subprocess
 import sys
 import types
+import weakref
 
 import pytest
 from hypothesis import strategies as st
 from support import one_of, property_test, rngs
 
 import numkv
-from numkv.sequences.policies import SnapKV
+from numkv import SnapKV
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -135,13 +136,34 @@ def test_ways_to_generate(options):
     )
 
 
-@pytest.mark.parametrize("compression", [None, SnapKV(64, 8)], ids=["whole", "within the budget"])
-def test_assisted_decoding_crops_rejected_drafts(compression):
+def test_assisted_decoding_crops_rejected_drafts():
     (stock, ours), inputs = pair(), prompts(28)
-    assistant, cache = build("llama", "sdpa", num_hidden_layers=1), NumKVCache(ours.config, compression=compression)
+    assistant, cache = build("llama", "sdpa", num_hidden_layers=1), NumKVCache(ours.config)
     assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
     assert_same_generation(generate(ours, inputs, cache, assistant_model=assistant), generate(stock, inputs))
     assert cache.held() == [28 + 7]
+    cache = NumKVCache(ours.config, compression=SnapKV(16, 8))
+    generate(ours, inputs, cache, assistant_model=assistant)
+    assert (cache.get_seq_length(), cache.held()) == (28 + 7, [16 - 4 + 7])  # The first drafts came with the prompt.
+
+
+def test_a_dropped_cache_is_freed_at_once():
+    _, ours = pair()
+    cache = NumKVCache(ours.config)
+    with torch.inference_mode():
+        generate(ours, prompts(5), cache)
+    alive = weakref.ref(cache)
+    del cache
+    assert alive() is None
+
+
+def test_a_mask_that_was_made_in_advance_is_passed_on():
+    (stock, ours), inputs = pair(), prompts(9, 4)
+    mask = transformers.masking_utils.create_causal_mask(
+        ours.config, torch.empty(2, 9, 0), inputs["attention_mask"], None
+    )
+    actual = logits(ours, inputs["input_ids"], NumKVCache(ours.config), mask)
+    torch.testing.assert_close(actual[:, 5:], stock(**inputs).logits[:, 5:], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])

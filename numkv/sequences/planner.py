@@ -21,12 +21,12 @@ _QUANTISED = "int8", "int8,int4", "int4"
 # With few query heads to share each load, memory bounds decode and smaller is faster; with many, arithmetic does.
 _MEASURED_FORMATS = "float32", *_QUANTISED
 _SPEED_BY_GROUP = {
-    1: (0.54, 1.61, 1.46, 1.28),
-    2: (0.48, 1.39, 1.29, 1.07),
-    3: (0.50, 1.17, 1.08, 0.88),
-    4: (0.48, 1.10, 1.01, 0.83),
-    8: (0.59, 1.07, 0.95, 0.77),
-    16: (0.72, 1.06, 0.93, 0.76),
+    1: (0.53, 1.66, 1.49, 1.36),
+    2: (0.50, 1.44, 1.35, 1.17),
+    3: (0.54, 1.22, 1.13, 0.95),
+    4: (0.48, 1.17, 1.06, 0.89),
+    8: (0.61, 1.08, 0.98, 0.81),
+    16: (0.73, 1.06, 0.93, 0.74),
 }
 _CLEARLY_FASTER = 1.25  # smaller heads gain less, as docs/formats.md shows
 

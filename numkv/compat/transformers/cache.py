@@ -41,7 +41,7 @@ class NumKVCache(Cache):
         self._storage: dict[int, PagedCache | None] = {
             layer: None for layer, shares in enumerate(stock.is_dummy) if not shares
         }
-        super().__init__(layers=[_LayerView(self) for _ in stock.layers])
+        super().__init__(layers=[_LayerView() for _ in stock.layers])
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -76,13 +76,15 @@ class NumKVCache(Cache):
             key.stored = forward, storage
         forward.layers_done.add(layer)
         if len(forward.layers_done) == len(self._storage):
-            self._pages = forward.after
+            self._adopt(forward.after)
         else:
             self._forward = forward
         return result
 
     def _adopt(self, pages: Pages) -> None:
         self._pages, self._forward = pages, None
+        for layer in self.layers:
+            layer.columns = pages.columns
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens. Of a compressed prompt, only a tail kept whole can go."""
@@ -162,13 +164,10 @@ class _LayerView(CacheLayerMixin):
     """Answers what Transformers asks of a cache's layers. They have no `keys` or `values` to show."""
 
     is_croppable, is_sliding, supports_early_init = True, False, False
-
-    def __init__(self, cache: NumKVCache) -> None:
-        super().__init__()
-        self._cache = cache
+    columns = 0  # A copy: a reference to the cache would keep its storage until the next garbage collection.
 
     def get_seq_length(self) -> int:
-        return self._cache._pages.columns
+        return self.columns
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
