@@ -1,7 +1,6 @@
 """The growing cache, and choosing the tokens to keep."""
 
-from numkv.sequences.dynamic import DynamicCache
-from numkv.sequences.policies import SnapKV
+from numkv import DynamicCache, SnapKV
 
 from .common import HEAD_DIM, HEADS, KV_HEADS, normal
 

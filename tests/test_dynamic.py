@@ -17,8 +17,7 @@ from support import (
 )
 
 import numkv
-from numkv.sequences.dynamic import DynamicCache
-from numkv.sequences.policies import SnapKV
+from numkv import DynamicCache, SnapKV
 
 
 def stored(array, dtype):

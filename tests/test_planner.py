@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import numkv
+from numkv import plan_cache
 from numkv.__main__ import main
 from numkv.sequences.model_config import read_shape
-from numkv.sequences.planner import plan_cache
 
 CONFIG = {
     "num_hidden_layers": 3,

@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 import torch
 
 from numkv.compat.transformers.cache import NewTokens
-from numkv.compat.transformers.forward import kernel_dtype
+from numkv.compat.transformers.forward import detached, kernel_dtype
 from numkv.compat.transformers.masks import Visibility, as_dense
 from numkv.errors import InvalidArgumentError
 from numkv.ops.attention import attention
@@ -40,14 +40,15 @@ def attention_forward(
 
     `key` and `value` are what `NumKVCache.update` returned, or with another cache or none, tensors `[B, G, L, D]`.
     """
-    for name, reason in _UNSUPPORTED.items():
-        if isinstance(given.get(name), torch.Tensor) or given.get(name):
-            raise InvalidArgumentError(name, f'{name} cannot be used with attn_implementation="numkv": {reason}')
+    for name, option in given.items():
+        if name in _UNSUPPORTED and (hasattr(option, "shape") or option):
+            reason = f'{name} cannot be used with attn_implementation="numkv": {_UNSUPPORTED[name]}'
+            raise InvalidArgumentError(name, reason)
     sinks = given.get("s_aux", given.get("sinks"))
     options = {
         "scale": given.get("scaling"),
         "softcap": given.get("softcap"),
-        "sinks": None if sinks is None else sinks.detach(),
+        "sinks": None if sinks is None else detached(sinks),
     }
     if attention_mask is None:  # A mask, where there is one, already says both.
         causal = given.get("is_causal")
@@ -55,10 +56,10 @@ def attention_forward(
         options["sliding_window"] = given.get("sliding_window") if options["causal"] else None
 
     if isinstance(key, NewTokens):
-        result = key.attend(query.detach(), value, attention_mask, options)
+        result = key.attend(query, value, attention_mask, options)
         key, value = key.tensor, value.tensor
     else:
-        result = _attend_dense(query.detach(), key.detach(), value.detach(), attention_mask, options)
+        result = _attend_dense(detached(query), detached(key), detached(value), attention_mask, options)
     if result.dtype != query.dtype:
         result = result.to(query.dtype)
     if query.requires_grad or key.requires_grad or value.requires_grad:

@@ -8,7 +8,7 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from numkv.cache import PagedCache
-from numkv.compat.transformers.forward import Forward, format_name
+from numkv.compat.transformers.forward import Forward
 from numkv.compat.transformers.pages import Pages
 from numkv.compat.transformers.standin import StandIn
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError
@@ -30,7 +30,7 @@ class NumKVCache(Cache):
     def __init__(self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None) -> None:
         stock = _stock_cache(config)
         if dtype is not None:
-            dtype = [*map(format_name, dtype)] if isinstance(dtype, tuple | list) else format_name(dtype)
+            dtype = [*map(_format_name, dtype)] if isinstance(dtype, tuple | list) else _format_name(dtype)
             parse_cache_formats(dtype)
         if compression is not None:
             check_policy(compression)
@@ -67,10 +67,10 @@ class NumKVCache(Cache):
         forward = forward or Forward(self._pages, sequences, count, mask)
         queries, compresses = forward.queries(count), self._policy is not None and not forward.before.columns
         options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
-        tokens = queries.pack(query), queries.pack(key.tensor.detach()), queries.pack(value.tensor.detach())
-        self._storage[layer] = storage = forward.write(self._storage[layer], *tokens[1:], self._dtype)
-        result = queries.attend(tokens[0], storage, options)
+        self._storage[layer] = storage = forward.write(self._storage[layer], key.tensor, value.tensor, self._dtype)
+        result = queries.attend(query, storage, options)
         if compresses:
+            tokens = query, key.tensor, value.tensor
             self._storage[layer] = forward.compress(self._policy, layer, tokens, self._dtype, options) or storage
         if len(self.layers) > len(self._storage):
             key.stored = forward, storage
@@ -157,7 +157,7 @@ class NewTokens(StandIn):
         forward, storage = self.stored  # A later layer shares these keys.
         queries = forward.queries(query.shape[2])
         options = queries.translate(mask, query.shape[1], options, forward.before.fixed > 0)
-        return queries.attend(queries.pack(query), storage, options)
+        return queries.attend(query, storage, options)
 
 
 class _LayerView(CacheLayerMixin):
@@ -179,6 +179,10 @@ class _LayerView(CacheLayerMixin):
         NewTokens._refuse()
 
     lazy_initialization = update
+
+
+def _format_name(dtype: Any) -> Any:
+    return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
 
 
 def _stock_cache(config: Any) -> DynamicCache:

@@ -11,6 +11,8 @@ from numkv.cache import PagedCache
 from numkv.compat.transformers.masks import Visibility, as_dense, packed
 from numkv.compat.transformers.pages import BLOCK_SIZE, Pages
 from numkv.errors import InvalidArgumentError, ShapeError
+from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
+from numkv.operands import Array
 from numkv.ops.attention import paged_attention
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.write import write_kv
@@ -21,16 +23,15 @@ def kernel_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
 
 
-def format_name(dtype: Any) -> Any:
-    return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
+def detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
-def _allocate(blocks: int, key: torch.Tensor, value: torch.Tensor, dtype: Any) -> PagedCache:
+def _allocate(blocks: int, key: Array, value: Array, dtype: Any) -> PagedCache:
     _, heads, dim = key.shape
     if dtype is None:  # Under autocast, rotated keys may be wider than the values.
-        dtype = [format_name(kernel_dtype(each)) for each in (key, value)]
-    device = str(key.device)
-    return PagedCache.allocate(blocks, BLOCK_SIZE, heads, dim, dtype=dtype, value_dim=value.shape[2], device=device)
+        dtype = [result_dtype(format_of("key_states", each.dtype, FLOAT_FORMATS)) for each in (key, value)]
+    return PagedCache.allocate(blocks, BLOCK_SIZE, heads, dim, dtype=dtype, value_dim=value.shape[2], device=key.device)
 
 
 class Queries:
@@ -45,18 +46,26 @@ class Queries:
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
         """`[B, heads, S, D]` to `[T, heads, D]`."""
-        if self._real_tokens is not None:
-            return tensor.transpose(1, 2)[self._real_tokens]
-        return tensor.select(2, 0) if self._shape[1] == 1 else tensor.transpose(1, 2).flatten(0, 1)
+        tokens = detached(tensor).transpose(1, 2)
+        return tokens.flatten(0, 1) if self._real_tokens is None else tokens[self._real_tokens]
+
+    def rows(self, arg: str, tensor: torch.Tensor) -> Array:
+        """`pack` for the kernels. Decode takes a view of its own, because torch's are slow to make."""
+        if self._real_tokens is None and self._shape[1] == 1:
+            return as_array(arg, detached(tensor))[:, :, 0]
+        return as_array(arg, self.pack(tensor))
 
     def attend(self, query: torch.Tensor, storage: PagedCache, options: dict[str, Any]) -> torch.Tensor:
-        """Packed queries in, `[B, S, H, Dv]` out, with zeros for the padding."""
-        shape = query.shape[1], storage.value_dim
-        result = query.new_empty((query.shape[0], *shape), dtype=kernel_dtype(query))
-        paged_attention(query, storage, self.batch, out=result, **options)
+        """`[B, H, S, D]` in, `[B, S, H, Dv]` out, with zeros for the padding."""
+        rows = self.rows("query", query)
+        tokens, heads, _ = rows.shape
+        shape = self._shape if self._real_tokens is None else (tokens,)
+        result = query.new_empty((*shape, heads, storage.value_dim), dtype=kernel_dtype(query))
+        out = as_array("out", result).reshape(tokens, heads, storage.value_dim)
+        paged_attention(rows, storage, self.batch, out=out, **options)
         if self._real_tokens is None:
-            return result.view(*self._shape, *shape)
-        return result.new_zeros((*self._shape, *shape)).index_put_(self._real_tokens, result)
+            return result
+        return result.new_zeros((*self._shape, *result.shape[1:])).index_put_(self._real_tokens, result)
 
     def translate(self, mask: Any, heads: int, options: dict[str, Any], compressed: bool) -> dict[str, Any]:
         """`options`, with those that say about the stored tokens what `mask` says about the columns."""
@@ -116,8 +125,9 @@ class Forward:
         return self._queries[count]
 
     def write(self, storage: PagedCache | None, key: torch.Tensor, value: torch.Tensor, dtype: Any) -> PagedCache:
-        """Store packed tokens, in a larger copy of `storage` if it has too few blocks."""
-        capacity = self._pages.capacity
+        """Store `[B, G, S, D]`, in a larger copy of `storage` if it has too few blocks."""
+        queries, capacity = self.queries(self._count), self._pages.capacity
+        key, value = queries.rows("key_states", key), queries.rows("value_states", value)
         if storage is None or not self.before.columns:
             storage = _allocate(capacity, key, value, dtype)
         elif storage.num_blocks < capacity:
@@ -126,16 +136,17 @@ class Forward:
             copy_blocks(full, blocks, blocks, target=storage)
         if len(self._shared):
             copy_blocks(storage, self._shared, self._copies)
-        write_kv(key, value, storage, self.queries(self._count).batch)
+        write_kv(key, value, storage, queries.batch)
         return storage
 
     def compress(
         self, policy: Any, layer: int, tokens: tuple[torch.Tensor, ...], dtype: Any, options: dict[str, Any]
     ) -> PagedCache | None:
-        """Storage for what `policy` keeps of a prompt's packed queries, keys and values, unless it keeps all."""
+        """Storage for what `policy` keeps of a prompt, given its queries, keys and values, unless it keeps all."""
         counts, earlier = self._pages.held.tolist(), self.after.held.tolist() if self.layers_done else None
         keys, values = [], []
-        for seq, (query, key, value) in enumerate(zip(*(each.split(counts) for each in tokens), strict=True)):
+        by_sequence = (self.queries(self._count).pack(each).split(counts) for each in tokens)
+        for seq, (query, key, value) in enumerate(zip(*by_sequence, strict=True)):
             length, heads, _ = key.shape
             if length:
                 last = as_array("query", query[max(length - policy.window, 0) :])
@@ -154,8 +165,9 @@ class Forward:
             pages = Pages.empty(len(kept)).extended(np.arange(max(kept)) < np.array(kept)[:, None]).pages
             self._compaction = pages, Batch(pages.tables, kept, kept, block_size=BLOCK_SIZE)
         pages, batch = self._compaction
-        storage = _allocate(pages.capacity, keys[0], values[0], dtype)
-        write_kv(torch.cat(keys), torch.cat(values), storage, batch)
+        key, value = as_array("key", torch.cat(keys)), as_array("value", torch.cat(values))
+        storage = _allocate(pages.capacity, key, value, dtype)
+        write_kv(key, value, storage, batch)
         return storage
 
     def _note_dropped(self, seq: int, indices: np.ndarray) -> None:
