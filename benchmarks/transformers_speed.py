@@ -28,7 +28,7 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="float32", help="the model's")
     parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--new-tokens", type=int, default=16)
+    parser.add_argument("--new-tokens", type=int, default=12)
     parser.add_argument("--turns", type=int, default=7)
     args = parser.parse_args()
     model = transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=args.dtype)
@@ -46,11 +46,11 @@ def main():
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         model.generate(ids, attention_mask=torch.ones_like(ids), cache=cache, do_sample=False, **lengths)
 
+    SnapKV(32).select(*[torch.ones(64, 1, 64, dtype=model.dtype)] * 2)  # compiles
     caches, prefill, decode = {}, {}, defaultdict(list)
     for name, (attention, new_cache) in contenders.items():
         model.set_attn_implementation(attention)
-        generate(ids[:, :128], new_cache(), 2)  # compiles, as the next line does
-        SnapKV(32).select(*[torch.ones(64, 1, 64, dtype=model.dtype)] * 2)
+        generate(ids[:, :128], new_cache(), 2)  # compiles
         caches[name] = new_cache()
         prefill[name] = seconds(generate, ids[:, :-1], caches[name], 1)
     for _ in range(args.turns):
