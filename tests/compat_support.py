@@ -19,7 +19,7 @@ def placed(backend, arguments):
 
 
 def as_torch(arguments):
-    import torch
+    torch = pytest.importorskip("torch")
 
     def convert(array):
         if array.dtype == "bfloat16":

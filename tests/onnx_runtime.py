@@ -2,10 +2,10 @@
 
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+import pytest
 
-import onnxruntime
-from onnx import helper
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+onnxruntime, helper = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx.helper")
 
 INPUTS = [
     *("query", "key", "value", "past_key", "past_value", "seqlens_k", "total_sequence_length"),

@@ -5,16 +5,17 @@ import importlib
 
 import ml_dtypes
 import numpy as np
-import onnx
 import pytest
 from compat_support import assert_refused, peak_bytes, placed
 from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Memory
-from onnx.reference.ops.op_attention import _compute_attention
-from onnx.reference.ops.op_rotary_embedding import rotary_embedding
 from support import assert_same_bits, normal, one_of, property_test, random_bits, rngs
 
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.compat import onnx as compat
+
+onnx = pytest.importorskip("onnx")
+_compute_attention = pytest.importorskip("onnx.reference.ops.op_attention")._compute_attention
+rotary_embedding = pytest.importorskip("onnx.reference.ops.op_rotary_embedding").rotary_embedding
 
 OPERATORS = {
     "Attention": compat.attention,

@@ -160,6 +160,16 @@ def test_a_padded_batch_generates_what_each_prompt_does_alone(backend, rng):
     assert_same_bits(together[1:], generate(prompts[1:, :2], [[1, 1]], tokens[:, 1:]))
 
 
+def test_rows_outside_a_sequence_or_its_window_may_hold_anything(backend):
+    call = decode_call() | {"local_window_size": 2, "qk_output": 2}
+    clean = group_query_attention(**placed(backend, call))
+    for name in "past_key", "past_value":
+        call[name][0, :, [0, *range(2, 8)]] = call[name][1, :, [*range(4), *range(5, 8)]] = np.nan
+    spoiled = group_query_attention(**placed(backend, call))
+    for output in 0, 3:
+        assert_same_bits(backend.get(spoiled[output]), backend.get(clean[output]))
+
+
 def test_a_float8_cache_holds_scaled_saturated_tokens_beside_an_unquantised_one(backend):
     call = decode_call() | {"do_rotary": 0, "in_place": False}
     call["value"][0, 0, 0] = 1000

@@ -146,6 +146,18 @@ def test_steps_of_prefill_decode_and_idle_sequences(backend, draw, cache):
         check_call(memory, call, dtype)
 
 
+@pytest.mark.parametrize(("heads", "dim"), [(2, 128), (36, 16)])
+def test_long_sequences_that_are_split_keep_their_own_scales(memory, rng, heads, dim):
+    length = memory.backend.size(1100, 530)
+    call = model(rng, 3, "dynamic", kv_heads=1, dim=dim, block_size=64, length=length + 1)
+    for name in "key_cache", "value_cache":
+        call[name][:] = rng.integers(0, 256, call[name].shape)
+    for name, scale in zip(SCALES, (50, 50, 0.02, 0.02), strict=True):
+        call[name][:] = scale * rng.uniform(0.5, 1.5, call[name].shape)
+    call |= packing([0, 0, 0], [70, 0, length]) | {"qkv": normal(rng, (2, (heads + 2) * dim), "float16")}
+    check_call(memory, twins(memory, call), "float16")
+
+
 def mixed_call(cache="float", dtype="float16"):
     """A prompt of 5, an idle sequence, and a decode after 6."""
     rng = np.random.default_rng(0)

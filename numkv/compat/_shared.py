@@ -168,7 +168,7 @@ def runs(firsts: Any, tokens: int, start: Any = 0, stop: Any = None) -> Indices:
 
     The others are -1, which skips them.
     """
-    firsts, start, stop = (np.reshape(each, (-1, 1)) for each in (firsts, start, tokens if stop is None else stop))
+    firsts, start, stop = (np.asarray(x).reshape(-1, 1) for x in (firsts, start, tokens if stop is None else stop))
     numbers = np.arange(tokens)
     counted = np.where((numbers >= start) & (numbers < stop), firsts + numbers - start, -1)
     return Indices(counted.astype(np.int64, copy=False).ravel())
