@@ -47,13 +47,13 @@ class SnapKV:
 def _weights(query: np.ndarray, key: np.ndarray, options: Any) -> np.ndarray:
     """Return the softmax weights `[H, L]` of the last key's query `[H, D]`."""
     (num_heads, head_dim), (length, num_kv_heads, _) = query.shape, key.shape
-    given: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None}
     ages = np.arange(length)[::-1]
     logits = np.einsum("hd,lhd->hl", float64(query), float64(key).repeat(num_heads // num_kv_heads, axis=1))
     logits *= given.get("scale", head_dim**-0.5)
     if "softcap" in given:
         logits = given["softcap"] * np.tanh(logits / given["softcap"])
     logits -= np.outer(float64(given.get("alibi_slopes", np.zeros(num_heads))), ages)
-    logits[:, ages >= given.get("sliding_window", length)] = -np.inf
+    logits[:, ages >= (given.get("sliding_window") or length)] = -np.inf
     sinks = float64(given.get("sinks", np.full(num_heads, -np.inf)))
     return np.exp(logits - np.logaddexp(np.logaddexp.reduce(logits, axis=1), sinks)[:, None])
