@@ -39,6 +39,18 @@ class _Program(_Fragment):
     _finalize_final_module = JITCodeLibrary._finalize_final_module
 
 
+class _LeanCompiler(compiler.Compiler):
+    """Without the passes for arrays, closures and overloads, which no kernel has. They take a tenth of the time."""
+
+    _SKIPPED = "nopython_rewrites", "generic_rewrites", "inline_closure_likes", "inline_overloads", "with_lifting"
+
+    def define_pipelines(self) -> list[Any]:
+        manager = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        manager.passes = [(each, summary) for each, summary in manager.passes if each.name() not in self._SKIPPED]
+        manager.finalize()
+        return [manager]
+
+
 def _compile(function: Callable[..., Any], signature: tuple[Any, ...], library_class: Any, **options: Any) -> Any:
     # No fastmath: it assumes that there are no infinities, and masks are made of them.
     flags = compiler.Flags()
@@ -49,7 +61,8 @@ def _compile(function: Callable[..., Any], signature: tuple[Any, ...], library_c
     library = library_class(target.codegen(), function.__qualname__)
     library.enable_object_caching()
     with target_extension.target_override("cpu"):
-        return compiler.compile_extra(typing, target, function, signature, None, flags, {}, library)
+        passes = compiler.Compiler if library_class is JITCodeLibrary else _LeanCompiler
+        return compiler.compile_extra(typing, target, function, signature, None, flags, {}, library, passes)
 
 
 def compile_helper(function: Callable[..., Any], signature: tuple[Any, ...], inline: bool) -> Any:
