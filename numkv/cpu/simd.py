@@ -140,6 +140,20 @@ def load(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def gather(typing: Any, address: Any, stride: Any) -> Any:
+    """A vector of the floats that are `stride` bytes apart."""
+
+    def emit(builder: Any, address: Any, stride: Any) -> Any:
+        vector = ir.Constant(VECTOR, ir.Undefined)
+        for lane in range(LANES):
+            at = builder.inttoptr(builder.add(address, builder.mul(stride, I64(lane))), F32.as_pointer())
+            vector = builder.insert_element(vector, builder.load(at, align=1), I32(lane))
+        return [vector]
+
+    return TileType(1, 1)(types.int64, types.int64), emitter(emit)
+
+
+@intrinsic
 def store(typing: Any, pointer: Any, tile: TileType) -> Any:
     """Store a tile's vectors one after the other."""
 
@@ -208,18 +222,32 @@ def _add(builder: Any, first: Any, second: Any) -> Any:
     return builder.fadd(first, second)
 
 
-def _four_sums(builder: Any, vectors: Sequence[Any]) -> Any:
-    """The sums of four vectors' lanes. Shuffles stay within 128 bits while they can: those are the cheap ones."""
+def _merged_sums(builder: Any, vectors: Sequence[Any]) -> Any:
+    """Of n vectors, one whose lanes i, i + n, ... add up to the sum of vector i's lanes.
 
-    def merge(first: Any, second: Any, *patterns: Sequence[int]) -> Any:
-        picks = ([base + lane for base in range(0, LANES, 4) for lane in pattern] for pattern in patterns)
-        return builder.fadd(*(shuffle(builder, first, second, pick) for pick in picks))
+    Shuffles stay within 128 bits while they can: those are the cheap ones.
+    """
+    half = len(vectors) // 2
+    if not half:
+        return vectors[0]
+    if half == 1:
+        patterns = [[0, LANES, 1, LANES + 1], [2, LANES + 2, 3, LANES + 3]]
+    else:
+        patterns = [[*range(at, at + half), *range(LANES + at, LANES + at + half)] for at in (0, half)]
+    first, second = _merged_sums(builder, vectors[:half]), _merged_sums(builder, vectors[half:])
+    picks = ([base + lane for base in range(0, LANES, len(pattern)) for lane in pattern] for pattern in patterns)
+    return builder.fadd(*(shuffle(builder, first, second, pick) for pick in picks))
 
-    interleave = (0, LANES, 1, LANES + 1), (2, LANES + 2, 3, LANES + 3)
-    pairs = (merge(vectors[at], vectors[at + 1], *interleave) for at in (0, 2))
-    return _fold(
-        builder, merge(next(pairs), next(pairs), (0, 1, LANES, LANES + 1), (2, 3, LANES + 2, LANES + 3)), 4, _add
-    )
+
+@intrinsic
+def lane_sums(typing: Any, pointer: Any) -> Any:
+    """Lane n is the sum of the lanes of the n-th vector at `pointer`."""
+
+    def emit(builder: Any, pointer: Any) -> Any:
+        vectors = [builder.load(_vector_at(builder, pointer, n * LANES), align=1) for n in range(LANES)]
+        return [_merged_sums(builder, vectors)]
+
+    return TileType(1, 1)(pointer), emitter(emit)
 
 
 @intrinsic
@@ -228,7 +256,7 @@ def store_lane_sums(typing: Any, pointer: Any, pitch: Any, tile: TileType) -> An
 
     def emit(builder: Any, pointer: Any, pitch: Any, vectors: Any) -> None:
         padded = [*vectors, *vectors[-1:] * 3]
-        sums = [_four_sums(builder, padded[at : at + 4]) for at in range(0, len(vectors), 4)]
+        sums = [_fold(builder, _merged_sums(builder, padded[at : at + 4]), 4, _add) for at in range(0, len(vectors), 4)]
         for r, row in enumerate(_row_pointers(builder, pointer, pitch, tile.rows)):
             quad, first = divmod(r * tile.cols, 4)
             part = shuffle(builder, sums[quad], sums[quad], range(first, first + tile.cols))
@@ -303,7 +331,7 @@ def prefetch(typing: Any, address: Any) -> Any:
     return types.none(types.int64), emitter(emit_prefetch)
 
 
-def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool = False) -> Any:
+def _define(function: Any, arity: int, emit: Callable[..., Any], boolean: bool = False) -> Any:
     """Define `function` for tiles and scalars from `emit`, which works on one vector of each argument."""
 
     def result_type(*args: Any) -> Any:
@@ -336,11 +364,13 @@ def _lanewise(function: Any, arity: int, emit: Callable[..., Any], boolean: bool
     return function
 
 
-def _function(arity: int, emit: Callable[..., Any]) -> Any:
+def lanewise(arity: int, emit: Callable[..., Any]) -> Any:
+    """A new function of tiles and scalars."""
+
     def only_in_kernels(*args: Tile) -> Tile:
         raise NotImplementedError("tiles exist only in compiled code")
 
-    return _lanewise(only_in_kernels, arity, emit)
+    return _define(only_in_kernels, arity, emit)
 
 
 def _exp_factors(builder: Any, x: Any) -> tuple[Any, Any, Any]:
@@ -384,16 +414,16 @@ for _operators, _emit in {
     (operator.truediv, operator.itruediv): lambda builder, a, b: builder.fdiv(a, b),
 }.items():
     for _operator in _operators:
-        _lanewise(_operator, 2, _emit)
-_lanewise(operator.lt, 2, lambda builder, a, b: builder.fcmp_ordered("<", a, b), boolean=True)
-_lanewise(operator.eq, 2, lambda builder, a, b: builder.fcmp_ordered("==", a, b), boolean=True)
-_lanewise(abs, 1, lambda builder, a: call_llvm(builder, "fabs", a))
+        _define(_operator, 2, _emit)
+_define(operator.lt, 2, lambda builder, a, b: builder.fcmp_ordered("<", a, b), boolean=True)
+_define(operator.eq, 2, lambda builder, a, b: builder.fcmp_ordered("==", a, b), boolean=True)
+_define(abs, 1, lambda builder, a: call_llvm(builder, "fabs", a))
 
-fma = _function(3, lambda builder, a, b, c: call_llvm(builder, "fmuladd", a, b, c))
-where = _function(3, lambda builder, mask, a, b: builder.select(mask, a, b))
-maximum = _function(2, larger)
-minimum = _function(2, smaller)
-exp = _function(1, _exp)  # exactly 0 below -88, and NaN for NaN
-tanh = _function(1, _tanh)
-rint = _function(1, _round_small)
-swap_pairs = _function(1, lambda builder, a: shuffle(builder, a, a, [lane ^ 1 for lane in range(LANES)]))
+fma = lanewise(3, lambda builder, a, b, c: call_llvm(builder, "fmuladd", a, b, c))
+where = lanewise(3, lambda builder, mask, a, b: builder.select(mask, a, b))
+maximum = lanewise(2, larger)
+minimum = lanewise(2, smaller)
+exp = lanewise(1, _exp)  # exactly 0 below -88, and NaN for NaN
+tanh = lanewise(1, _tanh)
+rint = lanewise(1, _round_small)
+swap_pairs = lanewise(1, lambda builder, a: shuffle(builder, a, a, [lane ^ 1 for lane in range(LANES)]))

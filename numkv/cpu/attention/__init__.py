@@ -7,36 +7,49 @@ import numpy as np
 
 from numkv.cpu.attention.decode import decode
 from numkv.cpu.attention.dots import takes_integers
-from numkv.cpu.attention.job import Side
+from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Side
+from numkv.cpu.attention.nibbles import SPAN
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
-from numkv.cpu.attention.sweeps import key_sweep, value_sweep
+from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
+from numkv.cpu.attention.words import HAS_WORDS
 from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
 from numkv.cpu.jit import PerCodec
 from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
-from numkv.formats import ALL_FORMATS, FLOAT32
+from numkv.formats import ALL_FORMATS, FLOAT32, INT4, INT8, Format
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.replays import Recorder
 
 _NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0)
 
 
+def _quickest(plane: Plane, swept: Format, sweep: PerCodec) -> tuple[PerCodec, int]:
+    """The sweep to use in the place of one in float32, and its arithmetic."""
+    if HAS_WORDS and sweep is value_sweep and swept in (INT8, INT4):
+        return pair_sweep, PAIRS
+    if HAS_WORDS and sweep is key_sweep and plane.rotated:
+        rows = plane.rows
+        if rows.strides[-1] == rows.itemsize and rows.shape[-1] * CHUNK >= SPAN:
+            return nibble_sweep, NIBBLES
+    return sweep, INTEGER_DOTS if sweep is key_sweep and takes_integers(swept.name) else FLOATS
+
+
 def _side(plane: Plane, sweep: PerCodec | None) -> Side:
     rows = channel_rows(plane)
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
     swept = swept_as(plane) if in_place else FLOAT32
-    address, integers = 0 if sweep is None else sweep[swept], sweep is key_sweep and takes_integers(swept.name)
+    sweep, arithmetic = (None, FLOATS) if sweep is None else _quickest(plane, swept, sweep)
     return Side(
         rows,
         scaling_of(plane),
         widen[plane.format],
-        address,
+        0 if sweep is None else sweep[swept],
         in_place,
         gain_of(swept),
         loads_evens_first(swept),
-        integers,
+        arithmetic,
     )
 
 

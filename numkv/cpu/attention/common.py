@@ -9,7 +9,7 @@ from numkv.cpu.claims import Queue, count_up
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import add_scaled, fill, multiply, row_address, row_floats
 from numkv.cpu.scales import apply_groups, rotate, rotate_back
-from numkv.cpu.simd import Tile, load, store, tanh, where
+from numkv.cpu.simd import Tile, gather, load, store, tanh, where
 from numkv.cpu.structs import Float32, Floats, Ints, Rows, address_of, floats_at
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
@@ -71,17 +71,22 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
 
 
 @helper
-def load_scales(side: Side, table: Ints, sequence: int, head: int, start: int, stop: int, floats: Floats) -> None:
-    scales, block_size = side.scaling.scales, side.rows.block_size
+def load_scales(
+    side: Side, scales: Rows, table: Ints, channel: int, head: int, start: int, stop: int, floats: Floats
+) -> None:
+    """One of the side's `scales` for each key. The `channel` is the sequence, or of its int4 groups the group."""
+    block_size, block_stride, stride = side.rows.block_size, scales.block_stride, scales.token_stride
     entry, token = divmod(start, block_size)
+    first = row_address(scales, 0, 0, head) + channel * scales.channel_stride
     while start < stop:
-        count, stride = min(block_size - token, stop - start), scales.token_stride
-        address = row_address(scales, table[entry], token, head) + sequence * scales.channel_stride
-        whole = count & -LANES if stride == 4 else 0
-        for key in range(0, whole, LANES):
-            store(floats + key, load(floats_at(address) + key))
-        for key in range(whole, count):
-            floats[key] = floats_at(address + key * stride)[0]
+        count, key = min(block_size - token, stop - start), 0
+        address = first + table[entry] * block_stride + token * stride
+        while key + LANES <= count:
+            store(floats + key, load(floats_at(address)) if stride == 4 else gather(address, stride))
+            key, address = key + LANES, address + LANES * stride
+        while key < count:
+            floats[key] = floats_at(address)[0]
+            key, address = key + 1, address + stride
         start, entry, token, floats = start + count, entry + 1, 0, floats + count
 
 

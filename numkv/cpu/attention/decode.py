@@ -18,14 +18,28 @@ from numkv.cpu.attention.common import (
     state_pitch,
 )
 from numkv.cpu.attention.dots import REMAINDERS, largest_integer, make_integers, too_coarse
-from numkv.cpu.attention.job import DECODE_KEYS, PEAK, RUN_KEYS, SCORE_PITCH, TOTAL, Job, Piece, Regions, Side, Sweep
+from numkv.cpu.attention.job import (
+    DECODE_KEYS,
+    INTEGER_DOTS,
+    NIBBLES,
+    PEAK,
+    RUN_KEYS,
+    SCORE_PITCH,
+    TOTAL,
+    Job,
+    Piece,
+    Regions,
+    Side,
+    Sweep,
+)
 from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
+from numkv.cpu.attention.nibbles import round_query
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
 from numkv.cpu.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
-from numkv.cpu.scales import largest_magnitude
+from numkv.cpu.scales import Scaling, largest_magnitude
 from numkv.cpu.simd import exp, fma, lane_numbers, load, load_tile, max_lanes, maximum, splat, store, sum_lanes, zeros
-from numkv.cpu.structs import Float32, Floats, Rows, address_of, local
+from numkv.cpu.structs import Float32, Floats, Rows, address_of, as_struct, ints_at, local
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
 from numkv.operands import CHUNK
@@ -39,16 +53,18 @@ _BYTES_PER_SOFTMAX = 4 * DECODE_KEYS  # about what memory delivers while one row
 @inlined
 def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratch: Floats) -> None:
     """Point `tile` at some rows of the piece's heads, and load their queries."""
-    tile.table, tile.scores = job.work.tables + piece.table, scratch + job.work.regions.scores
+    tile.table, tile.dots = job.work.tables + piece.table, scratch + job.work.regions.dots
     tile.first_head, tile.heads, tile.first_row, tile.rows = piece.first_head, piece.heads, first_row, rows
     queries, pitch = scratch + job.work.regions.queries, row_floats(job.keys.rows.dim)
     for index in range(piece.heads * rows):
         load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
     if job.keys.evens_first:
         put_evens_first(queries, piece.heads * rows * pitch)
-    if job.keys.integers:
-        for index in range(piece.heads * rows):
+    for index in range(piece.heads * rows):
+        if job.keys.arithmetic == INTEGER_DOTS:
             scratch[job.work.regions.query_units + index] = make_integers(queries + index * pitch, pitch)
+        elif job.keys.arithmetic == NIBBLES:
+            round_query(queries + index * pitch, pitch, scratch + job.work.regions.keys)
 
 
 @inlined
@@ -60,6 +76,7 @@ def key_address(rows: Rows, tile: Sweep, key: int) -> int:
 @helper
 def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
     if side.in_place:
+        tile.spare = staging
         call(side.sweep, side, tile)
         return
     staged_side, one_head = local(Side), local(Sweep)
@@ -67,7 +84,7 @@ def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
     staged.address, staged.dim, staged.block_size = address_of(staging), row_floats(side.rows.dim), DECODE_KEYS
     staged.token_stride, staged.chunk_stride, staged.chunk_bytes = 4 * staged.dim, 4 * CHUNK, 4 * CHUNK
     one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
-    one_head.stop, one_head.heads, one_head.rows = tile.stop - tile.start, 1, tile.rows
+    one_head.stop, one_head.heads, one_head.rows, one_head.dots = tile.stop - tile.start, 1, tile.rows, tile.dots
     for head in range(tile.heads):
         stage(side, tile.table, tile.first_head + head, tile.start, tile.stop, staging, staged.dim)
         one_head.vectors = tile.vectors + head * tile.rows * staged.dim
@@ -80,13 +97,12 @@ def _refine(keys: Side, tile: Sweep, head: int, regions: Regions, scratch: Float
     """Add the products of the integer queries' remainders to one head's scores, if they matter."""
     count, dim, first = tile.stop - tile.start, keys.rows.dim, head * tile.rows
     scales, unit = scratch + regions.per_key, ZERO
-    fill(scales + count, LANES, ZERO)
     for row in range(tile.rows):
         unit = max(unit, scratch[regions.query_units + first + row])
     if too_coarse(unit, largest_magnitude(scales, count), dim):
         rest = local(Sweep)
         rest.table, rest.start, rest.stop, rest.following = tile.table, tile.start, tile.stop, tile.following
-        rest.first_head, rest.heads, rest.rows = tile.first_head + head, 1, tile.rows
+        rest.first_head, rest.heads, rest.rows, rest.dots = tile.first_head + head, 1, tile.rows, tile.dots
         rest.vectors, rest.scores = (
             tile.vectors + (first * dim + REMAINDERS),
             scratch + regions.keys,
@@ -100,14 +116,15 @@ def _refine(keys: Side, tile: Sweep, head: int, regions: Regions, scratch: Float
 @helper
 def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratch: Floats) -> None:
     """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
-    scales, count = scratch + regions.per_key, tile.stop - tile.start
+    scales, count, first = scratch + regions.per_key, tile.stop - tile.start, tile.first_head
     for head in range(tile.heads):
-        load_scales(side, tile.table, piece.sequence, tile.first_head + head, tile.start, tile.stop, scales)
-        if side.integers:
+        load_scales(side, side.scaling.scales, tile.table, piece.sequence, first + head, tile.start, tile.stop, scales)
+        fill(scales + count, CHUNK, ZERO)  # so that the weights past the last key stay zero
+        if side.arithmetic == INTEGER_DOTS:
             _refine(side, tile, head, regions, scratch)
         for index in range(head * tile.rows, (head + 1) * tile.rows):
             scores = tile.scores + index * SCORE_PITCH
-            unit = scratch[regions.query_units + index] if side.integers else side.gain
+            unit = scratch[regions.query_units + index] if side.arithmetic == INTEGER_DOTS else side.gain
             for key in range(0, count, LANES):
                 store(scores + key, load(scores + key) * unit * load(scales + key))
 
@@ -116,7 +133,7 @@ def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratc
 def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
     """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last batch."""
     regions, count = job.work.regions, tile.stop - tile.start
-    tile.vectors = scratch + regions.queries
+    tile.vectors, tile.scores = scratch + regions.queries, scratch + regions.scores
     _sweep(job.keys, tile, scratch + regions.keys)
     if job.keys.scaling.scales.address:
         _fold_scales(job.keys, piece, tile, regions, scratch)
@@ -157,6 +174,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
+    tile.words = scratch + regions.words
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
@@ -169,7 +187,10 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
         for start in range(piece.start, piece.stop, DECODE_KEYS):
             tile.start, tile.stop = start, min(start + DECODE_KEYS, piece.stop)
             tile.following = key_address(job.values.rows, tile, start)
+            if job.values.scaling.dynamic:
+                tile.upcoming = job.values.scaling
             score_tile(job, piece, tile, scratch)
+            tile.upcoming = as_struct(Scaling, ints_at(0))
             # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
             second_run = key_address(job.values.rows, tile, min(start + RUN_KEYS, tile.stop - 1))
             aim(ahead, job.values.rows, second_run, RUN_KEYS, tile.heads)

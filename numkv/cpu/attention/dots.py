@@ -9,45 +9,57 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
+from numkv.cpu.attention.words import HAS_WORDS, LARGEST_WORD, WORDS, multiply_pairs
 from numkv.cpu.codecs import CodecType
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import I16, bits_of, floats_of
+from numkv.cpu.minifloats import bits_of, floats_of
 from numkv.cpu.scales import largest_magnitude
-from numkv.cpu.simd import CHUNK_VECTORS, VECTOR, TileType, emit_products, emitter, load_tile, rint, shuffle, zeros
+from numkv.cpu.simd import (
+    CHUNK_VECTORS,
+    VECTOR,
+    TileType,
+    emit_products,
+    emitter,
+    lane_sums,
+    load_tile,
+    rint,
+    shuffle,
+    store,
+    zeros,
+)
 from numkv.cpu.structs import I32, I64, Float32, Floats
-from numkv.cpu.target import LANES, VECTOR_UNIT
+from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
 
 REMAINDERS = CHUNK // 2
 _SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
-_WORDS = ir.VectorType(I16, CHUNK)
 
 
 def takes_integers(format_name: str) -> bool:
-    return format_name == "int8" and VECTOR_UNIT == "AVX2" and 2 * LANES == CHUNK
+    return format_name == "int8" and HAS_WORDS
 
 
 def _as_words(builder: Any, whole_numbers: Any) -> Any:
     low, high = whole_numbers
     chunk = shuffle(builder, low, high, range(CHUNK))
-    return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), _WORDS)
+    return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), WORDS)
 
 
 @intrinsic
 def _store_words(typing: Any, pointer: Any, chunk: TileType) -> Any:
     def emit(builder: Any, pointer: Any, vectors: Any) -> None:
         if takes_integers("int8"):
-            builder.store(_as_words(builder, vectors), builder.bitcast(pointer, _WORDS.as_pointer()), align=1)
+            builder.store(_as_words(builder, vectors), builder.bitcast(pointer, WORDS.as_pointer()), align=1)
 
     return types.none(pointer, chunk), emitter(emit)
 
 
 @inlined
 def largest_integer(dim: int) -> Float32:
-    return np.float32(min(2**15 - 1, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
+    return np.float32(min(LARGEST_WORD, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
 
 
 @helper
@@ -72,16 +84,14 @@ def add_dots(typing: Any, codec: CodecType, sums: TileType, queries: Any, pitch:
     """sums[r, n] + queries[r] * keys[n] for one chunk: dot products whose lanes are not yet added up."""
 
     def emit_integers(builder: Any, totals: Any, queries: Any, pitch: Any, vectors: Any) -> Any:
-        kind = ir.FunctionType(ir.VectorType(I32, LANES), [_WORDS, _WORDS])
-        multiply_pairs = cgutils.get_or_insert_function(builder.module, kind, "llvm.x86.avx2.pmadd.wd")
         # LLVM cancels this against the codec's conversion to float32, which leaves one widening load.
         words = [_as_words(builder, vectors[n * keys.cols : (n + 1) * keys.cols]) for n in range(keys.rows)]
         result: list[Any] = []
         for r in range(sums.rows):
             row = builder.gep(queries, [builder.mul(pitch, I64(r))])
-            query = builder.load(builder.bitcast(row, _WORDS.as_pointer()), align=1)
+            query = builder.load(builder.bitcast(row, WORDS.as_pointer()), align=1)
             for key in words:
-                total = builder.add(bits_of(builder, totals[len(result)]), builder.call(multiply_pairs, [query, key]))
+                total = builder.add(bits_of(builder, totals[len(result)]), multiply_pairs(builder, query, key))
                 result.append(floats_of(builder, total))
         return result
 
@@ -93,6 +103,14 @@ def add_dots(typing: Any, codec: CodecType, sums: TileType, queries: Any, pitch:
         )
 
     return sums(codec, sums, queries, types.int64, keys), emitter(emit)
+
+
+@inlined
+def sum_dots(dots: Floats, rows: int, keys: int, scores: Floats) -> None:
+    """Add up the lanes of a run's dot products. The loop that made them would have had to wait for each sum."""
+    for row in range(rows):
+        for key in range(0, keys, LANES):
+            store(scores + (row * SCORE_PITCH + key), lane_sums(dots + (row * DOTS_PITCH + key * LANES)))
 
 
 @intrinsic

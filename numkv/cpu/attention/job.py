@@ -6,6 +6,7 @@ the same keys, so a kernel loads each key once for several rows.
 
 from typing import Annotated, Any, NamedTuple
 
+from numkv.cpu.attention.lookahead import Lookahead
 from numkv.cpu.scales import Scaling
 from numkv.cpu.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
 from numkv.cpu.target import LANES, REGISTERS
@@ -16,6 +17,7 @@ DECODE_KEYS = 256
 DECODE_ROWS = 32  # a sequence with more rows takes the prefill kernel
 RUN_KEYS = 16  # every head takes this many before any takes more, so that each layout is read nearly in order
 SCORE_PITCH = DECODE_KEYS + CHUNK  # room for a register tile's overrun; also spreads rows over cache sets
+DOTS_PITCH = (RUN_KEYS + 3) * LANES  # a vector for each key of a run, and for a register tile's overrun
 
 PREFILL_KEYS = 128
 PANEL_VECTORS = 3
@@ -62,6 +64,8 @@ class Regions(NamedTuple):
     per_key: int
     keys: int
     values: int
+    words: int
+    dots: int
 
 
 class Work(NamedTuple):
@@ -71,6 +75,10 @@ class Work(NamedTuple):
     group: int
     partials: int  # where they start in the shared scratch, after the counts of arrivals
     regions: Regions
+
+
+# How a sweep multiplies: in float32, or in int16 as `dots`, `nibbles` and `pairs` describe.
+FLOATS, INTEGER_DOTS, NIBBLES, PAIRS = range(4)
 
 
 class Side(NamedTuple):
@@ -83,7 +91,7 @@ class Side(NamedTuple):
     in_place: int
     gain: Float32  # how much too small the sweep's results are
     evens_first: int  # the order of each chunk's channels in the sweep
-    integers: int  # whether the sweep takes queries as int16
+    arithmetic: int
 
 
 class Options(NamedTuple):
@@ -123,4 +131,18 @@ class Sweep(MutableStruct):
     rows: int
     vectors: Floats
     scores: Floats
+    dots: Floats  # four rows of `DOTS_PITCH`
     following: int  # the address that will be read after this tile, to prefetch
+    words: Floats  # for weights as int16
+    spare: Floats
+    upcoming: Annotated[Any, RefType(Scaling)]  # scales that are read before their sweep, to prefetch; or null
+
+
+class Run(MutableStruct):
+    """Adjacent keys of one head in one block: where their rows and their int4 groups start."""
+
+    address: int
+    groups: int
+    keys: int
+    tile: Annotated[Any, RefType(Sweep)]
+    ahead: Lookahead

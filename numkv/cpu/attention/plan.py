@@ -14,6 +14,7 @@ from numkv.cpu.attention.decode import decode
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     DECODE_ROWS,
+    DOTS_PITCH,
     PANEL_HEIGHT,
     PANEL_ROWS,
     PREFILL_KEYS,
@@ -23,6 +24,7 @@ from numkv.cpu.attention.job import (
     Work,
 )
 from numkv.cpu.attention.mass import measure_rows, weigh_keys
+from numkv.cpu.attention.pairs import WEIGHT_FLOATS
 from numkv.cpu.attention.prefill import PANEL_RECORD, prefill
 from numkv.cpu.rows import padded
 from numkv.cpu.target import LANES
@@ -153,9 +155,11 @@ def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
         bias=bias,
         per_row=per_row,
         query_units=rows,
-        per_key=keys + LANES,
+        per_key=keys + CHUNK,
         keys=keys * key_pitch,
         values=keys * value_pitch,
+        dots=4 * DOTS_PITCH,
+        words=value_pitch // GROUP * rows * WEIGHT_FLOATS if kernel is decode else 0,
     )
 
 

@@ -67,7 +67,7 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
     table, pitch = job.work.tables + piece.table, _staged_pitch(side)
     stage(side, table, piece.first_head, start, stop, floats, pitch)
     if side.scaling.scales.address:
-        load_scales(side, table, piece.sequence, piece.first_head, start, stop, scales)
+        load_scales(side, side.scaling.scales, table, piece.sequence, piece.first_head, start, stop, scales)
         for key in range(stop - start):
             multiply(floats + key * pitch, side.rows.dim, scales[key])
 

@@ -1,10 +1,13 @@
 """The two inner loops of decode, compiled for each format: scoring keys and weighing values, both read in place."""
 
 from collections.abc import Callable
+from typing import Any
 
-from numkv.cpu.attention.dots import add_dots, as_floats
-from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Side, Sweep
-from numkv.cpu.attention.lookahead import Lookahead, advance, aim, prefetch_scales
+from numkv.cpu.attention.dots import add_dots, as_floats, sum_dots
+from numkv.cpu.attention.job import DOTS_PITCH, PAIRS, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
+from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
+from numkv.cpu.attention.nibbles import score_nibbles
+from numkv.cpu.attention.pairs import restore_sums, round_weights, weigh_pairs
 from numkv.cpu.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.jit import PerCodec, inlined
 from numkv.cpu.rows import row_address
@@ -18,22 +21,13 @@ from numkv.cpu.simd import (
     store_tile,
     zeros,
 )
-from numkv.cpu.structs import Floats, MutableStruct, local
-from numkv.cpu.target import REGISTERS
+from numkv.cpu.structs import Floats, address_of, local
+from numkv.cpu.target import LANES, REGISTERS
 from numkv.formats import GROUP
 from numkv.operands import CHUNK
 
 _GROUP_CHUNKS = GROUP // CHUNK
 _SUMS = REGISTERS // 2
-
-
-class Run(MutableStruct):
-    """Adjacent keys of one head in one block: where their rows and their int4 groups start."""
-
-    address: int
-    groups: int
-    keys: int
-    ahead: Lookahead
 
 
 @inlined
@@ -42,6 +36,8 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
     dim, token_stride, chunk_stride = keys.rows.dim, keys.rows.token_stride, keys.rows.chunk_stride
     groups_stride, group_stride = keys.scaling.groups.token_stride, keys.scaling.groups.channel_stride
     row_bytes, key = dim // CHUNK * keys.rows.chunk_bytes, 0
+    # Summing later is quicker, but leaves gaps in the prefetching, which cost more where memory is the bound.
+    dots, sums_later = run.tile.dots, keys.rows.chunk_bytes <= CHUNK or run.tile.rows > 4
     while key < run.keys:
         # The last few keys each fill a tile alone, so nothing beyond them is read.
         taken, step = (blank.cols, 1) if key + blank.cols <= run.keys else (1, 0)
@@ -54,8 +50,13 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
             stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
             sums = add_dots(codec, sums, queries + channel, dim, stored)
             chunk, channel = chunk + chunk_stride, channel + CHUNK
-        store_lane_sums(scores + key, SCORE_PITCH, as_floats(codec, sums))
+        if sums_later:
+            store_tile(dots + key * LANES, DOTS_PITCH, as_floats(codec, sums))
+        else:
+            store_lane_sums(scores + key, SCORE_PITCH, as_floats(codec, sums))
         key += taken
+    if sums_later:
+        sum_dots(dots, blank.rows, run.keys, scores)
 
 
 @inlined
@@ -96,14 +97,23 @@ def weigh_values(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats
         channel += CHUNK
 
 
-def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> PerCodec:
+@inlined
+def _nothing(side: Side, tile: Sweep) -> None:
+    pass
+
+
+def _sweep_with(
+    step: Callable[..., None], columns: Callable[[int], int], before: Any = _nothing, after: Any = _nothing
+) -> PerCodec:
     """Walk a tile's keys through the block table. `columns(rows)` is the width of a register tile for `step`."""
     for_one, for_two, for_three, for_four = map(columns, (1, 2, 3, 4))
 
     def sweep(codec: Codec, side: Side, tile: Sweep) -> None:
+        before(side, tile)
         plane, run = side.rows, local(Run)
         entry, token = divmod(tile.start, plane.block_size)
-        done, keys = 0, tile.stop - tile.start
+        done, keys, run.tile = 0, tile.stop - tile.start, tile
+        fetches_scales = side.scaling.dynamic != 0 and side.arithmetic != PAIRS
         while done < keys:
             block, first = tile.table[entry], token
             run.keys = min(min(RUN_KEYS, plane.block_size - token), keys - done)
@@ -118,8 +128,10 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
             for head in range(tile.first_head, tile.first_head + tile.heads):
                 run.address = row_address(plane, block, first, head)
                 run.groups = row_address(side.scaling.groups, block, first, head)
-                if side.scaling.dynamic and done + run.keys < keys:
+                if fetches_scales and done + run.keys < keys:
                     prefetch_scales(side.scaling, tile.table[entry], token, head, RUN_KEYS)
+                if address_of(tile.upcoming):
+                    prefetch_scales(tile.upcoming, block, first, head, RUN_KEYS)
                 for row in range(0, tile.rows, 4):
                     rows = min(4, tile.rows - row)
                     if rows == 4:
@@ -132,6 +144,7 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
                         step(codec, zeros(1, for_one), side, run, vectors, scores)
                     vectors, scores = vectors + rows * plane.dim, scores + rows * SCORE_PITCH
             done += run.keys
+        after(side, tile)
 
     sweep.__name__ = sweep.__qualname__ = f"sweep_{step.__name__}"
     return PerCodec(sweep)
@@ -139,3 +152,5 @@ def _sweep_with(step: Callable[..., None], columns: Callable[[int], int]) -> Per
 
 key_sweep = _sweep_with(score_keys, lambda rows: 4 if 4 * rows <= _SUMS else 2)
 value_sweep = _sweep_with(weigh_values, lambda rows: CHUNK_VECTORS * max(1, min(4, _SUMS // (rows * CHUNK_VECTORS))))
+nibble_sweep = _sweep_with(score_nibbles, lambda rows: 1)
+pair_sweep = _sweep_with(weigh_pairs, lambda rows: CHUNK_VECTORS, round_weights, restore_sums)
