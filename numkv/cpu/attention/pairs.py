@@ -158,9 +158,9 @@ def _add_pair(typing: Any, codec: CodecType, sums: TileType, first: Any, second:
             whole = builder.bitcast(builder.or_(low, builder.shl(high, constant(high, 16))), WORDS)
             stored = [builder.and_(whole, constant(whole, 15)), whole]
         else:
-            words = [builder.sext(chunk, WORDS) for chunk in chunks]
+            one, other = (builder.sext(chunk, WORDS) for chunk in chunks)
             halves = _SUMMED_ORDER[:LANES], _SUMMED_ORDER[LANES:]
-            stored = [shuffle(builder, *words, [side + at for at in half for side in (0, CHUNK)]) for half in halves]
+            stored = [shuffle(builder, one, other, [n + at for at in half for n in (0, CHUNK)]) for half in halves]
         result: list[Any] = []
         for r in range(sums.rows):
             address = builder.add(weights, I64(2 * SCORE_PITCH * r))
