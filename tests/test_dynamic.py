@@ -140,6 +140,14 @@ def test_a_policy_gets_its_context_and_must_keep_equally_many(rng):
     assert cache.length(2) == 0
 
 
+def test_a_prompt_shorter_than_the_window_is_not_shown_to_a_policy(rng):
+    policy = types.SimpleNamespace(window=4, select=lambda query, key, context: [[len(query) - 4]] * 2)
+    for length, held in (3, 3), (4, 1):
+        cache, tokens = DynamicCache(compression=policy), normal(rng, (1, 2, length, 8))
+        cache.update(tokens, tokens, 0, tokens)
+        assert (cache.length(), cache.held()) == (length, held)
+
+
 def ones(*shape, dtype="float32"):
     return np.ones(shape, dtype)
 

@@ -148,7 +148,7 @@ def test_a_selection_may_be_lists_or_any_integer_array(backend):
     ("selection", "error", "message"),
     [
         (None, numkv.DTypeError, "is None"),
-        ([0, 1], numkv.ShapeError, "one axis"),
+        ([0, 1], numkv.ShapeError, r"shape \(2,\)"),
         ([[0, 1]], numkv.ShapeError, "2 KV heads"),
         ([[0, 1], [0]], numkv.ShapeError, "equally many"),
         ([[0], [0]], numkv.ShapeError, "must keep 2"),

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import dataclasses
+import pathlib
 import re
 import tracemalloc
+import uuid
 
 import numpy as np
 import pytest
@@ -102,7 +105,17 @@ class TestPrefixes:
         salts = ["a", "b", None, "", b"a", 0, "0", 2**70, -1, 0.5, (), ("a",), ("a", "b"), ("ab",), (("a",), "b")]
         assert [start(kv, index, TEN, salt) for index, salt in enumerate(salts)] == [0] * len(salts)
         assert [hit_of(kv, TEN, salt) for salt in salts] == [8] * len(salts)
-        assert [kv.add(repr(equal), TEN, equal) for equal in (np.int8(0), 0.0, False)] == [8] * 3
+        assert [kv.add(repr(equal), TEN, equal) for equal in (np.int8(0), 0.0, False, np.False_)] == [8] * 4
+        assert kv.add("narrow", TEN, np.float32(0.5)) == 8
+
+    def test_any_hashable_value_is_a_salt(self):
+        def salts():
+            return [uuid.UUID(int=1), uuid.UUID(int=2), frozenset("ab"), ("adapter", pathlib.Path("a")), adapter]
+
+        kv, adapter = make_cache(32), object()
+        assert [start(kv, index, TEN, salt) for index, salt in enumerate(salts())] == [0] * 5
+        assert [hit_of(kv, TEN, equal) for equal in salts()] == [8] * 5
+        assert [hit_of(kv, TEN, other) for other in (None, 1, str(uuid.UUID(int=1)), object())] == [0] * 4
 
     def test_nothing_is_published_before_it_is_written(self):
         kv = make_cache()
@@ -307,7 +320,8 @@ class TestSteps:
             (lambda kv: kv.add("b", [[1]]), ShapeError, "too many axes"),
             (lambda kv: kv.add("b", [0, 2**63]), BoundsError, "prompt_ids[1]"),
             (lambda kv: kv.add("b", np.array([2**63], np.uint64)), BoundsError, "64 bits"),
-            (lambda kv: kv.add("b", TEN, salt=("a", object())), DTypeError, "salt"),
+            (lambda kv: kv.add("b", TEN, salt=("a", [1])), DTypeError, "salt is or holds a list"),
+            (lambda kv: kv.add("b", TEN, salt=type("Tensor", (), {"__dlpack__": None})()), DTypeError, "no array"),
             (lambda kv: kv.step([1]), DTypeError, "must map"),
             (lambda kv: kv.step({"a": [1], "b": [1]}), InvalidArgumentError, "'b', but the cache has no such"),
             (lambda kv: kv.step({"a": []}), InvalidArgumentError, "tokens['a'] is empty"),
@@ -366,6 +380,17 @@ class TestSteps:
         assert hit_of(kv, list(range(13))) == 12
         assert_accounted(kv)
 
+    def test_out_may_lie_between_keys_and_values_but_not_on_them(self, backend):
+        kv, fused = make_cache(device=backend.device), np.ones((1, 4 * KV_HEADS, DIM), np.float32)
+        on_device = backend.put(fused)
+        query, key, out, value = (on_device[:, at : at + KV_HEADS] for at in range(0, 4 * KV_HEADS, KV_HEADS))
+        kv.add("a", [1])
+        with kv.step({"a": [1]}) as step:
+            for layer, (name, array) in enumerate({"key": key, "value": value}.items()):
+                with pytest.raises(numkv.OverlapError, match=f"out shares memory with {name}"):
+                    step.attend(layer, query, key, value, out=array)
+                assert step.attend(layer, query, key, value, out=out) is out
+
     def test_a_step_is_checked_again_when_it_is_entered(self, kv):
         step = kv.step({"new": [20]})
         kv.free("new")
@@ -416,6 +441,15 @@ def test_bad_settings_are_refused(options, error, arg):
     with pytest.raises(error) as caught:
         make_cache(**options)
     assert caught.value.arg == arg
+
+
+def test_an_id_may_refer_to_its_cache():
+    request_type, kv = dataclasses.make_dataclass("Request", ["kv"], eq=False), make_cache()
+    start(kv, request_type(kv), TEN)
+    for shown in repr(kv), kv._repr_html_():
+        assert "10 tokens in 3 blocks" in shown
+    with pytest.raises(InvalidArgumentError, match="no such sequence"):
+        kv.free(request_type(kv))
 
 
 def test_stats_the_summary_and_the_map():

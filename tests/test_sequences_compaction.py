@@ -225,6 +225,20 @@ class TestCompression:
             assert_holds(kv, "holder", marks(TOKENS[:16]))
             assert_accounted(kv)
 
+    @pytest.mark.parametrize(
+        ("policy", "shared"),
+        [(numkv.SnapKV(budget=18, window=2), 16), (Halves(window=19), 12)],
+        ids=["budget", "window"],
+    )
+    def test_no_room_is_reserved_for_a_prompt_that_is_kept_whole(self, policy, shared):
+        kv = make_cache(5, compression=policy)
+        kv.add("holder", PROMPT)
+        advance(kv, {"holder": PROMPT[:shared]})
+        kv.fork("holder", "a")
+        assert kv.blocks_needed({"a": PROMPT[shared:]}) == kv.free_blocks
+        advance(kv, {"a": PROMPT})
+        assert_holds(kv, "a", marks(PROMPT))
+
     def test_a_policy_gets_its_own_part_of_a_mask(self, rng):
         policy, mask = Halves(), rng.random((9, 1, 6)) < 0.8
         kv = make_cache(compression=policy)

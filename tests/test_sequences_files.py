@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import tracemalloc
+import uuid
 from pathlib import Path
 
 import hypothesis
@@ -87,6 +88,44 @@ def test_a_file_goes_to_another_block_size_and_device_and_back_bit_for_bit(backe
     advance(back, {"c": TOKENS}, "salt")
     assert_holds(back, "c", marks(TOKENS, "salt"))
     assert (there.add("d", TOKENS, "salt"), there.add("e", TOKENS)) == (9, 0)
+
+
+@pytest.mark.parametrize(
+    ("salt", "encoded"),
+    [
+        (None, b"n"),
+        ("é", b"s\xc3\xa9"),
+        (b"\0", b"b\0"),
+        (-255, b"i-ff"),
+        (0.5, b"f0x1.0000000000000p-1"),
+        ((None,), b"t" + hashlib.blake2s(b"n").digest()),
+    ],
+)
+def test_a_salt_is_stored_as_the_manual_defines_it(path, salt, encoded):
+    kv = make_cache()
+    kv.add("a", TOKENS, salt)
+    kv.save("a", path)
+    assert contents(path)[0]["salt"] == hashlib.blake2s(encoded).hexdigest()
+
+
+def test_any_other_salt_is_known_in_its_own_process_only(path):
+    kv, other = make_cache(), make_cache()
+    start(kv, "a", TOKENS, uuid.UUID(int=1))
+    kv.save("a", path)
+    other.load("a", path)
+    assert hit_of(other, TOKENS, uuid.UUID(int=1)) == 12
+    numkv.sequences.prefixes._name_in_this_process.cache_clear()
+    assert [hit_of(other, TOKENS, salt) for salt in (uuid.UUID(int=2), uuid.UUID(int=1))] == [0, 0]
+
+
+def test_metadata_that_a_later_release_adds_is_ignored_but_verified(path):
+    kv = save_tokens(path)
+    metadata, tensors = contents(path)
+    safetensors_numpy.save_file(tensors, path, metadata | {"model": "a"})
+    assert_refused(kv, path, "checksum")
+    write_with_checksum(path, metadata | {"model": "a"}, tensors)
+    kv.load("b", path)
+    assert_holds(kv, "b", marks(TOKENS[:11], "salt"))
 
 
 def test_masked_tokens_stay_private(path):
@@ -285,7 +324,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch, error
         kv.save("a", path)
     with pytest.raises(IsADirectoryError):
         kv.save("a", path.parent)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(FileNotFoundError, match="absent.+file"):
         kv.save("a", path.parent / "absent" / "file")
     assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 

@@ -74,10 +74,12 @@ class DynamicCache:
         self._layers[layer] = after if indices is None or indices.shape[2] == after.held else _compacted(after, indices)
         return after.views()
 
-    def _select(self, key: Array, value: Array, layer: int, query: Any) -> np.ndarray:
-        """The tokens to keep, `[B, G, n]`."""
+    def _select(self, key: Array, value: Array, layer: int, query: Any) -> np.ndarray | None:
+        """The tokens to keep, `[B, G, n]`. A prompt shorter than the policy's window is kept whole."""
         _, kv_heads, tokens, _ = key.shape
         query = _last_queries(query, key, min(self._window, tokens))
+        if tokens < self._window:
+            return None
         count = next((other.kept for other in self._layers.values() if other.prompt == tokens), None)
         chosen = []
         for seq in range(len(key)):

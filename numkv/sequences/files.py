@@ -124,6 +124,10 @@ def write(path: Path, saved: Saved, layers: Layers) -> None:
         partial.replace(path)
     except safetensors.SafetensorError as error:
         raise OSError(f"{path} cannot be written: {error}") from error
+    except OSError as error:
+        if error.filename is not None:  # the caller knows nothing of the temporary name
+            error.filename = str(path)
+        raise
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from numkv.cache import PagedCache
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.indices import as_integers, check_range, describe_range, refuse_first
+from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
 from numkv.ops.write import read_kv
 from numkv.scalars import as_flag, as_integer, as_size
 from numkv.sequences import display, files
 from numkv.sequences.layers import LAYOUT, Layers
 from numkv.sequences.manager import Manager
+from numkv.sequences.policies import as_kept
 from numkv.sequences.prefixes import digest_of_salt
 from numkv.sequences.record import as_tokens
 from numkv.sequences.selection import as_compression
@@ -86,9 +86,8 @@ class KVCache:
     def add(self, seq: Hashable, prompt_ids: Any, salt: Any = None) -> int:
         """Start a sequence, and return how many leading tokens of its prompt are cached already: never all of them.
 
-        Only tokens that were computed under an equal `salt` are found. It is None, a string, bytes, a number or a
-        tuple of those, and should name whatever else changes keys and values, or must not be shared: an adapter, an
-        image, a tenant.
+        Only tokens that were computed under an equal `salt` are found. It is any hashable value, and should name
+        whatever else changes keys and values, or must not be shared: an adapter, an image, a tenant.
         """
         least_computed = max(0 if self._compression is None else self._compression.window, 1)
         prompt = as_tokens("prompt_ids", prompt_ids)
@@ -129,7 +128,7 @@ class KVCache:
         self._atomically(self._manager.fork, seq, new_seq)
 
     def truncate(self, seq: Hashable, length: int) -> None:
-        """Drop the tokens from position `length` on, such as rejected drafts. Any tokens may follow."""
+        """Drop the tokens from position `length` on, such as rejected drafts. Any others may take their place."""
         self._atomically(self._manager.truncate, seq, as_integer("length", length))
 
     def keep(self, seq: Hashable, indices: Any) -> None:
@@ -137,9 +136,9 @@ class KVCache:
 
         It works in a full pool, unless the tokens must move out of blocks that other sequences hold too.
         """
-        self._atomically(self._keep, seq, _as_nested_integers("indices", indices, 3))
+        self._atomically(self._keep, seq, indices)
 
-    def _keep(self, seq: Hashable, exact: np.ndarray) -> None:
+    def _keep(self, seq: Hashable, indices: Any) -> None:
         record = self._manager.get_idle(seq)
         if self._manager.window is not None:
             reason = "the cache has a sliding_window, which has no meaning after compaction"
@@ -147,13 +146,8 @@ class KVCache:
         if self._compression is not None and self._compression.wanted_queries(record):
             reason = "the policy needs the last tokens of its unfinished prompt"
             raise InvalidArgumentError("seq", f"seq {seq!r} cannot be compacted yet: {reason}")
-        if exact.ndim != 3 or exact.shape[:2] != (self.num_layers, self.num_kv_heads):
-            wanted = f"[{self.num_layers} layers, {self.num_kv_heads} KV heads, tokens kept]"
-            raise ShapeError("indices", f"indices has shape {exact.shape}, but must be {wanted}")
-        indices = check_range("indices", exact, record.held, describe_range("the sequence", "held tokens", record.held))
-        if (falling := np.diff(indices, prepend=-1) <= 0).any():
-            raise InvalidArgumentError("indices", refuse_first("indices", indices, falling, "they must ascend").reason)
-        self._manager.compact(seq, indices)
+        axes = {"layers": self.num_layers, "KV heads": self.num_kv_heads}
+        self._manager.compact(seq, as_kept("indices", indices, axes, record.held))
 
     def free(self, seq: Hashable) -> None:
         """End a sequence. Its full blocks can still be found as a prefix, until the pool needs them."""
@@ -221,7 +215,10 @@ class KVCache:
         raise TypeError("a KVCache cannot be pickled or copied: fork or save its sequences")
 
     def __repr__(self) -> str:
-        return self._atomically(display.summary, self._manager)
+        try:
+            return self._atomically(display.summary, self._manager)
+        except NumKVError:  # asked by a debugger, or by the repr of a sequence's id that refers to its cache
+            return "<KVCache, in the middle of a call>"
 
     def _repr_html_(self) -> str:
         return self._atomically(display.block_map, self._manager)
@@ -237,13 +234,3 @@ def _as_step_tokens(given: Any) -> dict[Hashable, bytes]:
         except InvalidArgumentError as error:  # named only now, since an id's repr may be slow
             raise type(error)("tokens", error.reason.replace("tokens", f"tokens[{seq!r}]", 1)) from None
     return checked
-
-
-def _as_nested_integers(arg: str, given: Any, axes: int) -> np.ndarray:
-    """An array, or lists of lists or of arrays."""
-    if axes == 1 or not isinstance(given, list | tuple) or not given:
-        return as_integers(arg, given)
-    rows = [_as_nested_integers(arg, row, axes - 1) for row in given]
-    if len(shapes := {row.shape for row in rows}) > 1:
-        raise ShapeError(arg, f"{arg} has parts of shapes {sorted(shapes)}, but all must keep equally many tokens")
-    return np.array(rows, np.int64 if all(np.can_cast(row.dtype, np.int64) for row in rows) else object)

@@ -10,7 +10,7 @@ import numpy as np
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
 from numkv.sequences.journal import Journal
 from numkv.sequences.layers import Layers
-from numkv.sequences.needs import Append, as_append, plan_step
+from numkv.sequences.needs import Append, MostKept, as_append, plan_step
 from numkv.sequences.pool import BlockPool
 from numkv.sequences.prefixes import DIGEST_BYTES, chain
 from numkv.sequences.record import TOKEN_BYTES, Record, blocks_for, window_start
@@ -31,7 +31,7 @@ class Reservation(NamedTuple):
 
 
 class Manager:
-    def __init__(self, layers: Layers, window: int | None, prefix_caching: bool, most_kept: int | None) -> None:
+    def __init__(self, layers: Layers, window: int | None, prefix_caching: bool, most_kept: MostKept | None) -> None:
         self.layers, self.window = layers, window
         self.block_size = layers.caches[0].block_size
         self.journal = Journal()

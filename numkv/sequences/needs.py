@@ -1,7 +1,7 @@
 """What a step would take from the pool. Planning changes nothing."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -20,8 +20,16 @@ class Append(NamedTuple):
     added: int
 
     @property
+    def held(self) -> int:
+        """The tokens that the step attends to, its own included."""
+        return self.record.held + self.added
+
+    @property
     def completes_prompt(self) -> bool:
         return 0 < self.record.prompt_end <= self.record.length + self.added
+
+
+MostKept = Callable[[Append], int]  # the most tokens that compression may move when the step ends: often 0
 
 
 class Plan(NamedTuple):
@@ -48,13 +56,12 @@ def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
     return Append(seq, record, tokens, len(tokens) // TOKEN_BYTES)
 
 
-def plan_step(appends: list[Append], pool: BlockPool, block_size: int, most_kept: int | None) -> Plan:
-    """`most_kept` bounds the tokens that compression keeps, if there is compression."""
-    growth = [blocks_for(each.record.held + each.added, block_size) - len(each.record.blocks) for each in appends]
+def plan_step(appends: list[Append], pool: BlockPool, block_size: int, most_kept: MostKept | None) -> Plan:
+    growth = [blocks_for(each.held, block_size) - len(each.record.blocks) for each in appends]
     spare, pinned = 0, set()
     for each, grown in zip(appends, growth, strict=True):
-        if most_kept is not None and each.completes_prompt:
-            lacking, own = _room_to_compact(each, grown, pool, block_size, most_kept)
+        if most_kept is not None and (kept := most_kept(each)):
+            lacking, own = _room_to_compact(each.record, grown, pool, block_size, kept)
             spare += lacking
             pinned.update(own)
     copying, reclaimable = _copies_on_write(appends, pool, block_size)
@@ -85,13 +92,10 @@ def _copies_on_write(appends: list[Append], pool: BlockPool, block_size: int) ->
     return copying, reclaimable
 
 
-def _room_to_compact(
-    append: Append, growth: int, pool: BlockPool, block_size: int, most_kept: int
-) -> tuple[int, list[int]]:
+def _room_to_compact(record: Record, growth: int, pool: BlockPool, block_size: int, kept: int) -> tuple[int, list[int]]:
     """How many spare blocks compaction needs beyond the sequence's own, and which earlier ones it counts on."""
-    record = append.record
     full = record.held // block_size
     written = len(record.blocks) + growth - full
-    lacking = blocks_for(min(record.held + append.added, most_kept), block_size) - written
+    lacking = blocks_for(kept, block_size) - written
     own = [block for block in reversed(record.blocks[:full]) if pool.holders[block] == 1][: max(lacking, 0)]
     return max(lacking - len(own), 0), own

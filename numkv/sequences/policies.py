@@ -16,7 +16,7 @@ from numkv.batch import Batch
 from numkv.cache import PagedCache
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of
-from numkv.indices import as_integers, as_vector, check_range, describe_range, refuse_first
+from numkv.indices import as_integers, check_range, describe_range, refuse_first
 from numkv.operands import Array
 from numkv.ops.attention import attention_mass
 from numkv.ops.write import write_kv
@@ -155,25 +155,33 @@ def check_selection(selection: Any, kv_heads: int, length: int, count: int | Non
 
     `count` is the n that it kept in other layers, if there have been any.
     """
+    name = "compression.select()"
     try:
-        return _as_selection("compression.select()", selection, kv_heads, length, count)
+        indices = as_kept(name, selection, {"KV heads": kv_heads}, length)
     except InvalidArgumentError as error:
         raise type(error)("compression", error.reason) from None
-
-
-def _as_selection(name: str, selection: Any, kv_heads: int, length: int, count: int | None) -> np.ndarray:
-    if isinstance(selection, list | tuple):
-        rows = [as_vector(f"{name}[{head}]", row) for head, row in enumerate(selection)]
-        if len(sizes := {len(row) for row in rows}) > 1:
-            raise ShapeError(name, f"{name} has rows of {sorted(sizes)} tokens, but every head must keep equally many")
-        exact = np.array([row.tolist() for row in rows], object)
-    else:
-        exact = as_integers(name, selection)
-    if exact.ndim != 2 or len(exact) != kv_heads:
-        raise ShapeError(name, f"{name} has shape {exact.shape}, but must be [{kv_heads} KV heads, tokens kept]")
-    if count not in (None, exact.shape[1]):
-        raise ShapeError(name, f"{name} keeps {exact.shape[1]} tokens, but must keep {count}, as it did before")
-    indices = check_range(name, exact, length, describe_range("the sequence", "tokens", length))
-    if (falling := np.diff(indices, axis=1, prepend=-1) <= 0).any():
-        raise InvalidArgumentError(name, refuse_first(name, indices, falling, "each head's must ascend").reason)
+    if count not in (None, kept := indices.shape[1]):
+        raise ShapeError("compression", f"{name} keeps {kept} tokens, but must keep {count}, as it did before")
     return indices
+
+
+def as_kept(arg: str, given: Any, axes: dict[str, int], held: int) -> np.ndarray:
+    """Indices of held tokens as a private int64 array. They ascend along its last axis, which follows `axes`."""
+    exact = _as_nested_integers(arg, given, len(axes) + 1)
+    if exact.shape[:-1] != tuple(axes.values()):
+        wanted = ", ".join(f"{size} {name}" for name, size in axes.items())
+        raise ShapeError(arg, f"{arg} has shape {exact.shape}, but must be [{wanted}, tokens kept]")
+    indices = check_range(arg, exact, held, describe_range("the sequence", "held tokens", held))
+    if (falling := np.diff(indices, prepend=-1) <= 0).any():
+        raise InvalidArgumentError(arg, refuse_first(arg, indices, falling, "they must ascend").reason)
+    return indices
+
+
+def _as_nested_integers(arg: str, given: Any, axes: int) -> np.ndarray:
+    """An array, or lists of lists or of arrays."""
+    if axes == 1 or not isinstance(given, list | tuple) or not given:
+        return as_integers(arg, given)
+    rows = [_as_nested_integers(arg, row, axes - 1) for row in given]
+    if len(shapes := {row.shape for row in rows}) > 1:
+        raise ShapeError(arg, f"{arg} has parts of shapes {sorted(shapes)}, but all must keep equally many tokens")
+    return np.array(rows, np.int64 if all(np.can_cast(row.dtype, np.int64) for row in rows) else object)

@@ -5,11 +5,16 @@ own tokens. Those are compared exactly, and no chosen prompt can pass for anothe
 tree, a key can be worked out after the blocks before it have gone, as they do under a sliding window.
 """
 
+import functools
 import hashlib
 import numbers
-from collections.abc import Container, Iterator
+import secrets
+from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
+import numpy as np
+
+from numkv.arrays import is_array
 from numkv.errors import DTypeError
 from numkv.sequences.journal import Journal
 
@@ -17,7 +22,9 @@ DIGEST_BYTES = 32
 
 
 def digest_of_salt(salt: Any) -> bytes:
-    """Equal for equal salts, in every process and release: saved files hold it."""
+    """Equal for equal salts. Saved files hold it, so no encoding here may ever change."""
+    if isinstance(salt, np.bool_ | np.float16 | np.float32):
+        salt = salt.item()
     if salt is None:
         encoded = b"n"
     elif isinstance(salt, str):
@@ -30,10 +37,27 @@ def digest_of_salt(salt: Any) -> bytes:
         encoded = b"f" + salt.hex().encode()
     elif isinstance(salt, tuple):
         encoded = b"t" + b"".join(map(digest_of_salt, salt))
+    elif _is_comparable(salt):
+        encoded = b"o" + _name_in_this_process(salt)
     else:
-        allowed = "None, a string, bytes, a number, or a tuple of those"
+        allowed = "hashable, and no array: give a digest of its contents"
         raise DTypeError("salt", f"salt is or holds a {type(salt).__name__}, but must be {allowed}")
     return hashlib.blake2s(encoded).digest()  # another hash than the keys', so that no salt stands for a prefix
+
+
+def _is_comparable(salt: Any) -> bool:
+    """A tensor hashes by identity, so one that is filled again would pass for what it held before."""
+    try:
+        hash(salt)
+    except TypeError:
+        return False
+    return not is_array(salt)
+
+
+@functools.lru_cache(maxsize=2**16)
+def _name_in_this_process(salt: Hashable) -> bytes:
+    """Only `==` tells whether two such objects are equal. To forget one can lose a hit, but never make a wrong one."""
+    return secrets.token_bytes(DIGEST_BYTES)
 
 
 def chain(digest: bytes, tokens: bytes, block_bytes: int) -> Iterator[tuple[bytes, bytes]]:

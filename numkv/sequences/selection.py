@@ -12,7 +12,6 @@ from numkv.formats import FLOAT_FORMATS, format_of
 from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
-from numkv.scalars import INT64_MAX
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Reservation
 from numkv.sequences.needs import Append
@@ -25,7 +24,7 @@ _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
 class Compression(NamedTuple):
     policy: Any
     window: int
-    most_kept: int
+    budget: int | None  # if it is known to keep that many tokens, and all of a prompt that has no more
 
     def wanted_queries(self, record: Record, count: int = 0) -> int:
         """How many of the last queries the policy will need, once the sequence has seen `count` more tokens."""
@@ -33,10 +32,19 @@ class Compression(NamedTuple):
             return 0
         return min(max(record.length + count - max(record.prompt_end - self.window, 0), 0), self.window)
 
+    def selects(self, append: Append) -> bool:
+        """Whether the policy is asked in this step. A prompt shorter than its window is kept whole."""
+        if not append.completes_prompt or self.wanted_queries(append.record, append.added) < self.window:
+            return False
+        return self.budget is None or append.held > self.budget
+
+    def most_kept(self, append: Append) -> int:
+        return (self.budget or append.held) if self.selects(append) else 0
+
 
 def as_compression(policy: Any) -> Compression:
     # Another policy's `budget`, if it has one, may mean anything.
-    return Compression(policy, check_policy(policy), policy.budget if type(policy) is SnapKV else INT64_MAX)
+    return Compression(policy, check_policy(policy), policy.budget if type(policy) is SnapKV else None)
 
 
 class Selector:
@@ -50,7 +58,7 @@ class Selector:
         start = 0
         for append in reservation.appends:
             wanted = compression.wanted_queries(append.record, append.added)
-            if wanted == compression.window if append.completes_prompt else wanted:  # a shorter prompt is kept whole
+            if compression.selects(append) if append.completes_prompt else wanted:
                 self._watched.append((append, slice(start, start + append.added), wanted))
                 (self._selections if append.completes_prompt else self._queries)[append.seq] = {}
             start += append.added
@@ -68,12 +76,12 @@ class Selector:
             if len(last) < wanted:
                 last = _joined(append.record.queries[layer][len(last) - wanted :], last)
             if append.completes_prompt:
-                self._select(append, layer, last, _own_options(options, rows, append.record.held + append.added))
+                self._select(append, layer, last, _own_options(options, rows, append.held))
             else:
                 self._queries[append.seq][layer] = last.astype(np.float32, copy=False)
 
     def _select(self, append: Append, layer: int, query: np.ndarray, options: dict[str, Any]) -> None:
-        cache, held = self._layers.caches[layer], append.record.held + append.added
+        cache, held = self._layers.caches[layer], append.held
         key, value = read_kv(cache, self._layers.slots(self._tables[append.seq], held))
         context = Context(append.seq, layer, value, options)
         selection = self._compression.policy.select(self._layers.backend.from_host(query), key, context)

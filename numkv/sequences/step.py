@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from numkv.arrays import as_array, check_apart
 from numkv.batch import Batch
 from numkv.errors import BoundsError, InvalidArgumentError
 from numkv.indices import describe_range
@@ -50,11 +51,17 @@ def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any]) -> b
 def _batch_of(reservation: Reservation, block_size: int) -> Batch:
     """Its positions count held tokens. Windows and ALiBi depend only on distances, which releasing blocks keeps."""
     counts = np.array([each.added for each in reservation.appends], np.int64)
-    lengths = np.array([each.record.held for each in reservation.appends], np.int64) + counts
+    lengths = np.array([each.held for each in reservation.appends], np.int64)
     tables = np.full((len(counts), blocks_for(int(lengths.max(initial=0)), block_size)), -1, np.int64)
     for row, table in zip(tables, reservation.tables.values(), strict=True):
         row[: len(table)] = table
     return Batch(tables, lengths, counts, block_size=block_size)
+
+
+def _check_out(out: Any, device: str, **written: Any) -> None:
+    """`paged_attention` checks `out` against the other arguments, but never sees these."""
+    arrays = {arg: as_array(arg, given, device) for arg, given in written.items() if given is not None}
+    check_apart("out", as_array("out", out, device), arrays)
 
 
 class Step:
@@ -168,6 +175,8 @@ class Step:
             cache, batch = self._unattended[layer], self._batch
             if options or self._manager.window is not None:
                 self._restrict(options)
+                if options.get("out") is not None:
+                    _check_out(options["out"], cache.device, key=key, value=value)
             write_kv(key, value, cache, batch)  # to slots that nothing else reads until the step commits
             if self._selector is not None:
                 self._selector.observe(layer, query, batch, options)  # first, so that its failure leaves `out` alone
