@@ -324,7 +324,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch, error
         kv.save("a", path)
     with pytest.raises(IsADirectoryError):
         kv.save("a", path.parent)
-    with pytest.raises(FileNotFoundError, match="absent.+file"):
+    with pytest.raises(FileNotFoundError, match=r"absent.+file"):
         kv.save("a", path.parent / "absent" / "file")
     assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 
