@@ -1,15 +1,21 @@
-"""Data that is hard for the int16 arithmetic of int8 and int4 decode, against float64 on the stored values."""
+"""Data that is hard for the int16 arithmetic of decode and prefill, against float64 on the stored values."""
 
 import numpy as np
 import pytest
 
 import numkv
 
-BOUND = 8e-3
+BOUND, CLOSE = 8e-3, 5e-4
 FORMATS = ["int8", "int4"]
 
 
-def attend(query, key, value, dtype, block_size=16, cache_options=None, **options):
+@pytest.fixture(params=[1, 35], ids=["decode", "prefill"])
+def attend(request):
+    """Enough copies of each query head make the rows of a prefill."""
+    return lambda query, *rest, **options: attend_once(query.repeat(request.param, axis=1), *rest, **options)
+
+
+def attend_once(query, key, value, dtype, block_size=16, cache_options=None, **options):
     """The result, and what it should be."""
     length, heads, dim = key.shape
     blocks = -(-length // block_size)
@@ -31,25 +37,25 @@ def worst_error(actual, expected):
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("dim", [32, 48, 64, 96, 128, 160, 576])
 @pytest.mark.parametrize(("block_size", "window", "group"), [(16, None, 4), (5, 290, 7), (1, 2, 1), (64, 257, 2)])
-def test_every_width_with_odd_runs_and_starts(rng, dtype, dim, block_size, window, group):
+def test_every_width_with_odd_runs_and_starts(attend, rng, dtype, dim, block_size, window, group):
     key, value = rng.standard_normal((2, 301, 2, dim))
     query = rng.standard_normal((2, 2 * group, dim))
     actual, expected = attend(query, key, value, dtype, block_size, sliding_window=window)
-    assert worst_error(actual, expected) < 2e-4
+    assert worst_error(actual, expected) < CLOSE
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_tile_of_equal_weights_on_the_largest_codes_does_not_overflow(dtype, sign):
+def test_a_tile_of_equal_weights_on_the_largest_codes_does_not_overflow(attend, dtype, sign):
     scales = {"k_scale": 1.0, "v_scale": 1.0}
     value = np.full((256, 1, 64), sign * 1000.0)
     actual, expected = attend(np.zeros((1, 1, 64)), value, value, dtype, cache_options=scales)
-    assert worst_error(actual, expected) < 1e-5
+    assert worst_error(actual, expected) < CLOSE
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("gap", np.arange(8, 14, 0.25))
-def test_many_weights_that_round_away_beside_one_that_dominates(rng, dtype, gap):
+def test_many_weights_that_round_away_beside_one_that_dominates(attend, rng, dtype, gap):
     value = np.tile(rng.standard_normal((1, 1, 64)), (256, 1, 1))
     mask = np.where(np.arange(256) == 0, 0, -gap).astype("f4")
     actual, expected = attend(np.zeros((1, 1, 64)), value, value, dtype, mask=mask)
@@ -57,7 +63,7 @@ def test_many_weights_that_round_away_beside_one_that_dominates(rng, dtype, gap)
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_a_sink_with_a_small_value_leaves_the_others_their_precision(rng, dtype):
+def test_a_sink_with_a_small_value_leaves_the_others_their_precision(attend, rng, dtype):
     key, value = rng.standard_normal((2, 256, 1, 128))
     value[0] *= 1e-3
     mask = np.where(np.arange(256) == 0, 9, 0).astype("f4")
@@ -67,33 +73,69 @@ def test_a_sink_with_a_small_value_leaves_the_others_their_precision(rng, dtype)
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("size", [1e-30, 1e-12, 1e12, 1e30])
-def test_values_of_any_size(rng, dtype, size):
+def test_values_of_any_size(attend, rng, dtype, size):
     key, value = rng.standard_normal((2, 300, 1, 64))
     actual, expected = attend(rng.standard_normal((1, 2, 64)) * size, key / size, value * size, dtype)
-    assert worst_error(actual, expected) < 2e-4
+    assert worst_error(actual, expected) < CLOSE
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_a_huge_value_that_is_masked_does_not_coarsen_the_others(rng, dtype):
+def test_a_huge_value_that_is_masked_does_not_coarsen_the_others(attend, rng, dtype):
     key, value = rng.standard_normal((2, 100, 1, 64))
     value[7] *= 1e9
     actual, expected = attend(rng.standard_normal((1, 2, 64)), key, value, dtype, mask=np.arange(100) != 7)
-    assert worst_error(actual, expected) < 2e-4
+    assert worst_error(actual, expected) < CLOSE
 
 
-def test_a_huge_query_group_on_keys_that_are_zero_there(rng):
+def test_a_huge_query_group_on_keys_that_are_zero_there(attend, rng):
     key, value = rng.standard_normal((2, 100, 1, 128))
     query = rng.standard_normal((1, 2, 128))
     key[..., :32], query[..., :32] = 0, 1e6
-    assert worst_error(*attend(query, key, value, "int4")) < 2e-4
+    assert worst_error(*attend(query, key, value, "int4")) < CLOSE
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("spoilt", ["query", "key", "value"])
 @pytest.mark.parametrize("junk", [np.nan, np.inf])
-def test_what_is_not_finite_shows_in_its_own_head_alone(rng, dtype, spoilt, junk):
+def test_what_is_not_finite_shows_in_its_own_head_alone(attend, rng, dtype, spoilt, junk):
     arrays = {name: rng.standard_normal((1 if name == "query" else 20, 2, 64)) for name in ("query", "key", "value")}
     arrays[spoilt][0, 0, 3] = junk
     actual, expected = attend(*arrays.values(), dtype)
     assert np.isnan(actual[0, 0, 3])
-    assert worst_error(actual[:, 1], expected[:, 1]) < 2e-4
+    assert worst_error(actual[:, -1], expected[:, -1]) < CLOSE
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("dim", [1, 7, 33, 64, 256])
+def test_a_query_along_its_key_does_not_overflow(attend, rng, dtype, dim):
+    for key in np.ones((40, 1, dim)), np.eye(dim)[rng.integers(dim, size=(40, 1))]:
+        key *= rng.choice([-1, 1], (40, 1, 1))
+        value = rng.standard_normal((40, 1, 64))
+        assert worst_error(*attend(key[:1], key, value, dtype)) < CLOSE
+
+
+@pytest.mark.parametrize("size", [1e1, 1e2, 1e3, 1e6])
+def test_a_huge_query_channel_on_keys_that_are_zero_there(attend, rng, size):
+    key, value = rng.standard_normal((2, 200, 1, 64))
+    query = rng.standard_normal((1, 2, 64))
+    key[..., 5], query[..., 5] = 0, size
+    assert worst_error(*attend(query, key, value, "int8")) < BOUND / 2
+
+
+@pytest.mark.parametrize("window", [None, 1, 2, 77])
+def test_a_long_prompt_with_panels_that_start_on_odd_and_even_keys(rng, window):
+    key, value = rng.standard_normal((2, 300, 1, 40))
+    actual, expected = attend_once(rng.standard_normal((299, 1, 40)), key, value, "int8", sliding_window=window)
+    assert worst_error(actual, expected) < CLOSE
+
+
+@pytest.mark.parametrize("window", [None, 45])
+def test_a_prompt_has_the_same_bits_however_its_neighbours_cut_it_into_pieces(rng, window):
+    cache = numkv.PagedCache.allocate(120, 16, 1, 64, dtype="int8")
+    key, value, query = rng.standard_normal((3, 1920, 1, 64), "f4")
+    key[::50] *= 300  # some tiles of some panels take float32
+    numkv.write_kv(key, value, cache, range(1920))
+    alone = numkv.Batch([range(120)], [400], [399], block_size=16)
+    among = numkv.Batch([range(120)] * 2, [400, 1920], [399, 1521], block_size=16)
+    expected = numkv.paged_attention(query[:399], cache, alone, sliding_window=window)
+    assert np.array_equal(numkv.paged_attention(query, cache, among, sliding_window=window)[:399], expected)

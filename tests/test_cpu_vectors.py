@@ -78,7 +78,7 @@ WITH_SHAPE = """
 """
 KERNEL_TESTS = (
     "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
-    " or 16_bit or tanh or every_float16 or every_byte"
+    " or long_prompt_with_panels or does_not_overflow or 16_bit or tanh or every_float16 or every_byte"
 )
 SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
 
@@ -91,7 +91,7 @@ SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
     ],
 )
 def test_the_kernels_are_right_with_other_vectors(shape, variables):
-    names = "attention", "mass", "rope", "formats", "cpu_vectors"
+    names = "attention", "mass", "rope", "formats", "cpu_vectors", "cpu_integers"
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
     code = WITH_SHAPE.format(target=str(PACKAGE / "cpu" / "target.py"), shape=shape, chosen=KERNEL_TESTS, files=files)
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
@@ -116,3 +116,17 @@ def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, 
     assert output.split()[0] == unit
     assert "prefetch" in output
     assert set(re.findall(r"(?:vfmadd\w+|vcvtph2ps)\s.*%([xyz]mm)\d+$", output, re.MULTILINE)) == {register}
+
+
+PREFILL_ASSEMBLY = """
+    from numkv.cpu import jit
+    from numkv.cpu.attention.prefill import prefill
+    jit.compile_address(prefill._worker)
+    print(*(result.library.get_asm_str() for result in jit.compiled.values()))
+"""
+
+
+@x86_only
+def test_prefill_compiles_to_the_dot_product_of_words_where_there_is_one(tmp_path):
+    output = run(PREFILL_ASSEMBLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=tmp_path)
+    assert len(re.findall(r"vpdpwssd\s.*%zmm", output)) >= 48

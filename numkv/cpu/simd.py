@@ -175,6 +175,16 @@ def load_tile(typing: Any, like: TileType, pointer: Any, pitch: Any) -> Any:
 
 
 @intrinsic
+def load_column(typing: Any, like: TileType, pointer: Any) -> Any:
+    """A number for each row of `like`, in every lane."""
+
+    def emit(builder: Any, _: Any, pointer: Any) -> Any:
+        return [emit_splat(builder, builder.load(at)) for at in _row_pointers(builder, pointer, I64(1), like.rows)]
+
+    return TileType(like.rows, 1)(like, pointer), emitter(emit)
+
+
+@intrinsic
 def store_tile(typing: Any, pointer: Any, pitch: Any, tile: TileType) -> Any:
     def emit(builder: Any, pointer: Any, pitch: Any, vectors: Any) -> None:
         for vector, at in zip(vectors, _tile_pointers(builder, tile, pointer, pitch), strict=True):
@@ -425,5 +435,6 @@ maximum = lanewise(2, larger)
 minimum = lanewise(2, smaller)
 exp = lanewise(1, _exp)  # exactly 0 below -88, and NaN for NaN
 tanh = lanewise(1, _tanh)
+sqrt = lanewise(1, lambda builder, a: call_llvm(builder, "sqrt", a))
 rint = lanewise(1, _round_small)
 swap_pairs = lanewise(1, lambda builder, a: shuffle(builder, a, a, [lane ^ 1 for lane in range(LANES)]))

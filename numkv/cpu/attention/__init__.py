@@ -12,13 +12,13 @@ from numkv.cpu.attention.nibbles import SPAN
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
-from numkv.cpu.attention.words import HAS_WORDS
+from numkv.cpu.attention.words import DECODES_IN_WORDS, HAS_WORDS
 from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
 from numkv.cpu.jit import PerCodec
 from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
-from numkv.formats import ALL_FORMATS, FLOAT32, INT4, INT8, Format
+from numkv.formats import ALL_FORMATS, BFLOAT16, FLOAT32, INT4, INT8, Format
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.replays import Recorder
 
@@ -27,9 +27,9 @@ _NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0)
 
 def _quickest(plane: Plane, swept: Format, sweep: PerCodec) -> tuple[PerCodec, int]:
     """The sweep to use in the place of one in float32, and its arithmetic."""
-    if HAS_WORDS and sweep is value_sweep and swept in (INT8, INT4):
+    if DECODES_IN_WORDS and sweep is value_sweep and swept in (INT8, INT4):
         return pair_sweep, PAIRS
-    if HAS_WORDS and sweep is key_sweep and plane.rotated:
+    if DECODES_IN_WORDS and sweep is key_sweep and plane.rotated:
         rows = plane.rows
         if rows.strides[-1] == rows.itemsize and rows.shape[-1] * CHUNK >= SPAN:
             return nibble_sweep, NIBBLES
@@ -65,9 +65,10 @@ def _run(
 ) -> Recorder | None:
     widen_mask = 0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]]
     widen_query = widen[ALL_FORMATS[query.dtype]]
+    in_words = HAS_WORDS and (query.dtype == BFLOAT16.dtype or keys.format.quantised or values.format.quantised)
     for kernel, work, nanoseconds, *sizes in launches:
         sides = keys.memo.get(kernel) or keys.memo.setdefault(kernel, _sides(kernel, keys, values))
-        job = (work, *sides, scoring, widen_mask, query, widen_query, *results)  # a `Job`, built faster
+        job = (work, *sides, scoring, widen_mask, query, widen_query, in_words, *results)  # a `Job`, built faster
         launched = kernel.launch(job, nanoseconds, *sizes)
     is_plain = len(launches) == 1 and scoring.slopes is None and scoring.sinks is None
     return functools.partial(record, launched, work) if is_plain else None

@@ -174,7 +174,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
-    tile.words = scratch + regions.words
+    tile.words = scratch + regions.weight_words
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in claims(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]

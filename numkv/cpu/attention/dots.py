@@ -12,10 +12,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
-from numkv.cpu.attention.words import HAS_WORDS, LARGEST_WORD, WORDS, multiply_pairs
+from numkv.cpu.attention.words import DECODES_IN_WORDS, LARGEST_WORD, SCORE_ERROR, WORDS, add_products, load_as
 from numkv.cpu.codecs import CodecType
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import bits_of, floats_of
+from numkv.cpu.minifloats import bits_of
 from numkv.cpu.scales import largest_magnitude
 from numkv.cpu.simd import (
     CHUNK_VECTORS,
@@ -35,11 +35,10 @@ from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
 
 REMAINDERS = CHUNK // 2
-_SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
 
 
 def takes_integers(format_name: str) -> bool:
-    return format_name == "int8" and HAS_WORDS
+    return format_name == "int8" and DECODES_IN_WORDS
 
 
 def _as_words(builder: Any, whole_numbers: Any) -> Any:
@@ -76,7 +75,7 @@ def make_integers(query: Floats, dim: int) -> Float32:
 @inlined
 def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
     """Whether rounding the query could move a score noticeably, were every channel of a key at its limit."""
-    return not query_unit * key_scale * 127 * math.sqrt(dim / 12) < _SCORE_ERROR
+    return not query_unit * key_scale * 127 * math.sqrt(dim / 12) < SCORE_ERROR
 
 
 @intrinsic
@@ -88,11 +87,8 @@ def add_dots(typing: Any, codec: CodecType, sums: TileType, queries: Any, pitch:
         words = [_as_words(builder, vectors[n * keys.cols : (n + 1) * keys.cols]) for n in range(keys.rows)]
         result: list[Any] = []
         for r in range(sums.rows):
-            row = builder.gep(queries, [builder.mul(pitch, I64(r))])
-            query = builder.load(builder.bitcast(row, WORDS.as_pointer()), align=1)
-            for key in words:
-                total = builder.add(bits_of(builder, totals[len(result)]), multiply_pairs(builder, query, key))
-                result.append(floats_of(builder, total))
+            query = load_as(builder, WORDS, builder.gep(queries, [builder.mul(pitch, I64(r))]))
+            result += [add_products(builder, totals[r * len(words) + n], query, key) for n, key in enumerate(words)]
         return result
 
     def emit(builder: Any, _: Any, *operands: Any) -> Any:

@@ -64,8 +64,13 @@ class Regions(NamedTuple):
     per_key: int
     keys: int
     values: int
-    words: int
     dots: int
+    weight_words: int
+    query_words: int
+    key_words: int
+    value_words: int
+    key_units: int
+    value_units: int
 
 
 class Work(NamedTuple):
@@ -114,6 +119,7 @@ class Job(NamedTuple):
     widen_mask: int
     query: Strided
     widen_query: int
+    in_words: int  # whether prefill may multiply in int16
     out: Strided
     narrow_out: int
     lse: Strided

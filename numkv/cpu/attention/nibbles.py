@@ -14,10 +14,18 @@ from numba.extending import intrinsic
 from numkv.cpu.attention.dots import sum_dots
 from numkv.cpu.attention.job import DOTS_PITCH, Run, Side
 from numkv.cpu.attention.lookahead import advance
-from numkv.cpu.attention.words import HAS_WORDS, LARGEST_WORD, ROUNDER, WORDS, load_as, multiply_pairs
+from numkv.cpu.attention.words import (
+    DECODES_IN_WORDS,
+    LARGEST_WORD,
+    ROUNDER,
+    WORDS,
+    emit_pairs,
+    load_as,
+    multiply_pairs,
+)
 from numkv.cpu.codecs import Codec
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import bits_of, floats_of
+from numkv.cpu.minifloats import floats_of
 from numkv.cpu.simd import (
     F32,
     VECTOR,
@@ -57,7 +65,7 @@ def _vector_in(builder: Any, pointer: Any, index: int) -> Any:
 @intrinsic
 def _round_span(typing: Any, channels: Any, rounded: Any) -> Any:
     def emit(builder: Any, channels: Any, rounded: Any) -> None:
-        if not HAS_WORDS:
+        if not DECODES_IN_WORDS:
             return
         span = load_as(builder, ir.VectorType(F32, SPAN), channels)
         picks = [[_channel(2 * n + half, at) for n in range(LANES)] for at in range(_NIBBLES) for half in (0, 1)]
@@ -68,9 +76,8 @@ def _round_span(typing: Any, channels: Any, rounded: Any) -> Any:
         shifted = [builder.fadd(x, constant(x, ROUNDER)) for x in scaled]
         whole = [builder.fsub(x, constant(x, ROUNDER)) for x in shifted]
         for nibble in range(_NIBBLES):
-            low, high = (bits_of(builder, x) for x in shifted[2 * nibble : 2 * nibble + 2])
-            pairs = builder.or_(builder.and_(low, constant(low, 0xFFFF)), builder.shl(high, constant(high, 16)))
-            builder.store(floats_of(builder, pairs), _vector_in(builder, rounded, nibble), align=1)
+            pairs = emit_pairs(builder, shifted[2 * nibble], shifted[2 * nibble + 1])
+            builder.store(pairs, _vector_in(builder, rounded, nibble), align=1)
         units = builder.fdiv(largest, constant(largest, LARGEST_WORD))
         builder.store(units, _vector_in(builder, rounded, _UNITS), align=1)
         sums = builder.fmul(functools.reduce(builder.fadd, whole), units)  # NaN if the query is not finite

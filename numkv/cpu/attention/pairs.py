@@ -14,10 +14,10 @@ from numba.extending import intrinsic
 from numkv.cpu.attention.common import ONE, ZERO, load_scales
 from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
-from numkv.cpu.attention.words import LARGEST_WORD, ROUNDER, WORDS, load_as, multiply_pairs
+from numkv.cpu.attention.words import LARGEST_WORD, ROUNDER, WORDS, add_products, from_sums, load_as, store_words
 from numkv.cpu.codecs import Codec, CodecType, prefetch_chunks
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import I16, bits_of, floats_of
+from numkv.cpu.minifloats import bits_of, floats_of
 from numkv.cpu.rows import fill
 from numkv.cpu.simd import (
     CHUNK_VECTORS,
@@ -50,26 +50,12 @@ from numkv.operands import CHUNK
 WEIGHT_FLOATS = SCORE_PITCH // 2
 _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
-_ROUNDER = np.float32(ROUNDER)
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
 _SUMMED_ORDER = [first + at for first in (0, 8, 4, 12) for at in range(4)]  # of int8 channels: cheapest to interleave
 _in_order = reordering([_SUMMED_ORDER.index(channel) for channel in range(CHUNK)])
 
 _steps = lanewise(1, lambda b, both: floats_of(b, b.shl(bits_of(b, both), constant(bits_of(b, both), 16))))
 _zeros = lanewise(1, lambda b, both: floats_of(b, b.and_(bits_of(b, both), constant(bits_of(b, both), -(2**16)))))
-_as_floats = lanewise(1, lambda b, sums: b.sitofp(bits_of(b, sums), VECTOR))
-
-
-@intrinsic
-def _store_words(typing: Any, pointer: Any, chunk: TileType) -> Any:
-    """Store whole numbers to which `ROUNDER` was added."""
-
-    def emit(builder: Any, pointer: Any, vectors: Any) -> None:
-        both = bits_of(builder, shuffle(builder, vectors[0], vectors[-1], range(2 * LANES)))
-        words = builder.trunc(both, retyped(both, I16))
-        builder.store(words, builder.bitcast(pointer, words.type.as_pointer()), align=1)
-
-    return types.none(pointer, chunk), emitter(emit)
 
 
 @inlined
@@ -105,10 +91,10 @@ def _round_row(values: Side, weights: Floats, count: int, widest: Floats, words:
         steps, offsets, totals = widest + (1 + 2 * group) * SCORE_PITCH, blank, blank
         for key in range(0, count, CHUNK):
             weight = _chunk(weights + key)
-            rounded = fma(weight * factor, _chunk(steps + key), _ROUNDER)
-            _store_words(words + key // 2, rounded)
+            rounded = fma(weight * factor, _chunk(steps + key), ROUNDER)
+            store_words(words + key // 2, rounded)
             offsets = fma(weight, _chunk(steps + (SCORE_PITCH + key)), offsets)  # NaN if a weight or a step is
-            totals += rounded - _ROUNDER
+            totals += rounded - ROUNDER
         words[_UNIT], words[_OFFSET] = unit, sum_lanes(offsets - totals * (unit * _MIDDLE_CODE if grouped else ZERO))
         words = words + group_pitch
 
@@ -136,7 +122,7 @@ def restore_sums(values: Side, tile: Sweep) -> None:
         for channel in range(0, dim, CHUNK):
             words = tile.scores + ((channel // GROUP * rows if grouped else 0) + row) * WEIGHT_FLOATS
             sums = tile.vectors + (row * dim + channel)
-            first, second = _as_floats(load(sums)), _as_floats(load(sums + LANES))
+            first, second = from_sums(load(sums)), from_sums(load(sums + LANES))
             if grouped:  # the second half was summed as whole bytes, which saves a shift
                 second = (second - first) * (1 / 16)
             store(sums, fma(first, words[_UNIT], words[_OFFSET]))
@@ -165,10 +151,8 @@ def _add_pair(typing: Any, codec: CodecType, sums: TileType, first: Any, second:
         for r in range(sums.rows):
             address = builder.add(weights, I64(2 * SCORE_PITCH * r))
             pair = builder.zext(load_as(builder, ir.IntType(16 * keys.literal_value), address), I32)
-            weight = builder.bitcast(emit_splat(builder, builder.bitcast(pair, VECTOR.element)), WORDS)
-            for half in stored:
-                total = builder.add(bits_of(builder, totals[len(result)]), multiply_pairs(builder, weight, half))
-                result.append(floats_of(builder, total))
+            weight = emit_splat(builder, builder.bitcast(pair, VECTOR.element))
+            result += [add_products(builder, totals[2 * r + n], weight, half) for n, half in enumerate(stored)]
         return result
 
     return sums(codec, sums, types.int64, types.int64, types.int64, keys), emitter(emit)

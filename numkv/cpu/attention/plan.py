@@ -159,7 +159,12 @@ def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
         keys=keys * key_pitch,
         values=keys * value_pitch,
         dots=4 * DOTS_PITCH,
-        words=value_pitch // GROUP * rows * WEIGHT_FLOATS if kernel is decode else 0,
+        weight_words=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
+        query_words=rows * key_pitch * (kernel is prefill),
+        key_words=keys * key_pitch // 2 * (kernel is prefill),
+        value_words=keys * value_pitch // 2 * (kernel is prefill),
+        key_units=keys,
+        value_units=keys,
     )
 
 

@@ -30,6 +30,16 @@ from numkv.cpu.attention.job import (
     Piece,
     Side,
 )
+from numkv.cpu.attention.panel_words import (
+    are_fine_enough,
+    lanes,
+    round_keys,
+    round_panel,
+    round_queries,
+    round_values,
+    score_words,
+    weigh_words,
+)
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import helper, inlined
 from numkv.cpu.rows import fill, multiply, row_floats
@@ -39,13 +49,7 @@ from numkv.cpu.threads import Kernel
 from numkv.operands import CHUNK
 
 # What a panel keeps for each of its rows. A row's lead is its position less that of the panel's first row.
-_PEAKS, _TOTALS, _LEADS, _SLOPES, PANEL_RECORD = range(0, 5 * PANEL_ROWS, PANEL_ROWS)
-
-
-@inlined
-def _lanes(floats: Floats) -> Tile:
-    """One number for each row of a panel."""
-    return load_tile(zeros(1, PANEL_VECTORS), floats, 0)
+_PEAKS, _TOTALS, _LEADS, _SLOPES, _UNITS, PANEL_RECORD = range(0, 6 * PANEL_ROWS, PANEL_ROWS)
 
 
 @inlined
@@ -53,7 +57,7 @@ def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -
     """Row r is the sum over k of matrix[r * pitch + k * step] * panel[k]."""
     sums = zeros(PANEL_HEIGHT, PANEL_VECTORS)
     for k in range(depth):
-        sums = add_outer(sums, matrix + k * step, pitch, _lanes(panel + k * PANEL_ROWS))
+        sums = add_outer(sums, matrix + k * step, pitch, lanes(panel + k * PANEL_ROWS))
     return sums
 
 
@@ -73,6 +77,14 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
 
 
 @inlined
+def _round_tile(job: Job, count: int, scratch: Floats) -> None:
+    at = job.work.regions
+    round_keys(scratch + at.keys, _staged_pitch(job.keys), count, scratch + at.key_words, scratch + at.key_units)
+    pitch = _staged_pitch(job.values)
+    round_values(scratch + at.values, pitch, count, scratch + at.value_words, scratch + at.value_units)
+
+
+@inlined
 def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
     regions, dim = job.work.regions, job.keys.rows.dim
     query = scratch + regions.keys
@@ -87,6 +99,9 @@ def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         record[_PEAKS], record[_TOTALS], record[_SLOPES] = NO_PEAK, ZERO, slope_of(job, piece.first_head, row)
         record[_LEADS] = position_of(job, piece, row) - position_of(job, piece, piece.first_row + index - lane)
+    for panel in range(panels if job.in_words else 0):
+        at, units = panel * dim * PANEL_ROWS, scratch + (regions.per_row + panel * PANEL_RECORD + _UNITS)
+        round_queries(scratch + (regions.queries + at), dim, scratch + (regions.query_words + at), units)
 
 
 @inlined
@@ -101,30 +116,59 @@ def _shape_panel(
                 load_mask(job, piece, piece.first_head, first_row + lane, start, stop, mask_row)
             for key in range(stop - start):
                 bias[key * PANEL_ROWS + lane] = mask_row[key]
-    leads, slopes = _lanes(record + _LEADS), _lanes(record + _SLOPES)
+    leads, slopes = lanes(record + _LEADS), lanes(record + _SLOPES)
     own_key = position_of(job, piece, first_row) - start
     for key in range(stop - start):
         at, past = key * PANEL_ROWS, key - own_key
-        lanes = shaped(job, _lanes(scores + at), slopes, leads - past, _lanes(bias + at))
-        lanes = where(leads < past - options.right, HIDDEN, lanes)
-        store(scores + at, where(past + options.left < leads, HIDDEN, lanes))
+        seen = shaped(job, lanes(scores + at), slopes, leads - past, lanes(bias + at))
+        seen = where(leads < past - options.right, HIDDEN, seen)
+        store(scores + at, where(past + options.left < leads, HIDDEN, seen))
 
 
 @inlined
 def _absorb(scores: Floats, count: int, record: Floats) -> Tile:
     """One step of online softmax. Turns scores into weights, and returns the factors by which older sums shrink."""
-    before = peaks = _lanes(record + _PEAKS)
+    before = peaks = lanes(record + _PEAKS)
     for key in range(count):
-        peaks = maximum(_lanes(scores + key * PANEL_ROWS), peaks)
+        peaks = maximum(lanes(scores + key * PANEL_ROWS), peaks)
     totals = zeros(1, PANEL_VECTORS)
     for key in range(count):
-        weights = exp(_lanes(scores + key * PANEL_ROWS) - peaks)
+        weights = exp(lanes(scores + key * PANEL_ROWS) - peaks)
         store(scores + key * PANEL_ROWS, weights)
         totals += weights
     shrinks = exp(before - peaks)
     store(record + _PEAKS, peaks)
-    store(record + _TOTALS, fma(_lanes(record + _TOTALS), shrinks, totals))
+    store(record + _TOTALS, fma(lanes(record + _TOTALS), shrinks, totals))
     return shrinks
+
+
+@inlined
+def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, scratch: Floats) -> None:
+    """Against `count` of the staged keys."""
+    regions, dim, pitch = job.work.regions, job.keys.rows.dim, _staged_pitch(job.keys)
+    scores, units, at = scratch + regions.scores, scratch + (regions.key_units + first), panel * dim * PANEL_ROWS
+    if job.in_words and are_fine_enough(record + _UNITS, units, count):
+        keys, queries = scratch + (regions.key_words + first * pitch // 2), scratch + (regions.query_words + at)
+        score_words(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
+        return
+    keys, queries = scratch + (regions.keys + first * pitch), scratch + (regions.queries + at)
+    for key in range(0, count, PANEL_HEIGHT):
+        store(scores + key * PANEL_ROWS, _product(keys + key * pitch, pitch, 1, queries, dim))
+
+
+@inlined
+def _weigh_panel(job: Job, panel: int, first: int, count: int, shrinks: Tile, scratch: Floats) -> None:
+    regions, dim, pitch = job.work.regions, job.values.rows.dim, _staged_pitch(job.values)
+    weights, sums = scratch + regions.scores, scratch + (regions.sums + panel * row_floats(dim) * PANEL_ROWS)
+    if job.in_words:
+        words, values = scratch + regions.bias, scratch + (regions.value_words + first // 2 * pitch)
+        units = round_panel(weights, count, first & 1, scratch + (regions.value_units + first), words)
+        weigh_words(values, pitch, ((first & 1) + count + 1) // 2, dim, words, units, shrinks, sums)
+        return
+    values = scratch + (regions.values + first * pitch)
+    for channel in range(0, dim, PANEL_HEIGHT):
+        newer, older = _product(values + channel, 1, pitch, weights, count), sums + channel * PANEL_ROWS
+        store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))
 
 
 @inlined
@@ -137,23 +181,10 @@ def _attend_panel(job: Job, piece: Piece, panel: int, tile_start: int, staged_fr
     if start >= stop:
         return
     scores, record = scratch + regions.scores, scratch + (regions.per_row + panel * PANEL_RECORD)
-
-    dim, pitch = job.keys.rows.dim, _staged_pitch(job.keys)
-    keys = scratch + (regions.keys + (start - staged_from) * pitch)
-    queries = scratch + (regions.queries + panel * dim * PANEL_ROWS)
-    for key in range(0, stop - start, PANEL_HEIGHT):
-        store(scores + key * PANEL_ROWS, _product(keys + key * pitch, pitch, 1, queries, dim))
-
+    _score_panel(job, panel, start - staged_from, stop - start, record, scratch)
     if needs_shaping(job) or start < latest - options.left or stop > earliest + options.right + 1:
         _shape_panel(job, piece, first_row, rows, start, stop, record, scratch)
-    shrinks = _absorb(scores, stop - start, record)
-
-    pitch = _staged_pitch(job.values)
-    values = scratch + (regions.values + (start - staged_from) * pitch)
-    sums = scratch + (regions.sums + panel * row_floats(job.values.rows.dim) * PANEL_ROWS)
-    for channel in range(0, job.values.rows.dim, PANEL_HEIGHT):
-        newer, older = _product(values + channel, 1, pitch, scores, stop - start), sums + channel * PANEL_ROWS
-        store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))
+    _weigh_panel(job, panel, start - staged_from, stop - start, _absorb(scores, stop - start, record), scratch)
 
 
 @inlined
@@ -183,6 +214,8 @@ def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
             start, stop = max(tile_start, piece.start), min(tile_start + PREFILL_KEYS, piece.stop)
             _stage_scaled(job, piece, job.keys, start, stop, scratch + regions.keys, scratch + regions.per_key)
             _stage_scaled(job, piece, job.values, start, stop, scratch + regions.values, scratch + regions.per_key)
+            if job.in_words:
+                _round_tile(job, stop - start, scratch)
             for panel in range(panels):
                 _attend_panel(job, piece, panel, tile_start, start, scratch)
         _leave_state(job, piece, queue, scratch)
