@@ -39,7 +39,8 @@ def row_in(array: Rows, job: Job, piece: Piece, kv_head: int, row: int) -> int:
 
 @inlined
 def load_query(job: Job, piece: Piece, kv_head: int, row: int, floats: Floats) -> None:
-    call(job.widen_query, job.query, row_in(job.query, job, piece, kv_head, row), 0, 1, job.query.dim, floats, 0, 0)
+    address, ahead = row_in(job.query, job, piece, kv_head, row), 2 * job.query.token_stride
+    call(job.widen_query, job.query, address, 0, 1, job.query.dim, floats, 0, ahead)
     given, width = row_floats(job.query.dim), row_floats(job.keys.rows.dim)
     multiply(floats, given, job.options.scale)
     fill(floats + given, width - given, ZERO)

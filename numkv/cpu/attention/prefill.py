@@ -43,8 +43,9 @@ from numkv.cpu.attention.panel_words import (
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import helper, inlined
 from numkv.cpu.rows import fill, multiply, row_floats
-from numkv.cpu.simd import Tile, add_outer, exp, fma, load_tile, maximum, store, where, zeros
-from numkv.cpu.structs import Floats
+from numkv.cpu.simd import Tile, add_outer, exp, fma, gather, load_tile, maximum, store, where, zeros
+from numkv.cpu.structs import Floats, address_of
+from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
 from numkv.operands import CHUNK
 
@@ -56,7 +57,13 @@ _PEAKS, _TOTALS, _LEADS, _SLOPES, _UNITS, PANEL_RECORD = range(0, 6 * PANEL_ROWS
 def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -> Tile:
     """Row r is the sum over k of matrix[r * pitch + k * step] * panel[k]."""
     sums = zeros(PANEL_HEIGHT, PANEL_VECTORS)
-    for k in range(depth):
+    for _ in range(depth // 4):  # with one a turn, the loop's own instructions would hold up the arithmetic
+        sums = add_outer(sums, matrix, pitch, lanes(panel))
+        sums = add_outer(sums, matrix + step, pitch, lanes(panel + PANEL_ROWS))
+        sums = add_outer(sums, matrix + 2 * step, pitch, lanes(panel + 2 * PANEL_ROWS))
+        sums = add_outer(sums, matrix + 3 * step, pitch, lanes(panel + 3 * PANEL_ROWS))
+        matrix, panel = matrix + 4 * step, panel + 4 * PANEL_ROWS
+    for k in range(depth & 3):
         sums = add_outer(sums, matrix + k * step, pitch, lanes(panel + k * PANEL_ROWS))
     return sums
 
@@ -87,15 +94,16 @@ def _round_tile(job: Job, count: int, scratch: Floats) -> None:
 @inlined
 def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
     regions, dim = job.work.regions, job.keys.rows.dim
-    query = scratch + regions.keys
+    loaded, pitch = scratch + regions.keys, _staged_pitch(job.keys)
     fill(scratch + regions.sums, panels * PANEL_ROWS * row_floats(job.values.rows.dim), ZERO)
     for index in range(panels * PANEL_ROWS):
         panel, lane = divmod(index, PANEL_ROWS)
         row = piece.first_row + min(index, piece.rows - 1)  # spare lanes repeat the last row
-        load_query(job, piece, piece.first_head, row, query)
-        column = scratch + (regions.queries + panel * dim * PANEL_ROWS + lane)
-        for channel in range(dim):
-            column[channel * PANEL_ROWS] = query[channel]
+        load_query(job, piece, piece.first_head, row, loaded + lane % LANES * pitch)
+        if lane % LANES == LANES - 1:
+            columns = scratch + (regions.queries + panel * dim * PANEL_ROWS + lane + 1 - LANES)
+            for channel in range(dim):
+                store(columns + channel * PANEL_ROWS, gather(address_of(loaded + channel), 4 * pitch))
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         record[_PEAKS], record[_TOTALS], record[_SLOPES] = NO_PEAK, ZERO, slope_of(job, piece.first_head, row)
         record[_LEADS] = position_of(job, piece, row) - position_of(job, piece, piece.first_row + index - lane)
@@ -194,8 +202,8 @@ def _leave_state(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
     for index in range(piece.rows):
         panel, lane = divmod(index, PANEL_ROWS)
         column = scratch + (regions.sums + panel * width * PANEL_ROWS + lane)
-        for channel in range(width):
-            state[channel] = column[channel * PANEL_ROWS]
+        for channel in range(0, width, LANES):
+            store(state + channel, gather(address_of(column + channel * PANEL_ROWS), 4 * PANEL_ROWS))
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         fill(state + width, CHUNK, ZERO)
         state[width + PEAK], state[width + TOTAL] = record[_PEAKS], record[_TOTALS]
