@@ -20,6 +20,8 @@ class Backend(Protocol):
     A method may return a `Recorder`, with which its caller can repeat the call on other arrays.
     """
 
+    LONGEST: int  # attention refuses this many keys, or query rows of a KV head
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...

@@ -1,10 +1,14 @@
 """Shared by the tests of other systems' operators, whose arguments are dicts of arrays and options."""
 
+import contextlib
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 from support import assert_same_bits
+
+from numkv.dispatch import backends
 
 
 def placed(backend, arguments):
@@ -39,6 +43,15 @@ def assert_refused(backend, operator, arguments, arg, error):
     for name, original in arguments.items():
         if isinstance(original, np.ndarray):
             assert_same_bits(backend.get(on_device[name]), original)
+
+
+@contextlib.contextmanager
+def gpu_reach(longest):
+    """Lowers the GPU's limit on keys and rows, which no cache in a test could reach."""
+    gpu = backends["cuda:0"]
+    assert gpu.LONGEST == 2**29
+    with mock.patch.object(gpu, "LONGEST", longest):
+        yield
 
 
 def peak_bytes(warm_up, measured):

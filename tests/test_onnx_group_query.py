@@ -3,7 +3,7 @@
 import numpy as np
 import onnx_runtime
 import pytest
-from compat_support import as_torch, assert_refused, peak_bytes, placed
+from compat_support import as_torch, assert_refused, gpu_reach, peak_bytes, placed
 from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Memory
 from support import BFLOAT16, assert_rows_close, assert_same_bits, normal, one_of, property_test, rngs
 
@@ -192,13 +192,51 @@ def test_torch_tensors_in_bfloat16_are_updated_in_place():
     np.testing.assert_allclose(present.float().numpy()[1, :, :6], expected[1][1, :, :6], rtol=2**-8)
 
 
-def test_an_in_place_decode_allocates_nothing_that_grows_with_the_cache():
+@pytest.mark.parametrize(("evicts", "most"), [(False, 2**16), (True, 2**18)], ids=["appending", "evicting"])
+def test_an_in_place_decode_allocates_nothing_that_grows_with_the_cache(evicts, most):
     def decode(capacity):
         call = decode_call("float16", capacity) | {"total_sequence_length": capacity}
-        earlier, later = (call | {"seqlens_k": int32([3, capacity - left])} for left in (2, 1))
+        if evicts:
+            call |= {"sliding_window_cache": 1, "local_window_size": capacity, "do_rotary": 0}
+        earlier, later = (call | {"seqlens_k": int32([3, capacity - left + 2 * evicts])} for left in (2, 1))
         return peak_bytes(lambda: group_query_attention(**earlier), lambda: group_query_attention(**later))
 
-    assert decode(2**16) < decode(2**13) + 4096 < 2**16
+    assert decode(2**16) < decode(2**13) + 4096 < most
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_long_sliding_window_cache_evicts_as_onnx_runtimes_does(in_place):
+    call = decode_call(capacity=602) | {"sliding_window_cache": 1, "local_window_size": 600, "do_rotary": 0}
+    call |= {"seqlens_k": int32([601, 605]), "total_sequence_length": int32(606)}  # only the second evicts
+    del call["in_place"], call["cos_cache"], call["sin_cache"]
+    expected, results = onnx_runtime.group_query_attention(**call), group_query_attention(**call, in_place=in_place)
+    np.testing.assert_allclose(results[0], expected[0], atol=2e-5)
+    for present, wanted in zip(results[1:], expected[1:], strict=True):
+        assert_same_bits(present[0], wanted[0])
+        assert_same_bits(present[1, :, :600], wanted[1, :, :600])
+
+
+def test_layers_that_share_a_step_keep_their_own_arrays_and_options(rng):
+    layers = [{}, {"scale": 0.1}, {"softcap": 1.0}, {"local_window_size": 2}, {"smooth_softmax": 1}, {"causal": 0}]
+    arrays = {"head_sink": (4,), "attention_bias": (2, 1, 1, 6)}
+    for options in 2 * [*layers, *({name: np.empty(shape, "f")} for name, shape in arrays.items())]:
+        call = decode_call() | options | {"total_sequence_length": int32(6)}
+        call |= {name: normal(rng, x.shape) for name, x in call.items() if getattr(x, "dtype", None) == np.float32}
+        expected = onnx_runtime.group_query_attention(**{name: x for name, x in call.items() if name != "in_place"})
+        np.testing.assert_allclose(group_query_attention(**call)[0], expected[0], rtol=2e-5, atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(2, 1), (1, 2)])
+def test_lengths_may_have_a_second_axis(shape):
+    reshaped = decode_call() | {"seqlens_k": int32([2, 5]).reshape(shape)}
+    assert_same_bits(group_query_attention(**reshaped)[0], group_query_attention(**decode_call())[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("arg", "longest", "last"), [("seqlens_k", 6, [2, 5]), ("query", 2, [0, 0])])
+def test_what_is_too_long_for_a_gpu_is_refused_before_the_write(cuda, arg, longest, last):
+    with gpu_reach(longest):
+        assert_refused(cuda, group_query_attention, decode_call() | {"seqlens_k": last}, arg, BoundsError)
 
 
 def test_bad_arguments_are_refused_by_name(backend):

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import paddle_reference
 import pytest
-from compat_support import as_torch, assert_refused, peak_bytes, placed
+from compat_support import as_torch, assert_refused, gpu_reach, peak_bytes, placed
 from guarded import DESTINATION_VIEWS, Memory
 from support import (
     ACCURACY,
@@ -321,6 +321,13 @@ def test_bad_arguments_are_refused_by_name(backend):
         *(("out_scale", scale, InvalidArgumentError, dynamic) for scale in (np.nan, 1e38)),
     ]:
         assert_refused(backend, block_multihead_attention, valid | {arg: value}, arg, error)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("arg", "longest"), [("seq_lens_decoder", 7), ("qkv", 10)])
+def test_what_is_too_long_for_a_gpu_is_refused_before_the_write(cuda, arg, longest):
+    with gpu_reach(longest):
+        assert_refused(cuda, block_multihead_attention, mixed_call("dynamic"), arg, BoundsError)
 
 
 def test_destinations_that_share_memory_are_refused(backend):

@@ -329,13 +329,36 @@ def test_a_policy_must_keep_equally_many_in_every_layer():
     assert cache.get_seq_length() == 0
 
 
-def interrupt(model, cache):
+def test_compression_refuses_a_prompt_that_generate_cuts_into_chunks():
+    (_, ours), inputs = pair(), prompts(40)
+    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 4)) for _ in range(2))
+    with pytest.raises(numkv.InvalidArgumentError, match="prefill_chunk_size is 16"):
+        generate(ours, inputs, cache, prefill_chunk_size=16)
+    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
+    assert_same_generation(generate(ours, inputs, cache, prefill_chunk_size=64), generate(ours, inputs, whole))
+    assert cache.held() == [12 + 7]
+
+
+@pytest.mark.parametrize("compression", [None, SnapKV(6, 2)], ids=["whole", "compressed"])
+def test_a_pass_that_is_interrupted_between_layers_is_forgotten(compression):
     def stop(*_):
         raise KeyboardInterrupt
 
-    with model.model.layers[1].register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
-        logits(model, torch.ones(2, 70, dtype=torch.long), cache, torch.hstack([MASK, torch.ones(2, 69)]))
-    logits(model, TOKEN, cache, MASK)
+    (_, ours), inputs = pair(), prompts(9, 4)
+    cache, untouched = (NumKVCache(ours.config, compression=compression) for _ in range(2))
+    for ids, mask in (inputs["input_ids"], inputs["attention_mask"]), (TOKEN, MASK):
+        longer = [torch.nn.functional.pad(each, (0, 70), value=1) for each in (ids, mask)]
+        with ours.model.layers[1].register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
+            logits(ours, longer[0], cache, longer[1])
+        assert torch.equal(logits(ours, ids, cache, mask), logits(ours, ids, untouched, mask))
+
+
+@pytest.mark.parametrize(("layers", "attended"), [(2, [0, 1]), (3, [0, 2])], ids=["another's config", "a gap"])
+def test_a_model_that_never_attends_in_some_layer_is_not_taken_for_an_interrupted_one(layers, attended):
+    model = build("llama", "numkv", num_hidden_layers=layers)
+    model.model.layers = torch.nn.ModuleList(model.model.layers[layer] for layer in attended)
+    with pytest.raises(numkv.InvalidArgumentError, match="only 2 of 3 layers"):
+        generate(model, prompts(5), NumKVCache(transformers.LlamaConfig(num_hidden_layers=3)))
 
 
 TOKEN, MASK = torch.ones(2, 1, dtype=torch.long), prompts(10, 5)["attention_mask"]
@@ -350,7 +373,6 @@ REFUSALS = {
     "negative or 0": lambda model, cache: cache.crop(3),
     r"beam_idx\[1\] is 2": lambda model, cache: cache.reorder_cache(torch.tensor([1, 2])),
     "config with 2 layers": lambda model, cache: cache.update(None, None, 2),
-    r"crop\(0\)": interrupt,
 }
 
 
@@ -362,8 +384,6 @@ def test_a_refused_call_changes_nothing(message):
     untouched = copy.deepcopy(cache)
     with pytest.raises(numkv.InvalidArgumentError, match=message):
         REFUSALS[message](ours, cache)
-    if "crop" in message:
-        cache.crop(0)
     assert torch.equal(logits(ours, TOKEN, cache, MASK), logits(ours, TOKEN, untouched, MASK))
 
 

@@ -7,10 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
-from numkv.errors import DTypeError, InvalidArgumentError, ShapeError
+from numkv.dispatch import backends
+from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
 from numkv.indices import as_integers
-from numkv.operands import Array, Indices, Plane, Sequences
+from numkv.operands import Array, Indices, Plane, Scoring, Sequences
+from numkv.replays import Replays
 from numkv.scalars import as_integer
 from numkv.storage import unit_scale
 
@@ -111,16 +113,40 @@ def _owner(given: Any) -> int | None:
 
 def check_destinations(device: str, destinations: Mapping[str, Array], arguments: Mapping[str, Any]) -> None:
     """`arguments` may be as they were given, None and lists included. Those named as destinations do not count."""
-    others = {arg: given for arg, given in arguments.items() if given is not None and arg not in destinations}
-    owners = list(map(_owner, destinations.values()))
-    if None not in owners:  # comparing owners is quicker than comparing each pair of arrays
-        suspects = None, *owners
-        others = {arg: given for arg, given in others.items() if _owner(given) in suspects}
+    owners = set(map(_owner, destinations.values()))  # comparing these is quicker than comparing each pair of arrays
+    suspects = None if None in owners else {None, *owners}
+    others = {
+        arg: given
+        for arg, given in arguments.items()
+        if given is not None and arg not in destinations and (suspects is None or _owner(given) in suspects)
+    }
     if others:
         others = arrays_among(device, **others)
     for arg, destination in destinations.items():
         check_destination(arg, destination, others)
         others[arg] = destination
+
+
+def check_reach(device: str, keys_arg: str, keys: int, rows_arg: str, rows: int) -> None:
+    """The back end's own refusal would come from `attend`, after the cache has been written."""
+    limit = backends[device].LONGEST
+    if max(keys, rows) >= limit:
+        arg, asked = (keys_arg, f"{keys} keys") if keys >= limit else (rows_arg, f"{rows} queries for a KV head")
+        raise BoundsError(arg, f"{arg} gives {asked}, but attention on {device} takes fewer than {limit}")
+
+
+def attend(
+    query: Array, keys: Plane, values: Plane, sequences: Sequences, scoring: Scoring, out: Array, lse: Array = None
+) -> None:
+    """The back end's `attend`. The layers of a step share `sequences`, and so replay the first one's launch."""
+    given = out, lse, query, keys.rows, keys.scales, values.rows, values.scales, scoring.mask
+    operands = tuple([each for each in given if each is not None])
+    kind = scoring[:4], scoring.sinks is None, lse is None, keys.scales is None, values.scales is None
+    replays = sequences.memo.get(Replays) or sequences.memo.setdefault(Replays, Replays())
+    if replays[kind](operands):
+        return
+    if record := backends[query.device].attend(query, keys, values, sequences, scoring, out, lse):
+        replays.keep(kind, record(operands, range(1 if lse is None else 2)))
 
 
 def as_tables(cos_cache: Any, sin_cache: Any, device: str, axes: str, count: int) -> tuple[Array, Array]:

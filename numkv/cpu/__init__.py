@@ -8,8 +8,10 @@ from numkv.cpu.rope import apply_rope
 from numkv.cpu.scores import attention_scores
 from numkv.cpu.transform import transform
 from numkv.cpu.write import read_kv, scatter, write_kv
+from numkv.operands import UNBOUNDED as LONGEST
 
 __all__ = [
+    "LONGEST",
     "apply_rope",
     "attend",
     "attention_mass",

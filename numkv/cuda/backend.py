@@ -7,6 +7,7 @@ from typing import Any
 from numkv.cuda import driver, memory
 
 _MODULES = {
+    "LONGEST": "attention",
     "scatter": "write",
     "write_kv": "write",
     "read_kv": "write",

@@ -7,8 +7,10 @@ import numpy as np
 from numkv.arrays import as_array, check_axes, check_dtype, check_shape
 from numkv.compat._shared import (
     as_choice,
+    attend,
     bare_plane,
     both_or_neither,
+    check_reach,
     dense_sequences,
     remembered,
     runs,
@@ -168,6 +170,8 @@ def attention(
         as_flag("return_qk", return_qk),
     )
 
+    check_reach(device, "K", total, "Q", tokens * heads // key.shape[2])
+
     backend, value_dim = backends[device], value.shape[3]
     if past:
         key, value = _joined(past, [key, value])
@@ -175,7 +179,7 @@ def attention(
     out = backend.empty((count, heads, tokens, value_dim) if axes == 4 else (count, tokens, heads * value_dim), dtype)
     if out.size:
         rows = tokens_first(out) if axes == 4 else split_heads("Y", out, heads)
-        backend.attend(query, keys, bare_plane("V", value), sequences, scoring, rows, None)
+        attend(query, keys, bare_plane("V", value), sequences, scoring, rows)
     outputs = out, tokens_first(key), tokens_first(value)
     if not return_qk:
         return outputs

@@ -10,8 +10,10 @@ from numkv.compat._shared import (
     as_index_array,
     as_one_integer,
     as_tables,
+    attend,
     both_or_neither,
     check_destinations,
+    check_reach,
     checked_once,
     frozen,
     not_implemented,
@@ -31,6 +33,8 @@ from numkv.indices import check_range, describe_range
 from numkv.operands import Array, Indices, Scoring
 from numkv.ops.scoring import check_scoring
 from numkv.scalars import as_size
+
+_MOVED_ROWS = 256  # at a time, when a cache evicts in place
 
 
 class _Rotary(NamedTuple):
@@ -142,16 +146,29 @@ def _copy(sources: list[Array], targets: list[Array], slots: Indices) -> None:
         scatter(value, value[..., :0], values, values[..., :0], slots)
 
 
+def _evict(rows: list[Array], dropped: np.ndarray, kept: np.ndarray) -> None:
+    """Move the kept rows to the front, in the sequences that drop any: all of those drop equally many."""
+    (count, capacity, *_), shift = rows[0].shape, int(dropped.max())
+    empty, moved = backends[rows[0].device].empty, np.where(dropped > 0, kept, 0)
+    for first in range(0, int(moved.max()), _MOVED_ROWS):
+        part = [each[:, shift + first :][:, :_MOVED_ROWS] for each in rows]
+        staged, size = [empty(each.shape, each.dtype) for each in part], part[0].shape[1]  # it may overlap its target
+        _copy(part, staged, Indices(np.arange(count * size)))
+        _copy(staged, rows, runs(np.arange(count) * capacity + first, size, stop=moved - first))
+
+
 def _append(
     new: list[Array], past: list[Array], stores: tuple[Storage, Storage], step: Step, in_place: bool
 ) -> list[Array]:
     """The rows that attention reads."""
     rows = past
     if not in_place or step.survivors is not None:
-        rows, most = _new_cache(new[0], step.capacity, stores), int(step.kept.max(initial=0))
-        if most:
+        rows, start = _new_cache(new[0], step.capacity, stores), 0 if step.dropped is None else step.dropped
+        if most := int((start + step.kept).max(initial=0)):
             firsts = np.arange(len(step.kept)) * step.capacity
-            _copy([each[:, :most] for each in past], rows, runs(firsts, most, stop=step.kept))
+            _copy([each[:, :most] for each in past], rows, runs(firsts, most, start, start + step.kept))
+    elif step.dropped is not None:
+        _evict(rows, step.dropped, step.kept)
     if new[0].size and step.capacity:
         if stores[0].scales is None and stores[1].scales is None:
             _copy(new, rows, step.slots)
@@ -170,7 +187,7 @@ def _attend(
         given, query = query, backend.empty(query.shape, FLOAT32.dtype)
         backend.transform(given, keys.channel_scales(given), query, None)
     sums = backend.zeros(out.shape, FLOAT32.dtype) if values.per_channel else out
-    backend.attend(query, keys.plane(rows[0]), values.plane(rows[1]), step.sequences, scoring, sums, None)
+    attend(query, keys.plane(rows[0]), values.plane(rows[1]), step.sequences, scoring, sums)
     if values.per_channel:
         backend.transform(sums, values.channel_scales(out), out, None)
     return query
@@ -256,6 +273,7 @@ def group_query_attention(
     lengths = frozen("seqlens_k", seqlens_k), None if query_seqlens is None else frozen("query_seqlens", query_seqlens)
     request = Request(*lengths, total, count, tokens, appends, past_capacity, in_place, window, options.left >= 0)
     step = remembered(plan_step, request)
+    check_reach(device, "seqlens_k", step.most_held, "query", tokens * heads // options.kv_heads)
     if options.qk_output and total < step.longest:
         reason = f"total_sequence_length is {total}, but the scores need a column for each of {step.longest} tokens"
         raise BoundsError("total_sequence_length", reason)

@@ -56,7 +56,8 @@ class Request(NamedTuple):
 class Step(NamedTuple):
     """Attention reads a buffer of `capacity` rows, in which `kept` past tokens are followed by the new ones.
 
-    If a sliding-window cache evicts, that buffer is not the present, and `survivors` are its tokens' slots there.
+    A sliding-window cache evicts its first `dropped` rows before a single new token, which sees none of them. If it
+    evicts for several, the buffer is not the present, and `survivors` are its tokens' slots there.
     """
 
     sequences: Sequences
@@ -64,8 +65,10 @@ class Step(NamedTuple):
     positions: Indices
     capacity: int
     kept: np.ndarray
+    dropped: np.ndarray | None
     survivors: Indices | None
     longest: int
+    most_held: int
     padded: bool
     idle: bool
     first_prompt: bool
@@ -73,7 +76,7 @@ class Step(NamedTuple):
 
 def _as_lengths(arg: str, given: Frozen, count: int, least: int, most: int) -> np.ndarray:
     exact = thawed(given)
-    if exact.shape != (count, 1):
+    if exact.shape not in ((count, 1), (1, count)):
         check_shape(arg, exact, (count,), "one for each sequence")
     if (wrong := (exact < least) | (exact > most)).any():
         raise refuse_first(arg, exact, wrong, f"must be from {least} to {most}")
@@ -114,6 +117,8 @@ def plan_step(request: Request) -> Step:
     lengths, queries = last + 1, _query_lens(request, last, first_prompt)
     before = lengths - queries if request.appends else lengths
     gone, going = _evicted(before, request), _evicted(lengths, request)
+    dropped = going - gone if tokens == 1 and (going > gone).any() else None
+    gone = gone if dropped is None else going
     kept, held = before - gone, lengths - gone
     capacity = past_capacity if request.in_place or request.window else max(past_capacity, request.total)
     if (wrong := lengths - going > capacity).any():
@@ -134,8 +139,10 @@ def plan_step(request: Request) -> Step:
         positions=runs(lengths - queries, tokens, stop=queries),
         capacity=capacity,
         kept=kept,
+        dropped=dropped,
         survivors=survivors,
         longest=int(lengths.max(initial=0)),
+        most_held=int(held.max(initial=0)),
         padded=bool((queries < tokens).any()),
         idle=not queries.any(),
         first_prompt=first_prompt,

@@ -11,6 +11,7 @@ from numkv.compat._shared import (
     as_choice,
     both_or_neither,
     check_destinations,
+    check_reach,
     checked_once,
     not_implemented,
     tokens_first,
@@ -242,6 +243,8 @@ def block_multihead_attention(
     if prefixes and len(prefixes[0]) != step.size:
         raise ShapeError("pre_key_cache", f"pre_key_cache has {len(prefixes[0])} sequences, but there are {step.size}")
     prompt, cached = step.prefill.longest if step.prefill else 0, step.decode.longest if step.decode else 0
+    longest = "seq_lens_encoder" if prompt > cached else "seq_lens_decoder"
+    check_reach(device, longest, prefix + max(prompt, cached + 1), "qkv", tokens * heads // cache.heads)
 
     given_scales = cache_k_quant_scales, cache_v_quant_scales, cache_k_dequant_scales, cache_v_dequant_scales
     rounding, out_steps = checked_once(_as_roundings, quant_round_type, quant_max_bound, quant_min_bound, out_scale)

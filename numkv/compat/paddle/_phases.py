@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.compat._shared import attend
 from numkv.compat.paddle._bytes import Scales, planes_of, store_decoded, store_prompts
 from numkv.compat.paddle._step import Decode, Prefill, Step
 from numkv.dispatch import backends
@@ -47,11 +48,11 @@ def run_prefill(call: Call, prefill: Prefill, qkv: Array, out: Array) -> None:
     keys, values = _unquantised(key_rows), _unquantised(value_rows)
     scoring = Scoring(dim**-0.5, right=UNBOUNDED if prefixes or call.mask is not None else 0)
     if call.mask is None:
-        backend.attend(query, keys, values, prefill.together, scoring, out, None)
+        attend(query, keys, values, prefill.together, scoring, out)
     else:  # its rows count from each sequence's start, and those of qkv from the batch's
         for member, rows, sequence in zip(prefill.members, prefill.rows, prefill.apart, strict=True):
             own_mask = call.mask[member if len(call.mask) > 1 else 0]
-            backend.attend(query[rows], keys, values, sequence, scoring._replace(mask=own_mask), out[rows], None)
+            attend(query[rows], keys, values, sequence, scoring._replace(mask=own_mask), out[rows])
 
     if call.scales:
         store_prompts(call.scales, [key, value], prefixes, call.caches, prefill)
@@ -67,13 +68,13 @@ def _attend_to_bytes(call: Call, scales: Scales, decode: Decode, query: Array, n
     parts = backend.empty((2, 1, tokens, heads, dim), FLOAT32.dtype)
     lses = backend.empty((3, 1, tokens, heads, 1), FLOAT32.dtype)
     outputs, sums, scoring = [parts[0], parts[1]], [lses[0], lses[1]], Scoring(dim**-0.5, mask=call.tgt_mask)
-    backend.attend(query, *planes_of(scales, call.caches), decode.cached, scoring, outputs[0], sums[0])
+    attend(query, *planes_of(scales, call.caches), decode.cached, scoring, outputs[0], sums[0])
     own, key, value = decode.own, new[0][:, None], new[1][:, None]
     if call.tgt_mask is not None:  # At its own place the token meets its column; a window of one hides the repeats.
         shape = tokens, call.step.prefix + decode.longest + 1, *key.shape[2:]
         own, key, value = decode.repeated, np.broadcast_to(key, shape), np.broadcast_to(value, shape)
         scoring = scoring._replace(left=0)
-    backend.attend(query, _unquantised(key), _unquantised(value), own, scoring, outputs[1], sums[1])
+    attend(query, _unquantised(key), _unquantised(value), own, scoring, outputs[1], sums[1])
     backend.merge_attention(outputs, sums, out[None], lses[2])
 
 
@@ -95,6 +96,6 @@ def run_decode(call: Call, decode: Decode, qkv: Array, out: Array) -> None:
     else:
         backend.scatter(new[0], new[1], call.caches[0], call.caches[1], decode.slots)
         keys, values = map(_unquantised, call.caches)
-        backend.attend(query, keys, values, decode.sequences, Scoring(dim**-0.5, mask=call.tgt_mask), own_out, None)
+        attend(query, keys, values, decode.sequences, Scoring(dim**-0.5, mask=call.tgt_mask), own_out)
     if own_out is not out:
         backend.transform(own_out, Transform(), out, decode.rows)

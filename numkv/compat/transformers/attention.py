@@ -56,7 +56,7 @@ def attention_forward(
         options["sliding_window"] = given.get("sliding_window") if options["causal"] else None
 
     if isinstance(key, NewTokens):
-        result = key.attend(query, value, attention_mask, options)
+        result = key.attend(module, query, value, attention_mask, options)
         key, value = key.tensor, value.tensor
     else:
         result = _attend_dense(detached(query), detached(key), detached(value), attention_mask, options)

@@ -1,10 +1,12 @@
 """The `Cache` that a model is given."""
 
+import sys
+import traceback
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from numkv.cache import PagedCache
@@ -36,12 +38,16 @@ class NumKVCache(Cache):
             check_policy(compression)
             _check_no_window(config, stock)
         self._dtype, self._policy = dtype, compression
-        self._pages = Pages.empty()
+        self._view = _LayerView()
         self._forward: Forward | None = None
         self._storage: dict[int, PagedCache | None] = {
             layer: None for layer, shares in enumerate(stock.is_dummy) if not shares
         }
-        super().__init__(layers=[_LayerView() for _ in stock.layers])
+        super().__init__(layers=[self._view] * len(stock.layers))
+
+    @property
+    def _pages(self) -> Pages:
+        return self._view.pages
 
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
@@ -52,20 +58,38 @@ class NumKVCache(Cache):
             raise BoundsError("layer_idx", reason)
         return NewTokens(self, layer_idx, key_states), NewTokens(self, layer_idx, value_states)
 
+    def _resume(self, layer: int, module: torch.nn.Module) -> Forward | None:
+        """Take the pass that `layer` continues, if any. Unless it is put back, it is abandoned."""
+        forward, self._forward = self._forward, None
+        if forward is None or layer not in forward.layers_done:
+            return forward
+        # A model that never attends in some layer must not be mistaken for one that was interrupted.
+        layers, done = list(self._storage), len(forward.layers_done)
+        is_whole = getattr(getattr(module, "config", None), "num_hidden_layers", None) == len(self.layers)
+        if is_whole and layer == layers[0] and forward.layers_done == set(layers[:done]):
+            return None
+        reason = (
+            f"past_key_values saw only {done} of {len(layers)} layers in the last forward pass, which did not count: "
+            "it must be made from the model's own config, and each layer must attend once"
+        )
+        raise InvalidArgumentError("past_key_values", reason)
+
     def _attend(
-        self, query: torch.Tensor, key: "NewTokens", value: "NewTokens", mask: Any, options: dict[str, Any]
+        self,
+        module: torch.nn.Module,
+        query: torch.Tensor,
+        key: "NewTokens",
+        value: "NewTokens",
+        mask: Any,
+        options: dict[str, Any],
     ) -> torch.Tensor:
-        layer, forward = key.layer, self._forward
-        if forward is not None and layer in forward.layers_done:
-            raise InvalidArgumentError(
-                "past_key_values",
-                f"past_key_values saw only {len(forward.layers_done)} of {len(self._storage)} layers in the last "
-                "forward pass, which did not count. If it was interrupted, call crop(0) to go on",
-            )
-        self._forward = None  # An error below abandons the pass.
-        sequences, heads, count, _ = query.shape
-        forward = forward or Forward(self._pages, sequences, count, mask)
-        queries, compresses = forward.queries(count), self._policy is not None and not forward.before.columns
+        layer, (sequences, heads, count, _) = key.layer, query.shape
+        forward, compresses = self._resume(layer, module), self._policy is not None and not self._pages.columns
+        if forward is None:
+            if compresses:
+                _check_whole_prompt(count)
+            forward = Forward(self._pages, sequences, count, mask)
+        queries = forward.queries(count)
         options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
         self._storage[layer] = storage = forward.write(self._storage[layer], key.tensor, value.tensor, self._dtype)
         result = queries.attend(query, storage, options)
@@ -82,9 +106,7 @@ class NumKVCache(Cache):
         return result
 
     def _adopt(self, pages: Pages) -> None:
-        self._pages, self._forward = pages, None
-        for layer in self.layers:
-            layer.columns = pages.columns
+        self._forward, self._view.pages = None, pages
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens. Of a compressed prompt, only a tail kept whole can go."""
@@ -149,11 +171,13 @@ class NewTokens(StandIn):
         self.cache, self.layer, self.tensor = cache, layer, tensor
         self.stored: tuple[Forward, PagedCache] | None = None
 
-    def attend(self, query: torch.Tensor, value: Any, mask: Any, options: dict[str, Any]) -> torch.Tensor:
+    def attend(
+        self, module: torch.nn.Module, query: torch.Tensor, value: Any, mask: Any, options: dict[str, Any]
+    ) -> torch.Tensor:
         if not isinstance(value, NewTokens):
             self._refuse()
         if self.stored is None:
-            return self.cache._attend(query, self, value, mask, options)
+            return self.cache._attend(module, query, self, value, mask, options)
         forward, storage = self.stored  # A later layer shares these keys.
         queries = forward.queries(query.shape[2])
         options = queries.translate(mask, query.shape[1], options, forward.before.fixed > 0)
@@ -161,13 +185,16 @@ class NewTokens(StandIn):
 
 
 class _LayerView(CacheLayerMixin):
-    """Answers what Transformers asks of a cache's layers. They have no `keys` or `values` to show."""
+    """Answers what Transformers asks of any of a cache's layers. They have no `keys` or `values` to show.
+
+    It holds the pages, because a reference to the cache would keep its storage until the next garbage collection.
+    """
 
     is_croppable, is_sliding, supports_early_init = True, False, False
-    columns = 0  # A copy: a reference to the cache would keep its storage until the next garbage collection.
+    pages = Pages.empty()
 
     def get_seq_length(self) -> int:
-        return self.columns
+        return self.pages.columns
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_seq_length() + query_length, 0
@@ -199,6 +226,21 @@ def _stock_cache(config: Any) -> DynamicCache:
             )
             raise InvalidArgumentError("config", reason)
     return stock
+
+
+def _check_whole_prompt(tokens: int) -> None:
+    """`generate` tells neither the model nor the cache that more chunks will follow, so only its frames can."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if "generation_config" in frame.f_code.co_varnames:
+            settings = frame.f_locals.get("generation_config")
+            if isinstance(settings, GenerationConfig):
+                if (size := settings.prefill_chunk_size) is not None and size <= tokens:
+                    reason = (
+                        f"prefill_chunk_size is {size}, but compression needs the whole prompt in one forward pass: "
+                        "pass prefill_chunk_size=None"
+                    )
+                    raise InvalidArgumentError("prefill_chunk_size", reason)
+                return
 
 
 def _check_no_window(config: PreTrainedConfig, stock: DynamicCache) -> None:
