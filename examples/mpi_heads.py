@@ -53,6 +53,8 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=1024, help="its tokens")
     parser.add_argument("--save", metavar="FILE", help="every token's output, as .npy")
     options = parser.parse_args()
+    if options.prompt < 1:
+        parser.error(f"--prompt is {options.prompt}, but must be at least 1")
     world, tokens = MPI.COMM_WORLD, options.prompt + DECODE_STEPS
     try:
         shard = Shard(world, options.heads, options.kv_heads, tokens)

@@ -1,19 +1,18 @@
 """The `Cache` that a model is given."""
 
-import sys
-import traceback
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import GenerationConfig, PreTrainedConfig
-from transformers.cache_utils import Cache, CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+from transformers import PreTrainedConfig
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from numkv.cache import PagedCache
 from numkv.compat.transformers.forward import Forward
 from numkv.compat.transformers.pages import Pages
+from numkv.compat.transformers.settings import check_no_window, check_whole_prompt, stock_cache
 from numkv.compat.transformers.standin import StandIn
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError
+from numkv.errors import BoundsError, InvalidArgumentError
 from numkv.formats import parse_cache_formats
 from numkv.indices import as_vector, check_range, describe_range
 from numkv.scalars import as_integer, as_size
@@ -30,13 +29,13 @@ class NumKVCache(Cache):
     """
 
     def __init__(self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None) -> None:
-        stock = _stock_cache(config)
+        stock = stock_cache(config)
         if dtype is not None:
             dtype = [*map(_format_name, dtype)] if isinstance(dtype, tuple | list) else _format_name(dtype)
             parse_cache_formats(dtype)
         if compression is not None:
             check_policy(compression)
-            _check_no_window(config, stock)
+            check_no_window(config, stock)
         self._dtype, self._policy = dtype, compression
         self._view = _LayerView()
         self._forward: Forward | None = None
@@ -87,7 +86,7 @@ class NumKVCache(Cache):
         forward, compresses = self._resume(layer, module), self._policy is not None and not self._pages.columns
         if forward is None:
             if compresses:
-                _check_whole_prompt(count)
+                check_whole_prompt(count)
             forward = Forward(self._pages, sequences, count, mask)
         queries = forward.queries(count)
         options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
@@ -210,44 +209,3 @@ class _LayerView(CacheLayerMixin):
 
 def _format_name(dtype: Any) -> Any:
     return str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype
-
-
-def _stock_cache(config: Any) -> DynamicCache:
-    """Transformers' own empty cache, which tells what each layer keeps."""
-    if not isinstance(config, PreTrainedConfig):
-        raise DTypeError("config", f"config is a {type(config).__name__}, but must be a model's `config`")
-    if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
-        raise InvalidArgumentError("config", "config has cross-attention, but NumKVCache serves decoder-only models")
-    stock = DynamicCache(config=config)
-    for index, (layer, shares) in enumerate(zip(stock.layers, stock.is_dummy, strict=True)):
-        if not shares and type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-            reason = (
-                f"config needs a {type(layer).__name__} in layer {index}, but NumKVCache holds only keys and values"
-            )
-            raise InvalidArgumentError("config", reason)
-    return stock
-
-
-def _check_whole_prompt(tokens: int) -> None:
-    """`generate` tells neither the model nor the cache that more chunks will follow, so only its frames can."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if "generation_config" in frame.f_code.co_varnames:
-            settings = frame.f_locals.get("generation_config")
-            if isinstance(settings, GenerationConfig):
-                if (size := settings.prefill_chunk_size) is not None and size <= tokens:
-                    reason = (
-                        f"prefill_chunk_size is {size}, but compression needs the whole prompt in one forward pass: "
-                        "pass prefill_chunk_size=None"
-                    )
-                    raise InvalidArgumentError("prefill_chunk_size", reason)
-                return
-
-
-def _check_no_window(config: PreTrainedConfig, stock: DynamicCache) -> None:
-    context = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or np.inf
-    for index, layer in enumerate(stock.layers):
-        if isinstance(layer, DynamicSlidingWindowLayer) and layer.sliding_window < context:
-            reason = (
-                f"layer {index} sees a window of {layer.sliding_window}, which has no meaning among compressed tokens"
-            )
-            raise InvalidArgumentError("compression", f"compression is given, but {reason}")
