@@ -13,6 +13,13 @@ import numkv
 cache = numkv.PagedCache.allocate(256, 16, 8, 128)
 batch = numkv.Batch([range(256)], [4096], block_size=16)
 query, key, value = np.split(np.ones((1, 48, 128), np.float32), [32, 40], axis=1)
+for layer in range(3):  # the first call may leave the threads for a later one to start
+    numkv.write_kv(key, value, cache, batch)
+    numkv.paged_attention(query, cache, batch)
+"""
+_OTHER_SIZES = """
+batch = numkv.Batch(np.arange(6, dtype=np.uint8).reshape(3, 2), np.int16([30, 7, 19]), block_size=16)
+query, key, value = np.split(np.ones((3, 48, 128), np.float32), [32, 40], axis=1)
 numkv.write_kv(key, value, cache, batch)
 numkv.paged_attention(query, cache, batch)
 """
@@ -40,6 +47,9 @@ class FirstDecode:
 
     def timeraw_first_decode(self):
         return _FIRST_DECODE, _SAME_NUMKV
+
+    def timeraw_then_other_sizes(self):
+        return _OTHER_SIZES, _SAME_NUMKV + _FIRST_DECODE
 
     def peakmem_process(self):
         exec(_FIRST_DECODE, {})

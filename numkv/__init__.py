@@ -15,6 +15,7 @@ from numkv.errors import (
     InvalidArgumentError,
     NumKVError,
     OutOfBlocksError,
+    OutOfMemoryError,
     OverlapError,
     ShapeError,
 )
@@ -23,6 +24,7 @@ from numkv.ops.blocks import copy_blocks
 from numkv.ops.merge import merge_attention
 from numkv.ops.rope import apply_rope, rope_tables
 from numkv.ops.shard import shard_heads
+from numkv.ops.threads import get_num_threads, set_num_threads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
@@ -43,6 +45,7 @@ __all__ = [
     "KVCache",
     "NumKVError",
     "OutOfBlocksError",
+    "OutOfMemoryError",
     "OverlapError",
     "PagedCache",
     "ShapeError",
@@ -51,6 +54,7 @@ __all__ = [
     "attention",
     "attention_mass",
     "copy_blocks",
+    "get_num_threads",
     "kv_cache_update",
     "merge_attention",
     "paged_attention",
@@ -59,6 +63,7 @@ __all__ = [
     "reference",
     "reshape_and_cache",
     "rope_tables",
+    "set_num_threads",
     "shard_heads",
     "write_kv",
 ]

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from numkv import __version__
+from numkv.formats import CACHE_FORMATS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,6 +25,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
     plan.add_argument("--sequences", type=int, default=1, metavar="N", help="held at once (default: %(default)s)")
     plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
+    summary = "compile the CPU kernels ahead of time, as for a container image"
+    warmup = commands.add_parser("warmup", help=summary, description=summary)
+    warmup.set_defaults(module="numkv.warmup")
+    names = [stored.name for stored in CACHE_FORMATS.values()]
+    meaning = f"of the caches: {', '.join(names)} (default: all)"
+    warmup.add_argument("--formats", nargs="+", choices=names, metavar="FORMAT", help=meaning)
 
     options = vars(parser.parse_args(argv))
     if "module" not in options:

@@ -1,5 +1,6 @@
 """Callers' arrays in, private checked views out."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -100,9 +101,22 @@ def overlaps(first: Array, second: Array) -> bool:
 
 def arrays_among(device: str, **arguments: Any) -> dict[str, Array]:
     """Those of some index or option arguments that are arrays, which a destination on `device` could overlap."""
-    if device != HOST:
-        return {arg: as_array(arg, given) for arg, given in arguments.items() if is_on_gpu(given)}
-    return {arg: given for arg, given in arguments.items() if isinstance(given, np.ndarray)}
+    return {
+        arg: as_array(arg, given)
+        for arg, given in arguments.items()
+        if (device == HOST if type(given) is np.ndarray else is_array(given) and is_on_gpu(given) != (device == HOST))
+    }
+
+
+def count_of(given: Any) -> int:
+    """How many entries a caller's array, list or range has, without making them; 1 for anything else."""
+    if isinstance(given, range):
+        return max(-((given.start - given.stop) // given.step), 0)
+    return len(given) if isinstance(given, list | tuple) else math.prod(given.shape) if _has_shape(given) else 1
+
+
+def _has_shape(given: Any) -> bool:
+    return isinstance(getattr(given, "shape", None), tuple)
 
 
 def check_apart(arg: str, destination: Array, others: Mapping[str, Array | None]) -> None:

@@ -1,16 +1,36 @@
 """One step's sequences, checked once for all layers."""
 
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from numkv.arrays import count_of
 from numkv.errors import BoundsError, DTypeError, OverlapError, ShapeError
-from numkv.indices import as_integers, as_vector, check_range, describe_range, find_repeat, refuse_first
+from numkv.headroom import require
+from numkv.indices import INDEX_BYTES, as_integers, as_vector, check_range, describe_range, find_repeat, refuse_first
 from numkv.layouts import Geometry
 from numkv.operands import UNBOUNDED, Indices, Sequences
 from numkv.replays import Replays
 from numkv.scalars import INT64_MAX, as_size
+
+_BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 128, 80  # at the peak, while their arrays are made
+_Value = TypeVar("_Value")
+
+
+class _Once(Generic[_Value]):
+    """`functools.cached_property` without the lock that it has in Python 3.11, which a fork could leave held."""
+
+    def __init__(self, make: Callable[[Any], _Value]) -> None:
+        self._make = make
+
+    def __get__(self, batch: Any, owner: type) -> _Value:
+        return self if batch is None else vars(batch).setdefault(self._make.__name__, self._make(batch))  # type: ignore[return-value]
+
+
+def _require_tables(sequences: int, width: int) -> None:
+    require("block_tables", sequences * _BYTES_PER_SEQUENCE + max(sequences, 1) * width * INDEX_BYTES)
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
@@ -24,7 +44,9 @@ def _as_tables(given: Any) -> tuple[np.ndarray, np.ndarray]:
         tables = as_integers("block_tables", given)
         if tables.ndim != 2:
             raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [sequences, blocks]")
+        _require_tables(*tables.shape)
         return tables, np.full(len(tables), tables.shape[1])
+    _require_tables(len(given), max(map(count_of, given), default=0))
     rows = [as_vector("block_tables", row) for row in given]
     widths = np.array([len(row) for row in rows], np.int64)
     narrow = all(np.can_cast(row.dtype, np.int64) for row in rows)
@@ -88,17 +110,18 @@ class Batch:
                 arg, refuse_first("block_tables", tables, self._used & (tables >= cache.blocks), allowed).reason
             )
 
-    @functools.cached_property
+    @_Once
     def _owners(self) -> np.ndarray:
         """The sequence of each token."""
+        require(f"the positions and slots of a batch of {self._tokens} tokens", self._tokens * _BYTES_PER_TOKEN)
         return np.repeat(np.arange(len(self._sequences.seq_lens)), self._sequences.query_lens)
 
-    @functools.cached_property
+    @_Once
     def _positions(self) -> np.ndarray:
         shifts = self._sequences.query_offsets - self._sequences.first_queries
-        return _frozen(np.arange(self._tokens) + shifts[self._owners])
+        return _frozen(shifts[self._owners] + np.arange(self._tokens))
 
-    @functools.cached_property
+    @_Once
     def _slots(self) -> Indices:
         held = self._positions >= 0
         entries, offsets = np.divmod(self._positions[held], self._block_size)
@@ -106,7 +129,7 @@ class Batch:
         slots[held] = self._sequences.block_tables[self._owners[held], entries] * self._block_size + offsets
         return Indices(_frozen(slots))
 
-    @functools.cached_property
+    @_Once
     def _readable_slots(self) -> Indices:
         sequences = self._sequences
         if (beyond := sequences.query_offsets < 0).any():
@@ -114,7 +137,7 @@ class Batch:
             raise BoundsError("slots", refuse_first("query_lens", sequences.query_lens, beyond, allowed).reason)
         return self._slots
 
-    @functools.cached_property
+    @_Once
     def _writable_slots(self) -> Indices:
         slots = self._readable_slots
         if repeat := find_repeat(slots.values):

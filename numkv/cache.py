@@ -10,6 +10,7 @@ from numkv.arrays import as_array, check_distinct_elements, check_writable, over
 from numkv.dispatch import HOST, Backend, backends, parse_device
 from numkv.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.formats import FLOAT32, GROUP, INT4, INT8, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
+from numkv.headroom import require, require_for_later
 from numkv.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of
 from numkv.operands import CHUNK, Array
 from numkv.scalars import INT64_MAX, as_flag, as_size
@@ -147,6 +148,9 @@ class PagedCache:
         _check_allocation(keys, values, layout, formats, latent)
         static = _check_scales(k_scale, v_scale, formats, keys.heads, latent)
         device = parse_device(device)
+        if device == HOST:
+            halves = [_least_bytes(*half) for half in zip((keys, values), formats, strict=True)]
+            require_for_later(f"a cache of {keys.blocks} blocks", halves[0] if latent else sum(halves))
         key_storage = allocate_storage(device, layout, keys, formats[0], static[0])
         value_storage = None if latent else allocate_storage(device, layout, values, formats[1], static[1])
         return _assemble(cls, key_storage, value_storage, layout, keys, values.dim)
@@ -250,6 +254,8 @@ class PagedCache:
 def _check_scales(
     k_scale: Any, v_scale: Any, formats: tuple[Format, Format], heads: int, latent: bool
 ) -> tuple[np.ndarray | None, np.ndarray | None]:
+    if any(stored.quantised for stored in formats):
+        require(f"the scales of {heads} KV heads", 2 * heads * FLOAT32.dtype.itemsize)
     keys, values = (
         static_scales("k_scale", k_scale, formats[0], heads),
         static_scales("v_scale", v_scale, formats[1], heads),
@@ -271,6 +277,14 @@ def _check_allocation(
         raise ShapeError("value_dim", f"value_dim is {values.dim}, but latent values are among {keys.dim} key channels")
     if latent and formats[0] is not formats[1]:
         raise DTypeError("dtype", "dtype is a pair, but a latent cache stores its values as keys")
+
+
+def _least_bytes(geometry: Geometry, stored: Format) -> int:
+    """Without scales."""
+    blocks, block_size, heads, dim = geometry
+    return (
+        blocks * block_size * heads * (-(-dim // GROUP) * GROUP // 2 if stored is INT4 else dim * stored.dtype.itemsize)
+    )
 
 
 def _wrap(arg: str, array: Any, stored: Format, static: np.ndarray | None, heads: int) -> Storage:

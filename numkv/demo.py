@@ -10,7 +10,6 @@ import numpy as np
 
 import numkv
 from numkv.cpu.target import LANES, VECTOR_UNIT
-from numkv.cpu.threads import THREADS
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 16, 4, 128, 16
 PROMPT_LENS = (1000, 700, 333, 45)
@@ -122,7 +121,8 @@ def _show_speed(cache: numkv.PagedCache, steps: list[Step]) -> None:
 
 def main() -> int:
     """Print the demo, and return the exit status."""
-    print(f"numkv {numkv.__version__}: CPU back end, {VECTOR_UNIT} vectors of {LANES} floats, {THREADS} thread(s)")
+    threads = numkv.get_num_threads()
+    print(f"numkv {numkv.__version__}: CPU back end, {VECTOR_UNIT} vectors of {LANES} floats, {threads} thread(s)")
     print(f"Prompts of {', '.join(map(str, PROMPT_LENS))} tokens in one batch, then a decode step")
     print(f"{HEADS} query heads, {KV_HEADS} KV heads of size {HEAD_DIM}, float16 cache in blocks of {BLOCK_SIZE}")
     print("\nCompiling kernels (slow only the first time)...", end=" ", flush=True)

@@ -1,12 +1,12 @@
 """The one place that picks a back end."""
 
-import importlib
 import re
 from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
+from numkv import forks
 from numkv.errors import DeviceError
 from numkv.operands import Array, Indices, Plane, Scoring, Sequences, Transform
 from numkv.replays import Recorder
@@ -80,12 +80,17 @@ class _Backends(dict[str, Backend]):
     """By device. A back end is imported when it is first used, so importing numkv does not import Numba."""
 
     def __missing__(self, device: str) -> Backend:
-        if device == HOST:
-            self[device] = cast(Backend, importlib.import_module("numkv.cpu"))
-        else:
-            from numkv.cuda.backend import CudaBackend
+        with forks.importing:
+            if device == HOST:
+                from numkv import cpu
+                from numkv.cpu.target import check_runs_here
 
-            self[device] = cast(Backend, CudaBackend(int(device.removeprefix("cuda:"))))
+                check_runs_here()
+                self[device] = cast(Backend, cpu)
+            else:
+                from numkv.cuda.backend import CudaBackend
+
+                self[device] = cast(Backend, CudaBackend(int(device.removeprefix("cuda:"))))
         return self[device]
 
 

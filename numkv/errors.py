@@ -49,6 +49,10 @@ class OutOfBlocksError(NumKVError):
         return f"{self.needed} blocks are needed, but {self.available} are available"
 
 
+class OutOfMemoryError(NumKVError, MemoryError):
+    """A cache, a result or a call's working memory is larger than what the process or the GPU has left."""
+
+
 class BackendUnavailableError(NumKVError):
     """A back end cannot run here. The message says what to install."""
 

@@ -4,16 +4,20 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, is_array, on_host
+from numkv.arrays import as_array, count_of, is_array, on_host
 from numkv.errors import BoundsError, DTypeError, OverlapError, ShapeError
+from numkv.headroom import require
 from numkv.scalars import as_integer
 
 _FEW = 32  # up to here, Python's min, max and set beat NumPy's
+INDEX_BYTES = 32  # for each index: its private copy, and what checking it takes
 
 
 def as_integers(arg: str, given: Any) -> np.ndarray:
     """A private array with the exact values of `given`: of its integer dtype, or of Python ints if none holds them."""
     if isinstance(given, list | tuple | range):
+        if type(given) is range:
+            require(arg, 2 * INDEX_BYTES * count_of(given))
         exact = list(given)
         if not set(map(type, exact)) <= {int}:
             if any(isinstance(each, list | tuple) or getattr(each, "ndim", 0) for each in exact):
@@ -30,6 +34,7 @@ def as_integers(arg: str, given: Any) -> np.ndarray:
         if array.size:
             raise DTypeError(arg, f"{arg} has dtype {array.dtype}, but must be integers")
         return np.zeros(array.shape, np.int64)
+    require(arg, INDEX_BYTES * array.size)  # a broadcast array may claim any size
     return array.copy() if type(array) is np.ndarray else on_host(array)
 
 

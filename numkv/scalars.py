@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, is_array, on_host
+from numkv.arrays import as_array, count_of, is_array, on_host
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError
+from numkv.headroom import require
 
 INT64_MAX = 2**63 - 1
 _FLOAT32 = np.finfo(np.float32)
@@ -66,6 +67,7 @@ _SMALLEST, _LARGEST = float(_FLOAT32.tiny), float(_FLOAT32.max)
 
 def as_floats(arg: str, given: Any) -> np.ndarray:
     """A private float32 copy of a few numbers, on the host wherever they were."""
+    require(arg, (64 if type(given) is range else 8) * count_of(given))
     if not isinstance(given, np.ndarray) and is_array(given):
         given = on_host(as_array(arg, given))
     try:

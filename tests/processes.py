@@ -24,14 +24,15 @@ def start(code, *, package=PACKAGE, **variables):
     )
 
 
-def output_of(process):
+def output_of(process, quiet=False):
+    """If it must be `quiet`, it may print no error, as a thread or a fork handler that fails does."""
     try:
         output, errors = process.communicate(timeout=600)
     finally:
         process.kill()
-    assert process.returncode == 0, f"exit status {process.returncode}\n{output}\n{errors}"
+    assert (process.returncode, errors * quiet) == (0, ""), f"exit status {process.returncode}\n{output}\n{errors}"
     return output.strip()
 
 
-def run(code, **options):
-    return output_of(start(code, **options))
+def run(code, quiet=False, **options):
+    return output_of(start(code, **options), quiet)

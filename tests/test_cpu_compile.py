@@ -16,8 +16,8 @@ from numkv.cpu import jit
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 # 7 kernels, 4 ways in, the launcher, a table filler, 3 for float64 and bool, 2 for finite e4m3, and 4 for each
 # cache format. Other systems' operators add 2 kernels, 2 ways in, 4 for uint8, and 2 for int32 and all of int8.
-# Then a team's member for Numba and for C, the replay, and 3 sweeps in int16.
-MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES) + 10 + 6
+# Then a team's member for Numba and for C, the replay, 3 sweeps in int16, new threads, and OpenBLAS's clock.
+MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES) + 10 + 8
 
 
 def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):

@@ -1,5 +1,6 @@
 """The launcher: the same bits on any number of threads, and no way for threads or fork to end the process."""
 
+import ctypes.util
 import os
 import sys
 import time
@@ -10,11 +11,13 @@ import pytest
 from processes import run
 from workout import Workout
 
+import numkv
 from numkv.cpu import teams, threads
 from numkv.cpu.claims import Queue, claims, count_up
 from numkv.cpu.structs import Floats, Ints, MutableStruct
 
-LAYERS = ["default", "workqueue"]
+LAYERS = ["default", "workqueue"]  # the default is TBB if that is installed, and else OpenMP
+LAYERS += ["omp"] * bool(ctypes.util.find_library("tbb"))
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform has no fork")
 
 
@@ -25,7 +28,13 @@ def expected():
 
 @pytest.mark.parametrize("count", [1, 2, 3, 16])
 def test_same_bits_on_any_number_of_threads(expected, count):
-    assert run("from workout import Workout; print(Workout().digest())", NUMBA_NUM_THREADS=count) == expected
+    code = "from workout import Workout, numkv; print(Workout().digest(), numkv.get_num_threads())"
+    assert run(code, NUMBA_NUM_THREADS=count).split() == [expected, str(count)]
+
+
+def test_a_threading_layer_that_cannot_be_loaded_is_done_without(expected):
+    code = "import sys; sys.modules['numba.np.ufunc.omppool'] = None\nfrom workout import *; print(Workout().digest())"
+    assert run(code, NUMBA_THREADING_LAYER="omp", NUMBA_NUM_THREADS=2) == expected
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -138,9 +147,28 @@ def workers_in_a_launch(nanoseconds):
 
 def test_every_item_is_claimed_once_by_one_thread_or_by_all(pool):
     assert workers_in_a_launch(0) == 1
-    with pool.lock, ThreadPoolExecutor(1) as other:
+    with threads._lock, ThreadPoolExecutor(1) as other:
         assert other.submit(workers_in_a_launch, 1e9).result() == 1
     assert workers_in_a_launch(1e9) == threads.THREADS
+
+
+@pytest.mark.parametrize("is_safe", [True, False], ids=["Numba's threads", "new threads"])
+def test_set_num_threads_limits_every_later_call(pool, monkeypatch, is_safe):
+    monkeypatch.setattr(threads, "_threads", threads.THREADS)
+    monkeypatch.setattr(threads, "_LONGEST_REST_SECONDS", 0)
+    if not is_safe:
+        pool._layer.is_safe = lambda: False
+    for count in {1, min(2, threads.THREADS), min(64, threads.THREADS)}:
+        numkv.set_num_threads(np.int8(count))
+        with ThreadPoolExecutor(1) as other:
+            assert other.submit(workers_in_a_launch, 1e9).result() == numkv.get_num_threads() == count
+
+
+@pytest.mark.parametrize("count", [0, -1, threads.THREADS + 1, 2**70, 1.0, True, None, "1"])
+def test_a_refused_thread_count_changes_nothing(count):
+    with pytest.raises(numkv.BoundsError if type(count) is int else numkv.DTypeError, match="count is"):
+        numkv.set_num_threads(count)
+    assert numkv.get_num_threads() == threads.THREADS
 
 
 def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool):

@@ -121,6 +121,31 @@ def test_a_view_of_a_tensor_is_the_same_memory(view):
     assert not array.size or array.ctypes.data == tensor.data_ptr()
 
 
+def test_an_index_or_option_tensor_that_overlaps_a_destination_is_refused():
+    memory = torch.zeros(4, 1, 1, 8)
+    indices, tokens, other = (
+        memory.view(torch.int64)[0, 0, 0, :1],
+        np.ones((1, 1, 8), "f4"),
+        np.zeros((4, 1, 1, 8), "f4"),
+    )
+    cache, batch = numkv.PagedCache(memory, other), numkv.Batch([[0]], [1], block_size=1)
+    calls = [
+        lambda: numkv.reshape_and_cache(tokens, tokens, memory, other, indices),
+        lambda: numkv.kv_cache_update(memory[:1], other[:1], tokens[None], tokens[None], indices),
+        lambda: numkv.write_kv(tokens, tokens, cache, indices),
+        lambda: numkv.copy_blocks(cache, [1], indices),
+        lambda: numkv.apply_rope(tokens, indices, *numkv.rope_tables(8, 1), out=memory[0]),
+        lambda: numkv.attention(tokens[None], other[:1], other[:1], indices, out=memory[:1]),
+        lambda: numkv.paged_attention(
+            tokens, numkv.PagedCache(other[:2], other[2:]), batch, sinks=memory[0, 0, 0, :1], out=memory[0]
+        ),
+    ]
+    for call in calls:
+        with pytest.raises(numkv.OverlapError, match="shares memory with"):
+            call()
+    assert not memory.any()
+
+
 def test_a_tensor_stays_the_callers_to_resize_or_replace():
     key, value = torch.ones(2, 4, 1, 8), torch.ones(2, 4, 1, 8)
     row = torch.full((1, 1, 8), 2.0)

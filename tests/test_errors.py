@@ -17,6 +17,7 @@ BASES = {
     "DeviceError": [numkv.InvalidArgumentError],
     "OutOfBlocksError": [numkv.NumKVError],
     "BackendUnavailableError": [numkv.NumKVError],
+    "OutOfMemoryError": [numkv.NumKVError, MemoryError],
     "FormatError": [numkv.NumKVError],
 }
 

@@ -25,3 +25,22 @@ class Workout:
         results.append(numkv.paged_attention(self.query, cache, self.batch, sliding_window=600, softcap=5.0))
         results.append(numkv.attention_mass(self.query, cache, self.batch))
         return hashlib.sha256(b"".join(result.tobytes() for result in results)).hexdigest()
+
+
+class Decode:
+    """One call that is worth several threads, with the result that one thread gave."""
+
+    def __init__(self, length=8192):
+        rng, threads = np.random.default_rng(0), numkv.get_num_threads()
+        self.cache = numkv.PagedCache(*rng.standard_normal((2, 512, 16, KV_HEADS, DIM), np.float32).astype(np.float16))
+        self.batch = numkv.Batch([range(512)], [length], block_size=16)
+        self.query = rng.standard_normal((1, HEADS, DIM), np.float32)
+        numkv.set_num_threads(1)
+        self.expected = self.run()
+        numkv.set_num_threads(threads)
+
+    def run(self):
+        return numkv.paged_attention(self.query, self.cache, self.batch)
+
+    def check(self):
+        assert self.run().tobytes() == self.expected.tobytes()

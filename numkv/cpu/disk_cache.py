@@ -26,6 +26,8 @@ from numkv.cpu import target
 _PACKAGE = Path(__file__).resolve().parent.parent
 _DIGEST_BYTES = 32
 
+kept: dict[str, Path] = {}  # the folder of each function that was loaded or saved
+
 
 def _build_key() -> bytes | None:
     """A digest of all that compiled code depends on; None without source files, as in a zipped install."""
@@ -73,6 +75,7 @@ def load(name: str) -> Any:
             continue
         seal, payload = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
         if seal == _seal(payload):
+            kept[name] = folder
             return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(payload))
     return None
 
@@ -92,4 +95,5 @@ def save(name: str, result: Any) -> None:
             with contextlib.suppress(OSError):
                 draft.unlink()
         else:
+            kept[name] = folder
             return

@@ -5,29 +5,24 @@ of compiled variants is the sum, not the product, of kernels and formats.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, get_type_hints
 
-from numba import types
+from llvmlite import ir
+from numba import config, types
 from numba.core import cgutils
-from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
 from numkv.cpu import disk_cache, pipeline
 from numkv.cpu.codecs import Codec, CodecType
-from numkv.cpu.structs import numba_type
+from numkv.cpu.sheltered import with_compiler
+from numkv.cpu.structs import I64, numba_type
 from numkv.formats import Format
+from numkv.headroom import require
 
 compiled: dict[str, Any] = {}  # by variant name; also keeps the machine code alive
 
-if hasattr(os, "register_at_fork"):
-    # A child forked while another thread compiles would wait for that thread's lock for ever.
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+_COMPILER_BYTES = 2**26
 
 
 def _as_intrinsic(function: Callable[..., Any], inline: bool) -> Any:
@@ -60,15 +55,25 @@ def inlined(function: Callable[..., Any]) -> Any:
 def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str = "", given: Any = None) -> Any:
     """`given` maps annotations to the Numba types that replace them, and `variant` names that choice."""
     name = ".".join(filter(None, (function.__module__, function.__name__, variant)))
-    with global_compiler_lock:
-        if name not in compiled:
-            result = disk_cache.load(name)
-            if result is None:
-                hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
-                result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
-                disk_cache.save(name, result)
+
+    def load_or_compile() -> None:
+        if name not in compiled and (result := disk_cache.load(name)) is not None:
             compiled[name] = result
-        return compiled[name]
+        if name not in compiled:
+            require("compiling a kernel", _COMPILER_BYTES)  # LLVM aborts the process when it runs out
+            hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
+            # A program may switch Numba off to debug its own functions, but no kernel can run as Python.
+            was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
+            try:
+                result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
+            finally:
+                config.DISABLE_JIT = was_disabled
+            disk_cache.save(name, result)
+            compiled[name] = result
+
+    if name not in compiled:
+        with_compiler(load_or_compile)
+    return compiled[name]
 
 
 def _address(result: Any) -> int:
@@ -121,3 +126,18 @@ def call(typing: Any, address: Any, *args: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64, types.StarArgTuple.from_types(args)), generate
+
+
+@intrinsic(prefer_literal=True)
+def call_c(typing: Any, function: Any, *args: Any) -> Any:
+    """Call a C function, by name or address, on integers and pointers. An `int` result is in the low 32 bits."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        given = cgutils.unpack_tuple(builder, values[1])
+        words = [builder.ptrtoint(each, I64) if isinstance(each.type, ir.PointerType) else each for each in given]
+        kind = ir.FunctionType(I64, [I64] * len(words))
+        if isinstance(function, types.StringLiteral):
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, function.literal_value), words)
+        return builder.call(builder.inttoptr(values[0], kind.as_pointer()), words)
+
+    return types.int64(function, types.StarArgTuple.from_types(args)), generate

@@ -3,7 +3,10 @@
 import re
 
 import llvmlite.binding as llvm
+from numba import config
 from numba.core.registry import cpu_target
+
+from numkv.errors import BackendUnavailableError
 
 _PROBE = """
 define void @probe(ptr %halves, ptr %floats) {
@@ -40,3 +43,11 @@ _assembly = _probe_assembly()
 VECTOR_UNIT, LANES, REGISTERS = _vector_unit(_assembly)
 # Without the instruction LLVM calls a runtime routine that is not linked, which aborts the process.
 CONVERTS_HALF = "vcvtph2ps" in _assembly or VECTOR_UNIT == "NEON"
+
+
+def check_runs_here() -> None:
+    """An image that names a newer processor than it runs on would die of an illegal instruction."""
+    feature = {"AVX-512": "avx512f", "AVX2": "avx2", "AVX": "avx"}.get(VECTOR_UNIT)
+    if feature and (config.CPU_NAME or config.CPU_FEATURES) and not llvm.get_host_cpu_features().get(feature):
+        reason = f"NUMBA_CPU_NAME and NUMBA_CPU_FEATURES ask for {VECTOR_UNIT}, which this processor lacks"
+        raise BackendUnavailableError(f"{reason}: unset them, or name an older one")

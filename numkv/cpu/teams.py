@@ -9,12 +9,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numkv.cpu.claims import JOINED, Queue, count_up
-from numkv.cpu.jit import call, inlined
-from numkv.cpu.structs import I32, I64, Floats, Ints, MutableStruct, address_of, ints_at, local
+from numkv.cpu.jit import call, call_c, inlined
+from numkv.cpu.structs import I64, Floats, Ints, MutableStruct, address_of, ints_at, local, stack_ints
 
 # A team is an int64 array: these words, then the time that each thread was busy.
 RUN, MEMBER, SPAWN, SIZE, ELAPSED, BUSY = range(6)
 _PAGE_FLOATS = 1024
+_MOST_NEW_THREADS = 64
 
 
 def whole_pages(floats: int) -> int:
@@ -64,16 +65,17 @@ def run_on_numba(shift: Shift, member: int, size: int) -> None:
         call(member, shift)
 
 
-@intrinsic
-def _spawn(typing: Any, spawn: Any, size: Any, function: Any, argument: Any) -> Any:
-    """Call `int spawn(int size, void (*function)(void *), void *argument, int stride)`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        callee = builder.inttoptr(args[0], ir.FunctionType(I32, [I32, I64, I64, I32]).as_pointer())
-        builder.call(callee, [builder.trunc(args[1], I32), args[2], args[3], I32(0)])
-        return context.get_dummy_value()
-
-    return types.none(*[types.int64] * 4), generate
+def run_on_new_threads(shift: Shift, member: int, size: int) -> None:
+    """`member` is a C function. If the system has no more threads to give, fewer do the work."""
+    handles, started = stack_ints(_MOST_NEW_THREADS), 0
+    while started < min(size - 1, _MOST_NEW_THREADS):
+        if call_c("pthread_create", handles + started, 0, member, shift) & 0xFFFF_FFFF:
+            break
+        started += 1
+    call_c(member, shift)
+    for thread in range(started):
+        call_c("pthread_join", handles[thread], 0)
+    shift.team[SIZE] = started + 1
 
 
 @inlined
@@ -89,7 +91,7 @@ def start(needs: Needs, job: Any, scratch: Floats, team: Ints) -> None:
     shift.worker, shift.job, shift.queue, shift.scratch = needs.worker, address_of(job), address_of(queue), own
     shift.team, shift.pitch = team, _whole_pages(needs.scratch_floats)
     if team[SPAWN]:
-        _spawn(team[SPAWN], team[SIZE], team[MEMBER], address_of(shift))
+        call_c(team[SPAWN], team[SIZE], team[MEMBER], shift, 0)  # the last is the stride of the argument
     else:
         call(team[RUN], shift, team[MEMBER], team[SIZE])
     team[ELAPSED] = _ticks() - started

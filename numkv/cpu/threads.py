@@ -1,33 +1,31 @@
-"""The one launcher. A kernel is a worker that claims items from a counter; a `prange` runs one on each thread.
+"""The one launcher. A kernel is a worker that claims items from a counter; a team runs one on each of its threads.
 
 Results never depend on who claims what, so any call may run on the calling thread alone. It does so when it is
-small, when another Python thread has the pool, in a forked child, and while the cores are busy with other work.
+small, when another Python thread has the pool, and while the cores are busy with other work. The team is OpenBLAS's
+threads while those are awake, else Numba's, or where these are not safe, threads that are started for the call.
 """
 
-import ctypes
+import atexit
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
-import numba
 import numpy as np
 
-from numkv.cpu import teams
+from numkv import forks
+from numkv.cpu import layer, teams
 from numkv.cpu.jit import compile_address, compile_callback, compile_entry
 from numkv.cpu.memory import Scratch
-from numkv.cpu.openblas import find_openblas
+from numkv.cpu.openblas import find_openblas, report_clock
 from numkv.cpu.structs import Floats, Ints, address_of, copy_struct
 from numkv.cpu.teams import Needs, whole_pages
 
-THREADS: int = numba.config.NUMBA_NUM_THREADS  # the most that Numba can start
+THREADS = layer.THREADS
 PARALLEL_NANOSECONDS = 60_000  # below this, waking the pool costs more than it saves
 
-# An idle OpenMP thread spins for milliseconds by default, on a core that the BLAS call after ours needs.
-_BRIEF_SPIN = {"GOMP_SPINCOUNT": "1000", "KMP_BLOCKTIME": "0"}
+_HAS_PTHREADS = os.name == "posix"
 _MOST_CREDIT_SECONDS = 0.02
 _REST_PER_SECOND_LOST = 50
 _LONGEST_REST_SECONDS = 2.0
@@ -46,54 +44,55 @@ def _enter(needs: Needs, job: Any, scratch: Floats, team: Ints) -> None:
         copy_struct(address_of(scratch), job)
 
 
-def _inherited_openmp() -> bool:
-    """Whether this is a forked child of a process with GNU OpenMP, whose first parallel region would kill it."""
-    if sys.platform != "linux":
-        return False
-    try:
-        ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    try:
-        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
-    except OSError:
-        return _forked
-    return _forked or bool(flags & 0x40)  # PF_FORKNOEXEC also tells of a fork before numkv was imported
+def _team(*, run: int = 0, spawn: int = 0, member: int) -> np.ndarray:
+    team = np.zeros(teams.BUSY + THREADS, np.int64)
+    team[teams.RUN], team[teams.SPAWN], team[teams.MEMBER] = run, spawn, member
+    return team
 
 
-def _start_numba_threads() -> None:
-    """Load Numba's threading layer with a brief spin, unless the user chose one. The environment is put back."""
-    ours = {} if "OMP_WAIT_POLICY" in os.environ else {k: v for k, v in _BRIEF_SPIN.items() if k not in os.environ}
-    os.environ.update(ours)
-    try:
-        numba.get_num_threads()
-    finally:
-        for name in ours:
-            del os.environ[name]
+def _numba_team() -> np.ndarray:
+    return _team(run=compile_address(teams.run_on_numba, parallel=True), member=compile_address(teams.member))
+
+
+def _passing_team() -> np.ndarray:
+    return _team(run=compile_address(teams.run_on_new_threads), member=compile_callback(teams.member))
+
+
+def compile_teams() -> None:
+    """Those that this process may never use, too."""
+    if layer.start():
+        _numba_team()
+    if _HAS_PTHREADS:
+        _passing_team()
+    if find_openblas():
+        compile_callback(report_clock)
 
 
 class _Pool:
-    """The threads, used by one call at a time: Numba's workqueue layer aborts the process on a second."""
+    """The threads. Only the holder of `_lock` uses them."""
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()  # a signal handler may fork on the thread that holds it
+    def __init__(self, forked: bool = False) -> None:
         self.resting_until = 0.0
         self._borrowing_until = self._blas_asleep_at = 0.0
         self._credit = _MOST_CREDIT_SECONDS
-        self._blas = find_openblas()
+        self._blas, self._layer = find_openblas(), layer.Layer(forked)
         self._own: np.ndarray | None = None
+        self._passing: np.ndarray | None = None
         self._borrowed: np.ndarray | None = None
 
-    def _numba_team(self) -> np.ndarray | None:
-        if self._own is None:
-            team = np.zeros(teams.BUSY + THREADS, np.int64)
-            if not _inherited_openmp():
-                _start_numba_threads()
-                team[teams.RUN] = compile_address(teams.run_on_numba, parallel=True)
-                team[teams.MEMBER] = compile_address(teams.member)
-            self._own = team
-        self._own[teams.SIZE] = _threads
-        return self._own if self._own[teams.RUN] else None
+    def _own_team(self, nanoseconds: float) -> np.ndarray | None:
+        if self._layer.is_safe():
+            if self._own is None:
+                self._own = _numba_team()
+            self._own[teams.SIZE] = _threads
+            return self._own
+        size = min(_threads, int(nanoseconds / PARALLEL_NANOSECONDS))  # each has to earn its start
+        if size < 2 or not _HAS_PTHREADS:
+            return None
+        if self._passing is None:
+            self._passing = _passing_team()
+        self._passing[teams.SIZE] = size
+        return self._passing
 
     def _blas_team(self, now: float) -> np.ndarray | None:
         """OpenBLAS's threads, if the program keeps them awake and there are about as many as we would use."""
@@ -103,7 +102,7 @@ class _Pool:
         if now >= self._borrowing_until and blas.is_watched() and not blas.is_spinning():
             return None
         size = min(blas.threads(), _threads)
-        if 2 * size <= _threads:
+        if size < 2 or 2 * size <= _threads or not blas.has_workers():
             return None
         if not blas.is_watched():
             blas.watch()
@@ -113,9 +112,7 @@ class _Pool:
         if now >= self._borrowing_until:
             self._borrowing_until = now + _BORROW_SECONDS
         if self._borrowed is None:
-            team = np.zeros(teams.BUSY + THREADS, np.int64)
-            team[teams.SPAWN], team[teams.MEMBER] = blas.spawn_address, compile_callback(teams.member)
-            self._borrowed = team
+            self._borrowed = _team(spawn=blas.spawn_address, member=compile_callback(teams.member))
         self._borrowed[teams.SIZE] = size
         return self._borrowed
 
@@ -124,7 +121,7 @@ class _Pool:
         if (team := self._blas_team(now)) is not None:
             return team
         is_crowded = now < self.resting_until or now + nanoseconds * 1e-9 < self._blas_asleep_at
-        return None if is_crowded else self._numba_team()
+        return None if is_crowded else self._own_team(nanoseconds)
 
     def run(self, team: np.ndarray, enter: Enter, first: Any, second: Any, needs: Needs) -> Any:
         team[teams.ELAPSED] = 0  # a replay may decline
@@ -151,9 +148,10 @@ class _Pool:
 
 
 _pool = _Pool()
+_lock = threading.RLock()  # a signal handler may fork, or call a kernel, on the thread that holds it
 _scratch = Scratch()
 _threads = THREADS
-_forked = False
+kernels: list["Kernel"] = []
 
 
 def get_num_threads() -> int:
@@ -161,33 +159,37 @@ def get_num_threads() -> int:
 
 
 def set_num_threads(count: int) -> None:
+    """It waits for the call that has the pool."""
     global _threads
-    with _pool.lock:
-        _threads = count
+    _threads = count
+    with _lock:
+        pass
 
 
 def _after_fork() -> None:
-    global _pool, _forked
-    _pool, _forked = _Pool(), True
+    global _pool
+    _pool = _Pool(forked=True)
 
 
+# OpenBLAS ends its threads before a fork and at exit, and can hang if one is running a job.
+forks.hold_during_forks(_lock)
+atexit.register(set_num_threads, 1)
 if hasattr(os, "register_at_fork"):
-    # OpenBLAS ends its threads before a fork, and can hang if one is running a job.
-    os.register_at_fork(
-        before=lambda: _pool.lock.acquire(), after_in_parent=lambda: _pool.lock.release(), after_in_child=_after_fork
-    )
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def run(enter: Enter, first: Any, second: Any, needs: Needs, nanoseconds: float) -> Any:
     """Call `enter` with scratch and, if `nanoseconds` on one thread are worth it, a team."""
-    if nanoseconds >= PARALLEL_NANOSECONDS and _threads > 1:
-        pool = _pool
-        if pool.lock.acquire(blocking=False):
-            try:
-                if (team := pool.choose(nanoseconds)) is not None:
-                    return pool.run(team, enter, first, second, needs)
-            finally:
-                pool.lock.release()
+    if nanoseconds >= PARALLEL_NANOSECONDS and _threads > 1 and not forks.pending:  # a busy loop would starve a fork
+        try:
+            if _lock.acquire(False) and _threads > 1 and (team := _pool.choose(nanoseconds)) is not None:
+                return _pool.run(team, enter, first, second, needs)
+        finally:
+            # Asking first whether we hold it would leave a gap for a KeyboardInterrupt, which would keep it held.
+            try:  # noqa: SIM105
+                _lock.release()
+            except RuntimeError:
+                pass
     floats = needs.shared_floats + needs.scratch_floats
     return enter(first, second, _scratch.reserve(floats) if floats else None, None)
 
@@ -205,13 +207,14 @@ class Kernel:
     """Decorates `worker(job: SomeStruct, queue: Queue, scratch: Floats)`, which is compiled on its first launch."""
 
     def __init__(self, worker: Callable[..., None]) -> None:
-        self._worker = worker
+        kernels.append(self)
+        self.worker = worker
         self.struct: type = get_type_hints(worker)["job"]
         self._compiled: tuple[Enter, int] | None = None
 
     def compile(self) -> tuple[Enter, int]:
         if self._compiled is None:
-            self._compiled = compile_entry(_enter, self.struct), compile_address(self._worker)
+            self._compiled = compile_entry(_enter, self.struct), compile_address(self.worker)
         return self._compiled
 
     def launch(

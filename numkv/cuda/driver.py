@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numkv.errors import BackendUnavailableError, NumKVError
+from numkv.errors import BackendUnavailableError, NumKVError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from numkv.cuda.jit import Kernel
@@ -105,7 +105,7 @@ def _checked(reply: tuple[Any, ...]) -> Any:
     if status == 0:
         return reply[-1]
     if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise MemoryError("the GPU is out of memory")
+        raise OutOfMemoryError("the GPU is out of memory")
     if status.name == "CUDA_ERROR_UNSUPPORTED_PTX_VERSION":
         raise BackendUnavailableError(_NO_DRIVER.format("it is older than the CUDA compiler"))
     raise DriverError(f"the CUDA driver reported {status.name}")

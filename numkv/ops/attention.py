@@ -11,6 +11,7 @@ from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
 from numkv.errors import ShapeError
 from numkv.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
+from numkv.headroom import require
 from numkv.indices import as_vector, check_range
 from numkv.operands import Array, Plane, Sequences
 from numkv.ops.scoring import check_scoring
@@ -19,6 +20,16 @@ from numkv.storage import unit_scale
 
 _NONE_OR_FLOAT = type(None), float
 _MOST_GUESSED = 2**20  # a result is allocated before a replay has accepted the query, which may be absurd
+# About what a back end's plan takes: a piece for some rows of queries, and for each split of a sequence's keys.
+_PLAN_BYTES_PER_ROW, _PLAN_BYTES_PER_SPLIT = 32, 512
+_SPLIT_KEYS, _MOST_SPLITS = 512, 16
+
+
+def _require_plan(query: Array, sequences: int, longest: int) -> None:
+    splits = sequences * min(longest // _SPLIT_KEYS + 1, _MOST_SPLITS)
+    require(
+        "the plan of this step", query.size // query.shape[-1] * _PLAN_BYTES_PER_ROW + splits * _PLAN_BYTES_PER_SPLIT
+    )
 
 
 def _check_heads(query: Array, kv_heads: int, dim: int) -> None:
@@ -39,6 +50,8 @@ def _as_paged_query(query: Any, cache: PagedCache, batch: Batch) -> Array:
     if query.shape[0] != batch._tokens:
         raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {batch._tokens}")
     _check_heads(query, cache._geometry.heads, cache._geometry.dim)
+    if not batch._sequences.memo or query.size >= _MOST_GUESSED:
+        _require_plan(query, len(batch._sequences.seq_lens), batch._max_seq_len)
     return query
 
 
@@ -100,10 +113,12 @@ def paged_attention(
             if out is not None:
                 if replay((out, query, *cache._arrays)):
                     return out
-            elif query.ndim == 3 and 0 < query.size < _MOST_GUESSED and query.dtype in FLOAT_FORMATS:
-                result = np.empty((*query.shape[:-1], cache._value_dim), query.dtype)
-                if replay((result, query, *cache._arrays)):
-                    return result
+            elif query.ndim == 3 and query.dtype in FLOAT_FORMATS:
+                (tokens, heads, _), dim = query.shape, cache._value_dim
+                if 0 < tokens * heads * dim < _MOST_GUESSED:
+                    result = np.empty((tokens, heads, dim), query.dtype)
+                    if replay((result, query, *cache._arrays)):
+                        return result
     query = _as_paged_query(query, cache, batch)
     scoring = check_scoring(
         query, batch._max_seq_len, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask
@@ -173,6 +188,7 @@ def attention(
     if query.shape[0] != sequences:
         raise ShapeError("query", f"query has {query.shape[0]} sequences, but k_cache has {sequences}")
     _check_heads(query, kv_heads, dim)
+    _require_plan(query, sequences, capacity)
     lengths = [capacity] * sequences
     if seq_lens is not None:
         exact = as_vector("seq_lens", seq_lens, sequences, "sequence")

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import check_apart, on_host, starts_like
+from numkv.arrays import arrays_among, check_apart, on_host, starts_like
 from numkv.cache import PagedCache, check_cache
 from numkv.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.indices import as_vector, check_distinct, check_range, describe_range
@@ -61,6 +61,9 @@ def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | N
     written = _as_blocks("dst", dst, len(read), f"the {arg}", target)
     check_distinct("dst", written)
     target._check_writable(arg)
+    if indices := arrays_among(target._device, src=src, dst=dst):
+        for rows in target._keys.rows, target._values.rows:
+            check_apart(arg, rows, indices)
     if target._device != cache._device:
         if len(read):
             _copy_across(cache, target, Indices(read), Indices(written))

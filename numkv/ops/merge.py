@@ -4,16 +4,20 @@ from collections.abc import Iterable
 from typing import Any
 
 from numkv.arrays import as_array, check_dtype, check_shape, is_array
-from numkv.dispatch import Backend, backends
+from numkv.dispatch import HOST, Backend, backends
 from numkv.errors import DTypeError, ShapeError
 from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
+from numkv.headroom import require
 from numkv.operands import Array
+
+_BYTES_PER_PART = 1024  # its views and its description
 
 
 def _as_parts(arg: str, given: Any, device: str | None) -> list[Array]:
     """The arrays of a sequence, or of a stack, all on one device."""
     if not isinstance(given, list | tuple) and is_array(given):
         stack = as_array(arg, given, device)
+        require(arg, len(stack) * _BYTES_PER_PART if stack.ndim else 0)
         given = [stack[at, ...] for at in range(len(stack))] if stack.ndim else stack
     if not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0:
         raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be a sequence of arrays")
@@ -62,6 +66,8 @@ def merge_attention(outputs: Any, lses: Any) -> tuple[Any, Any]:
         check_dtype("lses", part_lse, FLOAT32.dtype, "the lse that attention returns")
     backend = backends[first.device]
     out, lse = backend.empty(first.shape, dtype), backend.empty(first.shape[:-1], FLOAT32.dtype)
+    if out.ndim > 4 and first.device == HOST:
+        require("copies of outputs", sum(each.nbytes for each in outputs if not each.flags.c_contiguous))
     if out.size:
         _merge(backend, outputs, lses, out, lse)
     return out, lse

@@ -18,6 +18,7 @@ from numkv.arrays import (
 from numkv.dispatch import backends
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
+from numkv.headroom import require
 from numkv.indices import as_vector, check_range, describe_range
 from numkv.operands import Indices
 from numkv.scalars import INT64_MAX, as_flag, as_float, as_size
@@ -114,6 +115,8 @@ def rope_tables(
         )
     if rotary_dim % 2:
         raise ShapeError("rotary_dim", f"rotary_dim is {rotary_dim}, but must be even")
+    # Each entry is a float64 angle and its cosine, and then two float32.
+    require(f"tables of {max_position} positions and {rotary_dim} channels", rotary_dim // 2 * (max_position + 2) * 24)
     frequencies, amplitude = _frequencies(
         rotary_dim // 2, max_position, as_float("theta", theta, positive=True), scaling
     )

@@ -1,14 +1,21 @@
 """How many threads the CPU kernels use."""
 
 import importlib
+from types import ModuleType
 
+from numkv import forks
 from numkv.errors import BoundsError
 from numkv.scalars import as_size
 
 
+def _launcher() -> ModuleType:
+    with forks.importing:
+        return importlib.import_module("numkv.cpu.threads")
+
+
 def get_num_threads() -> int:
     """The most threads that a call on the host uses: at first `NUMBA_NUM_THREADS`, which defaults to the cores."""
-    return int(importlib.import_module("numkv.cpu.threads").get_num_threads())
+    return int(_launcher().get_num_threads())
 
 
 def set_num_threads(count: int) -> None:
@@ -16,7 +23,7 @@ def set_num_threads(count: int) -> None:
 
     It can be from 1 to `NUMBA_NUM_THREADS`. The settings of Numba and of other libraries stay as they are.
     """
-    count, threads = as_size("count", count), importlib.import_module("numkv.cpu.threads")
+    count, threads = as_size("count", count), _launcher()
     if count > threads.THREADS:
         raise BoundsError(
             "count", f"count is {count}, but must be at most NUMBA_NUM_THREADS, which is {threads.THREADS}"

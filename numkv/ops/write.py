@@ -19,7 +19,8 @@ from numkv.cache import PagedCache, check_cache
 from numkv.dispatch import backends
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.formats import FLOAT32, TOKEN_FORMATS, format_of
-from numkv.indices import as_integers, as_slots, as_vector, check_distinct, check_range
+from numkv.headroom import require
+from numkv.indices import INDEX_BYTES, as_integers, as_slots, as_vector, check_distinct, check_range
 from numkv.layouts import as_rows, check_layout, check_same_slots, geometry_of
 from numkv.operands import Array, Indices, Plane
 from numkv.replays import Replay, Replays, SlotRule, decline
@@ -96,6 +97,7 @@ def kv_cache_update(
         allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
         starts = check_range("position", exact, capacity - tokens + 1, allowed)
     if new_k.size or new_v.size:
+        require("the slots of new_k", sequences * tokens * INDEX_BYTES)
         rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
         slots = Indices((rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel())
         key_rows, value_rows, key, value = (array.transpose(0, 2, 1, 3) for array in arrays.values())

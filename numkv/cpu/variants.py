@@ -1,0 +1,44 @@
+"""Everything that calls on the host can compile, in parts that a warm-up names. No kernel is run."""
+
+import functools
+from collections.abc import Callable, Iterable
+
+from numkv.cpu import attention, merge, replay, threads
+from numkv.cpu.codecs import FULL_INT8
+from numkv.cpu.rows import narrow, widen
+from numkv.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
+from numkv.operands import Plane
+
+
+def _conversions() -> None:
+    for given in *TOKEN_FORMATS.values(), BOOL, INT32, UINT8:
+        widen[given]
+    for result in *FLOAT_FORMATS.values(), FULL_INT8, UINT8:
+        narrow[result]
+
+
+def _ways_in() -> None:
+    replay._entry()
+    merge._part_storer()
+
+
+def common_parts() -> dict[str, Callable[[], object]]:
+    """What every cache format needs."""
+    ours = [kernel for kernel in threads.kernels if kernel.worker.__module__.startswith("numkv.")]
+    return {
+        **{f"kernel {kernel.worker.__name__}": kernel.compile for kernel in ours},
+        "conversions": _conversions,
+        "repeated calls": _ways_in,
+        "threads": threads.compile_teams,
+    }
+
+
+def _compile_for(planes: Iterable[Plane]) -> None:
+    for plane in planes:
+        narrow[plane.format]
+        attention._sides(attention.decode, plane, plane)
+
+
+def part_for(planes: Iterable[Plane]) -> Callable[[], object]:
+    """What writing to these, and attending to them as keys or as values, needs."""
+    return functools.partial(_compile_for, planes)
