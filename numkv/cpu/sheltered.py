@@ -11,8 +11,10 @@ from concurrent.futures import Future
 from numba.core.compiler_lock import global_compiler_lock
 
 from numkv.forks import hold_during_forks
+from numkv.headroom import address_room
 
 _STACK_BYTES = 2**24
+_THREAD_BYTES = 2**28  # with its own heap. glibc aborts if a thread that has started cannot allocate
 _starting = threading.RLock()  # the size of new stacks is one setting for the process
 
 hold_during_forks(_starting)
@@ -33,7 +35,7 @@ def with_compiler(task: Callable[[], None]) -> None:
             outcome.set_result(None)
 
     thread = threading.Thread(target=run, name="numkv compiler", daemon=False)
-    if not global_compiler_lock.is_locked() and _start(thread):
+    if not global_compiler_lock.is_locked() and address_room() > _THREAD_BYTES and _start(thread):
         outcome.exception()
         thread.join()
     else:
