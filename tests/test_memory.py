@@ -99,10 +99,11 @@ def test_with_no_room_for_a_thread_a_call_runs_without_and_a_small_allocation_fa
     from workout import Decode
     threads._passing_team()
     decode = Decode()
+    numkv.read_kv(decode.cache, [0])
     cap(2**22)
     decode.check()
     try:
-        numkv.read_kv(decode.cache, np.zeros(2**15, int))
+        [numkv.read_kv(decode.cache, np.zeros(2**15, int)) for _ in range(50)]  # malloc has some in reserve
     except numkv.OutOfMemoryError as error:
         print(error)
     """
