@@ -139,3 +139,23 @@ def test_a_prompt_has_the_same_bits_however_its_neighbours_cut_it_into_pieces(rn
     among = numkv.Batch([range(120)] * 2, [400, 1920], [399, 1521], block_size=16)
     expected = numkv.paged_attention(query[:399], cache, alone, sliding_window=window)
     assert np.array_equal(numkv.paged_attention(query, cache, among, sliding_window=window)[:399], expected)
+
+
+def bfloat16_prefill(rng, value):
+    query, key = rng.standard_normal((2, 1, 1, *value.shape), "f4")
+    arrays = query.astype("bfloat16"), key, value[None, None].astype("f4")
+    with np.errstate(all="ignore"):
+        return numkv.attention(*arrays).astype("f8")[0, 0], numkv.reference.attention(*arrays)[0, 0]
+
+
+@pytest.mark.parametrize("outlier", [10, 30, 300, 3000, np.inf])
+def test_an_outlier_channel_of_unquantised_values_leaves_the_others_their_precision(rng, outlier):
+    value = rng.standard_normal((256, 128))
+    value[:, 0] = outlier
+    actual, expected = bfloat16_prefill(rng, value)
+    assert worst_error(actual[:, 1:], expected[:, 1:]) < BOUND / 2
+
+
+@pytest.mark.parametrize("size", [1e-28, 1e-30, 1e-33, 1e-36])
+def test_tiny_unquantised_values(rng, size):
+    assert worst_error(*bfloat16_prefill(rng, rng.standard_normal((256, 128)) * size)) < BOUND / 2

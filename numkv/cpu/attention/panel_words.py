@@ -2,7 +2,8 @@
 
 Queries and keys are scaled to a length of 15 bits, so no dot product overflows; where that could move a score
 noticeably, the panel takes float32 for that tile. A value keeps 12 bits below its largest channel, and a row's weights
-as many as then fit. Each float of these arrays holds two words, which are neighbours along the axis that is summed.
+as many as then fit; a tile with an outlier channel in an unquantised value takes float32 too. Each float of these
+arrays holds two words, which are neighbours along the axis that is summed.
 """
 
 import math
@@ -10,7 +11,7 @@ import math
 import numpy as np
 
 from numkv.cpu.attention.common import ONE, ZERO
-from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS
+from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS, Side
 from numkv.cpu.attention.words import (
     LARGEST_WORD,
     ROUNDER,
@@ -38,7 +39,7 @@ from numkv.cpu.simd import (
     sum_lanes,
     zeros,
 )
-from numkv.cpu.structs import Floats
+from numkv.cpu.structs import Float32, Floats
 from numkv.cpu.target import LANES, REGISTERS
 from numkv.operands import CHUNK
 
@@ -48,6 +49,8 @@ _LARGEST_VALUE = np.float32(127 * 32)  # int8 stays exact
 _MOST_WEIGHT = np.float32(2**31 / _LARGEST_VALUE - 256)  # the sum of a row's weights, before each is rounded
 _LEAST = np.float32(2.0**-108)  # dividing by less would overflow
 _LEAST_CHANNEL = _LEAST * np.float32(256)
+_WIDEST_RANGE = np.float32(32)  # of a value's largest channel over the mean of its others
+_FAINTEST = np.float32(2.0**-96)  # a smaller value's weights would lose bits
 _COARSEST = np.float32(SCORE_ERROR * math.sqrt(6) / _LENGTH)  # the product of a query's unit and a key's
 
 
@@ -103,13 +106,24 @@ def round_keys(keys: Floats, pitch: int, count: int, words: Floats, units: Float
             store_words(words + (key * pitch + at) // 2, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER))
 
 
+@inlined
+def _has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
+    total = zeros(1, 1)
+    for at in range(0, dim, LANES):
+        total += abs(load(row + at))
+    return bool(largest * np.float32(dim - 1) > _WIDEST_RANGE * (sum_lanes(total) - largest))
+
+
 @helper
-def round_values(values: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
-    """Staged rows, to a row of pairs for every two keys."""
+def round_values(side: Side, values: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
+    """Staged rows, to a row of pairs for every two keys. The unit of a row that words would spoil is 0."""
     width = pitch - CHUNK
     fill(values + count * pitch, width, ZERO)
     for key in range(count + 1):
-        units[key] = (largest_magnitude(values + key * pitch, width) + _LEAST) / _LARGEST_VALUE
+        row = values + key * pitch
+        largest = largest_magnitude(row, width)
+        spoilt = 0 < largest < _FAINTEST or (side.scaling.limit == 0 and _has_outlier(row, side.rows.dim, largest))
+        units[key] = ZERO if spoilt else (largest + _LEAST) / _LARGEST_VALUE
     for key in range(0, count, 2):
         first, second = ONE / units[key], ONE / units[key + 1]
         for at in range(key * pitch, key * pitch + width, LANES):
@@ -124,6 +138,14 @@ def are_fine_enough(query_units: Floats, key_units: Floats, count: int) -> bool:
     for key in range(count):
         fine &= key_units[key] * coarsest < _COARSEST
     return fine
+
+
+@inlined
+def are_unspoilt(value_units: Floats, count: int) -> bool:
+    unspoilt = True
+    for key in range(count):
+        unspoilt &= value_units[key] > 0  # nor NaN
+    return unspoilt
 
 
 @inlined

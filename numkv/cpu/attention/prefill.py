@@ -32,6 +32,7 @@ from numkv.cpu.attention.job import (
 )
 from numkv.cpu.attention.panel_words import (
     are_fine_enough,
+    are_unspoilt,
     lanes,
     round_keys,
     round_panel,
@@ -88,7 +89,7 @@ def _round_tile(job: Job, count: int, scratch: Floats) -> None:
     at = job.work.regions
     round_keys(scratch + at.keys, _staged_pitch(job.keys), count, scratch + at.key_words, scratch + at.key_units)
     pitch = _staged_pitch(job.values)
-    round_values(scratch + at.values, pitch, count, scratch + at.value_words, scratch + at.value_units)
+    round_values(job.values, scratch + at.values, pitch, count, scratch + at.value_words, scratch + at.value_units)
 
 
 @inlined
@@ -168,9 +169,10 @@ def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, s
 def _weigh_panel(job: Job, panel: int, first: int, count: int, shrinks: Tile, scratch: Floats) -> None:
     regions, dim, pitch = job.work.regions, job.values.rows.dim, _staged_pitch(job.values)
     weights, sums = scratch + regions.scores, scratch + (regions.sums + panel * row_floats(dim) * PANEL_ROWS)
-    if job.in_words:
+    value_units = scratch + (regions.value_units + first)
+    if job.in_words and are_unspoilt(value_units, count):
         words, values = scratch + regions.bias, scratch + (regions.value_words + first // 2 * pitch)
-        units = round_panel(weights, count, first & 1, scratch + (regions.value_units + first), words)
+        units = round_panel(weights, count, first & 1, value_units, words)
         weigh_words(values, pitch, ((first & 1) + count + 1) // 2, dim, words, units, shrinks, sums)
         return
     values = scratch + (regions.values + first * pitch)
