@@ -29,7 +29,7 @@ from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_k
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
 from numkv.sequences.planner import plan_cache
-from numkv.sequences.policies import SnapKV
+from numkv.sequences.snapkv import SnapKV
 
 __version__ = "0.1.0"
 

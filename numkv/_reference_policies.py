@@ -23,13 +23,13 @@ class SnapKV:
         if length <= self.budget:
             return np.tile(np.arange(length), (num_kv_heads, 1))
         kept = []
-        for scores in self.scores(query, key, context):
+        for scores in self._scores(query, key, context):
             ranked = sorted((-score, token) for token, score in enumerate(scores))
             best = sorted(token for _, token in ranked[: self.budget - self.window])
             kept.append([*best, *range(length - self.window, length)])
         return np.array(kept)
 
-    def scores(self, query: np.ndarray, key: np.ndarray, context: Any = None) -> np.ndarray:
+    def _scores(self, query: np.ndarray, key: np.ndarray, context: Any = None) -> np.ndarray:
         """Return the pooled scores `[G, L - window]` by which `select` ranks the tokens before the window."""
         length, num_kv_heads, _ = key.shape
         older, reach = length - self.window, self.kernel_size // 2

@@ -7,7 +7,7 @@ import pytest
 
 import numkv
 
-pytest.register_assert_rewrite("guarded", "scenarios", "sequence_support", "support")
+pytest.register_assert_rewrite("cuda_attention", "guarded", "scenarios", "sequence_support", "support")
 
 HAS_CUDA_EXTRA = importlib.util.find_spec("numba_cuda") is not None
 collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.py"]

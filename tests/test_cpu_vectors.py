@@ -11,7 +11,8 @@ from support import BFLOAT16, assert_same_bits
 
 import numkv
 from numkv.cpu.jit import compile_entry
-from numkv.cpu.simd import exp, load, store, tanh
+from numkv.cpu.lanewise import exp, tanh
+from numkv.cpu.simd import load, store
 from numkv.cpu.structs import Floats
 from numkv.cpu.target import LANES, VECTOR_UNIT
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from support import INPUT_FLOATS, normal, one_of, property_test, rngs
 
 import numkv
-from numkv.sequences.policies import Context, SnapKV, check_policy, check_selection
+from numkv.sequences.policies import Context, check_policy, check_selection
+from numkv.sequences.snapkv import SnapKV
 
 
 def context_with(**options):
@@ -39,7 +40,7 @@ def test_snapkv_keeps_the_references_best_tokens(backend, draw):
     assert (np.diff(kept) > 0).all()
     assert (kept[:, -window:] == np.arange(length - window, length)).all()
     expected = numkv.reference.SnapKV(*settings)
-    scores = expected.scores(query, key, context)
+    scores = expected._scores(query, key, context)
     mine, theirs = (
         np.sort(np.take_along_axis(scores, indices[:, :-window], axis=1))
         for indices in (kept, expected.select(query, key, context))

@@ -320,6 +320,14 @@ def test_a_compressed_prompt_can_lose_only_its_whole_tail():
     assert (cache.get_seq_length(), cache.held()) == (57, [3])
 
 
+def test_a_prompt_shorter_than_the_window_is_kept_whole():
+    _, ours = pair()
+    policy = types.SimpleNamespace(window=8, select=lambda query, key, context: [range(len(query) - 5)] * 2)
+    cache, inputs = NumKVCache(ours.config, compression=policy), prompts(20, 7)
+    logits(ours, inputs["input_ids"], cache, inputs["attention_mask"])
+    assert cache.held() == [3, 7]
+
+
 def test_a_policy_must_keep_equally_many_in_every_layer():
     _, ours = pair()
     policy = types.SimpleNamespace(window=0, select=lambda query, key, context: [range(len(key) - context.layer)] * 2)

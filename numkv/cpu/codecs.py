@@ -13,7 +13,7 @@ from numba import types
 from numba.extending import intrinsic, models, register_model
 
 from numkv.cpu import minifloats
-from numkv.cpu.minifloats import I16, bits_of, floats_of, is_nan
+from numkv.cpu.minifloats import I16, bits_of, is_nan
 from numkv.cpu.simd import (
     CHUNK_VECTORS,
     F32,
@@ -201,8 +201,7 @@ def dequantised(typing: Any, codec: CodecType, codes: TileType, groups: Any, str
         for index, vector in enumerate(vectors):
             address = builder.add(groups, builder.mul(stride, I64(index // codes.cols // share.literal_value)))
             both = bits_of(builder, emit_splat(builder, builder.load(builder.inttoptr(address, F32.as_pointer()))))
-            step, zero = builder.shl(both, constant(both, 16)), builder.and_(both, constant(both, -(2**16)))
-            values.append(call_llvm(builder, "fmuladd", vector, floats_of(builder, step), floats_of(builder, zero)))
+            values.append(call_llvm(builder, "fmuladd", vector, *minifloats.decode_bfloat16_pairs(builder, both)))
         return values
 
     return codes(codec, codes, types.int64, types.int64, share), emitter(emit)

@@ -49,11 +49,16 @@ def decode_bfloat16(builder: Any, stored: Any) -> Any:
     return floats_of(builder, builder.shl(bits, constant(bits, 16)))
 
 
+def decode_bfloat16_pairs(builder: Any, pairs: Any) -> tuple[Any, Any]:
+    """The low and the high halves of 32-bit integers."""
+    low, high = builder.shl(pairs, constant(pairs, 16)), builder.and_(pairs, constant(pairs, -(2**16)))
+    return floats_of(builder, low), floats_of(builder, high)
+
+
 def decode_bfloat16_evens_first(builder: Any, stored: Any) -> Any:
     """One instruction for each vector, where keeping the order takes two."""
-    pairs = builder.bitcast(stored, ir.VectorType(I32, stored.type.count // 2))
-    evens, odds = builder.shl(pairs, constant(pairs, 16)), builder.and_(pairs, constant(pairs, -(2**16)))
-    return floats_of(builder, shuffle(builder, evens, odds, range(stored.type.count)))
+    evens, odds = decode_bfloat16_pairs(builder, builder.bitcast(stored, ir.VectorType(I32, stored.type.count // 2)))
+    return shuffle(builder, evens, odds, range(stored.type.count))
 
 
 def encode_bfloat16(builder: Any, floats: Any) -> Any:

@@ -6,8 +6,9 @@ import numpy as np
 
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, inlined
+from numkv.cpu.lanewise import swap_pairs
 from numkv.cpu.rows import narrow, padded, row_address, row_floats, widen
-from numkv.cpu.simd import load, store, swap_pairs
+from numkv.cpu.simd import load, store
 from numkv.cpu.structs import Floats, Ints, Strided
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel

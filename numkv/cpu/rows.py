@@ -2,7 +2,8 @@
 
 from numkv.cpu.codecs import Codec, load_channel, load_chunk, prefetch_chunks, store_channel, store_chunk
 from numkv.cpu.jit import PerCodec, inlined
-from numkv.cpu.simd import CHUNK_VECTORS, fma, load, reordering, store, zeros
+from numkv.cpu.lanewise import fma
+from numkv.cpu.simd import CHUNK_VECTORS, load, reordering, store, zeros
 from numkv.cpu.structs import Float32, Floats, Rows
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK

@@ -9,6 +9,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numkv.cpu.jit import helper, inlined
+from numkv.cpu.lanewise import fma, maximum, rint
 from numkv.cpu.minifloats import I16, decode_bfloat16, encode_bfloat16
 from numkv.cpu.rows import multiply, row_address
 from numkv.cpu.simd import (
@@ -17,13 +18,10 @@ from numkv.cpu.simd import (
     Tile,
     TileType,
     emitter,
-    fma,
     hadamard,
     load,
     load_tile,
     max_lanes,
-    maximum,
-    rint,
     store,
     sum_lanes,
     zeros,

@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.cpu.attention.common import HIDDEN, NO_PEAK, ONE, ZERO, shaped
+from numkv.cpu.attention.job import Options
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
+from numkv.cpu.lanewise import exp, fma, maximum
 from numkv.cpu.rows import multiply, narrow, padded, row_address, row_floats, widen
-from numkv.cpu.simd import exp, fma, lane_numbers, load, max_lanes, maximum, store, sum_lanes, tanh, where, zeros
+from numkv.cpu.simd import lane_numbers, load, max_lanes, splat, store, sum_lanes, zeros
 from numkv.cpu.structs import Float32, Floats, Ints, Rows, Strided, address_of, floats_at
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
@@ -17,7 +20,6 @@ from numkv.operands import Plane, Scoring, Sequences
 
 _ROWS = 16  # (query, head) pairs that share each decoded key
 _PRODUCTS_PER_NANOSECOND = LANES
-_HIDDEN, _NO_PEAK, _ONE = np.float32(-np.inf), np.finfo(np.float32).min, np.float32(1)
 
 
 class Scores(NamedTuple):
@@ -34,13 +36,7 @@ class Scores(NamedTuple):
     query_lens: Ints
     first_queries: Ints
     query_offsets: Ints
-    scale: Float32
-    left: int
-    right: int
-    softcap: Float32
-    slopes: Floats
-    sinks: Floats
-    mask: Strided
+    options: Options
     widen_mask: int
     softmax: int
     unseen: Float32
@@ -61,7 +57,7 @@ def _multiply_keys(job: Scores, sequence: int, kv_head: int, rows: int, scratch:
     keys, scales, width, pitch = job.keys, job.key_scales, row_floats(job.keys.dim), row_floats(job.out.dim)
     for key in range(job.seq_lens[sequence]):
         entry, token = divmod(key, keys.block_size)
-        block, scale = job.tables[sequence * job.table_width + entry], job.scale
+        block, scale = job.tables[sequence * job.table_width + entry], job.options.scale
         call(job.widen_keys, keys, row_address(keys, block, token, kv_head), 0, 1, keys.dim, scratch, 0, 0)
         if scales.address:
             scale *= floats_at(row_address(scales, block, token, kv_head) + sequence * scales.channel_stride)[0]
@@ -75,26 +71,22 @@ def _multiply_keys(job: Scores, sequence: int, kv_head: int, rows: int, scratch:
 @helper
 def _shape(job: Scores, sequence: int, query: int, head: int, scores: Floats, bias: Floats) -> None:
     position, length = job.query_offsets[sequence] + query, job.seq_lens[sequence]
-    if job.mask.address:
-        call(job.widen_mask, job.mask, _row_in(job.mask, job, sequence, query, head), 0, 1, length, bias, 0, 0)
+    options = job.options
+    slope = splat(options.slopes[head] if address_of(options.slopes) else ZERO)
+    if options.mask.address:
+        call(job.widen_mask, options.mask, _row_in(options.mask, job, sequence, query, head), 0, 1, length, bias, 0, 0)
     for key in range(0, length, LANES):
-        some = load(scores + key)
-        if job.softcap != 0:
-            some = tanh(some / job.softcap) * job.softcap
-        if address_of(job.slopes):
-            some -= abs(lane_numbers() + (key - position)) * job.slopes[head]
-        if job.mask.address:
-            some = where(load(bias + key) == _HIDDEN, _HIDDEN, some + load(bias + key))
-        store(scores + key, some)
-    for key in range(min(position - job.left, length)):
+        distance = lane_numbers() + (key - position)
+        store(scores + key, shaped(options, load(scores + key), slope, distance, load(bias + key)))
+    for key in range(min(position - options.left, length)):
         scores[key] = job.unseen
-    for key in range(max(min(position + job.right + 1, length), 0), row_floats(job.out.dim)):
+    for key in range(max(min(position + options.right + 1, length), 0), row_floats(job.out.dim)):
         scores[key] = job.unseen
 
 
 @helper
 def _softmax(scores: Floats, count: int, sink: Float32) -> None:
-    peaks = zeros(1, 1) + max(sink, _NO_PEAK)
+    peaks = zeros(1, 1) + max(sink, NO_PEAK)
     for key in range(0, count, LANES):
         peaks = maximum(load(scores + key), peaks)
     peak = max_lanes(peaks)
@@ -104,7 +96,7 @@ def _softmax(scores: Floats, count: int, sink: Float32) -> None:
         store(scores + key, weights)
         total += sum_lanes(weights)
     if total != 0:
-        multiply(scores, count, _ONE / np.float32(total))
+        multiply(scores, count, ONE / np.float32(total))
 
 
 @Kernel
@@ -127,7 +119,7 @@ def store_scores(job: Scores, queue: Queue, scratch: Floats) -> None:
             head, own = kv_head * group + member, scores + row * pitch
             _shape(job, sequence, query, head, own, bias)
             if job.softmax:
-                _softmax(own, pitch, job.sinks[head] if address_of(job.sinks) else _HIDDEN)
+                _softmax(own, pitch, job.options.sinks[head] if address_of(job.options.sinks) else HIDDEN)
             call(job.narrow_out, job.out, _row_in(job.out, job, sequence, query, head), 0, 1, own, 0)
 
 
@@ -148,7 +140,7 @@ def attention_scores(
         query_lens=sequences.query_lens,
         first_queries=sequences.first_queries,
         query_offsets=sequences.query_offsets,
-        **scoring._asdict(),
+        options=Options._make(scoring),
         widen_mask=0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]],
         softmax=unseen is None,
         unseen=-math.inf if unseen is None else unseen,

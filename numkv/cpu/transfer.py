@@ -165,7 +165,7 @@ def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
                 ):
                     run += 1
                 for side in range(2 if job.values.source.address else 1):
-                    move, done = job.keys[side], 0
+                    move, done = job.keys[side], 0  # the values are the next Move
                     while done < run:
                         done += _move_tokens(move, source + done, target + done, run - done, job.streams, scratch)
             token += run

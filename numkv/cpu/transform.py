@@ -7,8 +7,9 @@ import numpy as np
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.codecs import FULL_INT8
 from numkv.cpu.jit import call, helper, inlined
+from numkv.cpu.lanewise import maximum, minimum, rint, where
 from numkv.cpu.rows import narrow, padded, row_address, row_floats, widen
-from numkv.cpu.simd import load, maximum, minimum, rint, splat, store, where
+from numkv.cpu.simd import load, splat, store
 from numkv.cpu.structs import Float32, Floats, Ints, Strided, address_of
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel

@@ -3,7 +3,7 @@
 import html
 import itertools
 from collections.abc import Hashable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from numkv.sequences.manager import Manager
 
@@ -13,7 +13,8 @@ _SEQUENCE_COLOURS = "#2a7ab9", "#e8863a", "#2f9e7a", "#c8452f", "#d873b5", "#8c6
 _KIND_COLOURS = {"shared": "#5b3a94", "reserved": "#f2c230", "cached": "#8a8f98", "empty": "#8a8f9830"}
 
 
-class Stats(NamedTuple):
+@dataclass(frozen=True)
+class Stats:
     num_blocks: int
     used_blocks: int  # held by sequences or by the open step
     shared_blocks: int  # used by more than one sequence

@@ -167,7 +167,7 @@ class KVCache:
         self._atomically(files.copy_in, self._manager, new_seq, saved)
 
     def stats(self) -> display.Stats:
-        """Use, sharing and the prefix hit rate, as a named tuple."""
+        """Use, sharing and the prefix hit rate, as attributes."""
         return self._atomically(display.stats_of, self._manager)
 
     @property

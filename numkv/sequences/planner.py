@@ -12,7 +12,7 @@ from numkv.cache import PagedCache
 from numkv.errors import InvalidArgumentError
 from numkv.scalars import as_size
 from numkv.sequences.model_config import ModelShape, read_shape
-from numkv.sequences.policies import SnapKV
+from numkv.sequences.snapkv import SnapKV
 
 # From the most exact down, as docs/formats.md measures. float8 is as large as int8 and less exact, so is never chosen.
 _QUANTISED = "int8", "int8,int4", "int4"

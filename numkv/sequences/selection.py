@@ -15,8 +15,9 @@ from numkv.ops.write import read_kv
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Reservation
 from numkv.sequences.needs import Append
-from numkv.sequences.policies import Context, SnapKV, check_policy, check_selection
+from numkv.sequences.policies import Context, check_policy, check_selection
 from numkv.sequences.record import Record
+from numkv.sequences.snapkv import SnapKV
 
 _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
 

@@ -14,9 +14,9 @@ except ImportError as error:
         f"numkv.compat.transformers needs torch and Transformers ({error}): pip install torch '.[transformers]'"
     ) from error
 
-from numkv.compat.transformers.attention import attention_forward
-from numkv.compat.transformers.cache import NumKVCache
-from numkv.compat.transformers.masks import Visibility
+from numkv.compat.transformers._attention import attention_forward
+from numkv.compat.transformers._cache import NumKVCache
+from numkv.compat.transformers._masks import Visibility
 
 __all__ = ["NumKVCache"]
 

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from numkv.cpu.attention.job import PEAK, TOTAL, Job, Piece, Side
+from numkv.cpu.attention.job import PEAK, TOTAL, Job, Options, Piece, Side
 from numkv.cpu.claims import Queue, count_up
 from numkv.cpu.jit import call, helper, inlined
+from numkv.cpu.lanewise import tanh, where
 from numkv.cpu.rows import add_scaled, fill, multiply, row_address, row_floats
 from numkv.cpu.scales import apply_groups, rotate, rotate_back
-from numkv.cpu.simd import Tile, gather, load, store, tanh, where
+from numkv.cpu.simd import Tile, gather, load, store
 from numkv.cpu.structs import Float32, Floats, Ints, Rows, address_of, floats_at
 from numkv.cpu.target import LANES
 from numkv.operands import CHUNK
@@ -98,9 +99,8 @@ def needs_shaping(job: Job) -> bool:
 
 
 @inlined
-def shaped(job: Job, scores: Tile, slope: Tile, distance: Tile, bias: Tile) -> Tile:
+def shaped(options: Options, scores: Tile, slope: Tile, distance: Tile, bias: Tile) -> Tile:
     """Softcap, then ALiBi, then the mask. An argument of an option that is off may hold anything."""
-    options = job.options
     if options.softcap != 0:
         scores = tanh(scores * (ONE / options.softcap)) * options.softcap
     if address_of(options.slopes):

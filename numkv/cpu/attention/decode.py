@@ -36,9 +36,10 @@ from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
 from numkv.cpu.attention.nibbles import round_query
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
+from numkv.cpu.lanewise import exp, fma, maximum
 from numkv.cpu.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
 from numkv.cpu.scales import Scaling, largest_magnitude
-from numkv.cpu.simd import exp, fma, lane_numbers, load, load_tile, max_lanes, maximum, splat, store, sum_lanes, zeros
+from numkv.cpu.simd import lane_numbers, load, load_tile, max_lanes, splat, store, sum_lanes, zeros
 from numkv.cpu.structs import Float32, Floats, Rows, address_of, as_struct, ints_at, local
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
@@ -146,7 +147,7 @@ def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
                 load_mask(job, piece, kv_head, row, tile.start, tile.stop, bias)
             for key in range(0, count, LANES):
                 distance = lane_numbers() + (key - own_key)
-                store(scores + key, shaped(job, load(scores + key), slope, distance, load(bias + key)))
+                store(scores + key, shaped(job.options, load(scores + key), slope, distance, load(bias + key)))
         for key in range(min(own_key - job.options.left, count)):
             scores[key] = HIDDEN
         seen = max(min(own_key + job.options.right + 1, count), 0)

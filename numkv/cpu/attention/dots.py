@@ -12,9 +12,19 @@ from numba import types
 from numba.extending import intrinsic
 
 from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
-from numkv.cpu.attention.words import DECODES_IN_WORDS, LARGEST_WORD, SCORE_ERROR, WORDS, add_products, load_as
+from numkv.cpu.attention.words import (
+    DECODES_IN_WORDS,
+    LARGEST_WORD,
+    ROUNDER,
+    SCORE_ERROR,
+    WORDS,
+    add_products,
+    load_as,
+    store_words,
+)
 from numkv.cpu.codecs import CodecType
 from numkv.cpu.jit import helper, inlined
+from numkv.cpu.lanewise import rint
 from numkv.cpu.minifloats import bits_of
 from numkv.cpu.scales import largest_magnitude
 from numkv.cpu.simd import (
@@ -25,7 +35,6 @@ from numkv.cpu.simd import (
     emitter,
     lane_sums,
     load_tile,
-    rint,
     shuffle,
     store,
     zeros,
@@ -47,15 +56,6 @@ def _as_words(builder: Any, whole_numbers: Any) -> Any:
     return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), WORDS)
 
 
-@intrinsic
-def _store_words(typing: Any, pointer: Any, chunk: TileType) -> Any:
-    def emit(builder: Any, pointer: Any, vectors: Any) -> None:
-        if takes_integers("int8"):
-            builder.store(_as_words(builder, vectors), builder.bitcast(pointer, WORDS.as_pointer()), align=1)
-
-    return types.none(pointer, chunk), emitter(emit)
-
-
 @inlined
 def largest_integer(dim: int) -> Float32:
     return np.float32(min(LARGEST_WORD, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
@@ -67,8 +67,8 @@ def make_integers(query: Floats, dim: int) -> Float32:
     largest, most, blank = largest_magnitude(query, dim), largest_integer(dim), zeros(1, CHUNK_VECTORS)
     for at in range(0, dim, CHUNK):
         exact = load_tile(blank, query + at, 0) / largest * most if largest > 0 else blank
-        _store_words(query + at, rint(exact))
-        _store_words(query + (at + REMAINDERS), rint((exact - rint(exact)) * most))
+        store_words(query + at, exact + ROUNDER)
+        store_words(query + (at + REMAINDERS), (exact - rint(exact)) * most + ROUNDER)
     return largest / most
 
 

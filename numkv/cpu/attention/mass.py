@@ -8,8 +8,9 @@ from numkv.cpu.attention.decode import absorb, begin, key_address, score_tile
 from numkv.cpu.attention.job import DECODE_KEYS, DECODE_ROWS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Sweep
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import inlined
+from numkv.cpu.lanewise import exp, fma
 from numkv.cpu.rows import fill, row_address
-from numkv.cpu.simd import exp, fma, load, store
+from numkv.cpu.simd import load, store
 from numkv.cpu.structs import Floats, floats_at, local
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel

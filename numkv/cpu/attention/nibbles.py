@@ -25,7 +25,7 @@ from numkv.cpu.attention.words import (
 )
 from numkv.cpu.codecs import Codec
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import floats_of
+from numkv.cpu.minifloats import decode_bfloat16_pairs
 from numkv.cpu.simd import (
     F32,
     VECTOR,
@@ -107,8 +107,7 @@ def _add_span(typing: Any, sums: TileType, queries: Any, pitch: Any, codes: Any,
         ]
         both = load_as(builder, ir.VectorType(I32, 2), groups)
         both = shuffle(builder, both, both, [2 * lane // LANES for lane in range(LANES)])
-        step = floats_of(builder, builder.shl(both, constant(both, 16)))
-        zero = floats_of(builder, builder.and_(both, constant(both, -(2**16))))
+        step, zero = decode_bfloat16_pairs(builder, both)
         result = []
         for r, total in enumerate(totals):
             query = builder.gep(queries, [builder.mul(pitch, I64(r))])

@@ -17,7 +17,8 @@ from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.attention.words import LARGEST_WORD, ROUNDER, WORDS, add_products, from_sums, load_as, store_words
 from numkv.cpu.codecs import Codec, CodecType, prefetch_chunks
 from numkv.cpu.jit import helper, inlined
-from numkv.cpu.minifloats import bits_of, floats_of
+from numkv.cpu.lanewise import fma, lanewise, maximum
+from numkv.cpu.minifloats import bits_of, decode_bfloat16_pairs
 from numkv.cpu.rows import fill
 from numkv.cpu.simd import (
     CHUNK_VECTORS,
@@ -27,12 +28,9 @@ from numkv.cpu.simd import (
     constant,
     emit_splat,
     emitter,
-    fma,
-    lanewise,
     load,
     load_tile,
     max_lanes,
-    maximum,
     reordering,
     retyped,
     shuffle,
@@ -54,8 +52,8 @@ _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
 _SUMMED_ORDER = [first + at for first in (0, 8, 4, 12) for at in range(4)]  # of int8 channels: cheapest to interleave
 _in_order = reordering([_SUMMED_ORDER.index(channel) for channel in range(CHUNK)])
 
-_steps = lanewise(1, lambda b, both: floats_of(b, b.shl(bits_of(b, both), constant(bits_of(b, both), 16))))
-_zeros = lanewise(1, lambda b, both: floats_of(b, b.and_(bits_of(b, both), constant(bits_of(b, both), -(2**16)))))
+_steps = lanewise(1, lambda builder, both: decode_bfloat16_pairs(builder, bits_of(builder, both))[0])
+_zeros = lanewise(1, lambda builder, both: decode_bfloat16_pairs(builder, bits_of(builder, both))[1])
 
 
 @inlined

@@ -22,23 +22,10 @@ from numkv.cpu.attention.words import (
     store_words,
 )
 from numkv.cpu.jit import helper, inlined
+from numkv.cpu.lanewise import fma, maximum, minimum, sqrt
 from numkv.cpu.rows import fill
 from numkv.cpu.scales import largest_magnitude
-from numkv.cpu.simd import (
-    CHUNK_VECTORS,
-    Tile,
-    fma,
-    load,
-    load_column,
-    load_tile,
-    max_lanes,
-    maximum,
-    minimum,
-    sqrt,
-    store,
-    sum_lanes,
-    zeros,
-)
+from numkv.cpu.simd import CHUNK_VECTORS, Tile, load, load_column, load_tile, max_lanes, store, sum_lanes, zeros
 from numkv.cpu.structs import Float32, Floats
 from numkv.cpu.target import LANES, REGISTERS
 from numkv.operands import CHUNK

@@ -43,8 +43,9 @@ from numkv.cpu.attention.panel_words import (
 )
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import helper, inlined
+from numkv.cpu.lanewise import exp, fma, maximum, where
 from numkv.cpu.rows import fill, multiply, row_floats
-from numkv.cpu.simd import Tile, add_outer, exp, fma, gather, load_tile, maximum, store, where, zeros
+from numkv.cpu.simd import Tile, add_outer, gather, load_tile, store, zeros
 from numkv.cpu.structs import Floats, address_of
 from numkv.cpu.target import LANES
 from numkv.cpu.threads import Kernel
@@ -129,7 +130,7 @@ def _shape_panel(
     own_key = position_of(job, piece, first_row) - start
     for key in range(stop - start):
         at, past = key * PANEL_ROWS, key - own_key
-        seen = shaped(job, lanes(scores + at), slopes, leads - past, lanes(bias + at))
+        seen = shaped(options, lanes(scores + at), slopes, leads - past, lanes(bias + at))
         seen = where(leads < past - options.right, HIDDEN, seen)
         store(scores + at, where(past + options.left < leads, HIDDEN, seen))
 

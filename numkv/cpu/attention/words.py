@@ -10,8 +10,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from numkv.cpu.lanewise import lanewise
 from numkv.cpu.minifloats import I16, bits_of, floats_of
-from numkv.cpu.simd import VECTOR, TileType, constant, emit_splat, emitter, lanewise, retyped, shuffle
+from numkv.cpu.simd import VECTOR, TileType, constant, emit_splat, emitter, retyped, shuffle
 from numkv.cpu.structs import I32, I64
 from numkv.cpu.target import CPU_NAME, LANES, VECTOR_UNIT
 from numkv.operands import CHUNK

@@ -8,8 +8,8 @@ import torch
 from numkv.arrays import as_array
 from numkv.batch import Batch
 from numkv.cache import PagedCache
-from numkv.compat.transformers.masks import Visibility, as_dense, packed
-from numkv.compat.transformers.pages import BLOCK_SIZE, Pages
+from numkv.compat.transformers._masks import Visibility, as_dense, packed
+from numkv.compat.transformers._pages import BLOCK_SIZE, Pages
 from numkv.errors import InvalidArgumentError, ShapeError
 from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
 from numkv.operands import Array
@@ -148,8 +148,8 @@ class Forward:
         by_sequence = (self.queries(self._count).pack(each).split(counts) for each in tokens)
         for seq, (query, key, value) in enumerate(zip(*by_sequence, strict=True)):
             length, heads, _ = key.shape
-            if length:
-                last = as_array("query", query[max(length - policy.window, 0) :])
+            if length >= max(policy.window, 1):  # a shorter prompt is kept whole
+                last = as_array("query", query[length - policy.window :])
                 context = Context(seq, layer, as_array("value", value), options)
                 selection = policy.select(last, as_array("key", key), context)
                 indices = check_selection(selection, heads, length, earlier[seq] if earlier else None)

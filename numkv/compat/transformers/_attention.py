@@ -4,9 +4,9 @@ from typing import Any, NoReturn
 
 import torch
 
-from numkv.compat.transformers.cache import NewTokens
-from numkv.compat.transformers.forward import detached, kernel_dtype
-from numkv.compat.transformers.masks import Visibility, as_dense
+from numkv.compat.transformers._cache import NewTokens
+from numkv.compat.transformers._forward import detached, kernel_dtype
+from numkv.compat.transformers._masks import Visibility, as_dense
 from numkv.errors import InvalidArgumentError
 from numkv.ops.attention import attention
 

@@ -8,10 +8,10 @@ from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
 from numkv.cache import PagedCache
-from numkv.compat.transformers.forward import Forward
-from numkv.compat.transformers.pages import Pages
+from numkv.compat.transformers._forward import Forward
+from numkv.compat.transformers._pages import Pages
+from numkv.compat.transformers._standin import StandIn
 from numkv.compat.transformers.settings import check_no_window, check_whole_prompt, stock_cache
-from numkv.compat.transformers.standin import StandIn
 from numkv.errors import BoundsError, InvalidArgumentError
 from numkv.formats import parse_cache_formats
 from numkv.indices import as_vector, check_range, describe_range

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
-from numkv.compat.transformers.standin import StandIn
+from numkv.compat.transformers._standin import StandIn
 from numkv.errors import DTypeError, ShapeError
 
 
