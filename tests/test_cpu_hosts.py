@@ -257,9 +257,11 @@ def test_compiling_survives_interrupts_a_small_stack_and_a_disabled_jit(tmp_path
                 signal.setitimer(signal.ITIMER_REAL, 0)
             except KeyboardInterrupt:
                 interrupts += 1
-        print(interrupts > 0, threading.stack_size())
+        numkv.write_kv(key, key, cache, [0])  # waits for whatever is still being compiled
+        import gc, numba
+        print(interrupts > 0, threading.stack_size(), gc.isenabled(), numba.config.DISABLE_JIT)
     """
-    assert run(code, quiet=True, NUMBA_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "True 65536"
+    assert run(code, quiet=True, NUMBA_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "True 65536 True 1"
 
 
 def test_kernels_release_the_gil():

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from typing import Any, get_type_hints
 
 from llvmlite import ir
-from numba import config, types
+from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numkv.cpu import disk_cache, pipeline
+from numkv.cpu import disk_cache, pipeline, settings
 from numkv.cpu.codecs import Codec, CodecType
 from numkv.cpu.sheltered import with_compiler
 from numkv.cpu.structs import I64, numba_type
@@ -62,12 +62,8 @@ def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str
         if name not in compiled:
             require("compiling a kernel", _COMPILER_BYTES)  # LLVM aborts the process when it runs out
             hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
-            # A program may switch Numba off to debug its own functions, but no kernel can run as Python.
-            was_disabled, config.DISABLE_JIT = config.DISABLE_JIT, False
-            try:
+            with settings.for_compiling():
                 result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
-            finally:
-                config.DISABLE_JIT = was_disabled
             disk_cache.save(name, result)
             compiled[name] = result
 
