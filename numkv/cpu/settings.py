@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from numba import config
-from numba.core.types.functions import BaseFunction
+from numba.core.types import functions
 
-_type_call = BaseFunction.get_call_type
+_FUNCTION_TYPE: Any = functions.BaseFunction
+_type_call = _FUNCTION_TYPE.get_call_type
 _operator_signatures: dict[Any, Any] = {}
 
 
@@ -26,11 +27,11 @@ def _type_call_once(function: Any, context: Any, args: Any, kws: Any) -> Any:
 def for_compiling() -> Iterator[None]:
     was_disabled, was_collecting = config.DISABLE_JIT, gc.isenabled()
     config.DISABLE_JIT = False  # a program may debug its own functions so, but no kernel can run as Python
-    BaseFunction.get_call_type = _type_call_once
+    _FUNCTION_TYPE.get_call_type = _type_call_once
     gc.disable()  # it would walk the compiler's growing graphs again and again
     try:
         yield
     finally:
-        config.DISABLE_JIT, BaseFunction.get_call_type = was_disabled, _type_call
+        config.DISABLE_JIT, _FUNCTION_TYPE.get_call_type = was_disabled, _type_call
         if was_collecting:
             gc.enable()
