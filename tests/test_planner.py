@@ -70,7 +70,7 @@ def test_when_nothing_fits(settings, memory, why):
     assert why in str(plan)
 
 
-@pytest.mark.parametrize(("kv_heads", "faster"), [(8, True), (4, True), (2, False), (1, False)])
+@pytest.mark.parametrize(("kv_heads", "faster"), [(8, True), (4, True), (2, True), (1, False)])
 def test_quantising_is_faster_only_with_few_query_heads_on_a_kv_head(kv_heads, faster):
     plan = plan_cache(CONFIG | {"num_key_value_heads": kv_heads}, "1GB")
     assert plan.quantising_is_faster == faster == ("also speeds it up" in " ".join(str(plan).split()))

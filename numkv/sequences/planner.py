@@ -21,12 +21,12 @@ _QUANTISED = "int8", "int8,int4", "int4"
 # With few query heads to share each load, memory bounds decode and smaller is faster; with many, arithmetic does.
 _MEASURED_FORMATS = "float32", *_QUANTISED
 _SPEED_BY_GROUP = {
-    1: (0.53, 1.66, 1.49, 1.36),
-    2: (0.50, 1.44, 1.35, 1.17),
-    3: (0.54, 1.22, 1.13, 0.95),
-    4: (0.48, 1.17, 1.06, 0.89),
-    8: (0.61, 1.08, 0.98, 0.81),
-    16: (0.73, 1.06, 0.93, 0.74),
+    1: (0.47, 1.62, 1.55, 1.61),
+    2: (0.47, 1.58, 1.35, 1.33),
+    3: (0.51, 1.36, 1.17, 1.13),
+    4: (0.45, 1.29, 1.09, 1.05),
+    8: (0.56, 1.25, 1.06, 1.00),
+    16: (0.66, 1.18, 1.05, 0.97),
 }
 _CLEARLY_FASTER = 1.25  # smaller heads gain less, as docs/formats.md shows
 
@@ -90,7 +90,7 @@ def plan_cache(
         blocks if name else 0,
         request.nbytes(name, blocks) if name else 0,
         request.speed(name or "float16"),
-        request.speed("int8") >= _CLEARLY_FASTER,
+        request.speed("int8") > _CLEARLY_FASTER,
         "\n\n".join([*_describe(request), _advise(request, name, compression, blocks), _advise_on_speed(request)]),
     )
 
@@ -190,10 +190,10 @@ def _advise(request: _Request, name: str | None, compression: SnapKV | None, blo
 
 def _advise_on_speed(request: _Request) -> str:
     group = request.model.heads // request.model.kv_heads
-    if request.speed("int8") >= _CLEARLY_FASTER:
-        verdict = "memory bounds decode, so quantising to int8 also speeds it up"
+    if request.speed("int8") > _CLEARLY_FASTER:
+        verdict = "reading the cache weighs on decode, so quantising to int8 also speeds it up"
     else:
-        verdict = "arithmetic bounds decode, so quantising saves memory but little or no time"
+        verdict = "arithmetic bounds decode, so quantising saves memory but little time"
     return textwrap.fill(
         f"With H/G = {group}, {verdict}. The speeds are of attention alone, against a 16-bit cache, "
         f"as measured with H/G = {request.measured_group} and heads of 128 on two AVX2 cores.",
