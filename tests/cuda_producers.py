@@ -71,6 +71,12 @@ class Torch(Library):
         is_cuda = True
         requires_grad = False
 
+        def is_neg(self):
+            return False
+
+        def is_conj(self):
+            return False
+
         @property
         def __cuda_array_interface__(self):
             if self.requires_grad:

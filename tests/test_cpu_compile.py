@@ -14,10 +14,15 @@ from numkv.compat import onnx, paddle
 from numkv.cpu import jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
-# 7 kernels, 4 ways in, the launcher, a table filler, 3 for float64 and bool, 2 for finite e4m3, and 4 for each
-# cache format. Other systems' operators add 2 kernels, 2 ways in, 4 for uint8, and 2 for int32 and all of int8.
-# Then a team's member for Numba and for C, the replay, 3 sweeps in int16, new threads, and OpenBLAS's clock.
-MOST_VARIANTS = 18 + 4 * len(CACHE_DTYPES) + 10 + 8
+VARIANTS = {
+    "kernels": 9,
+    "ways in, the replay and a table filler": 8,
+    "teams, their members and OpenBLAS's clock": 5,
+    "widening, narrowing and two sweeps for each cache format and uint8": 4 * (len(CACHE_DTYPES) + 1),
+    "float64, bool, int32, all of int8 and finite e4m3": 7,
+    "sweeps in int16, rounding their queries, and rescaling": 6,
+}
+MOST_VARIANTS = sum(VARIANTS.values())
 
 
 def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):

@@ -122,7 +122,7 @@ def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, 
 PREFILL_ASSEMBLY = """
     from numkv.cpu import jit
     from numkv.cpu.attention.prefill import prefill
-    jit.compile_address(prefill._worker)
+    jit.compile_address(prefill.worker)
     print(*(result.library.get_asm_str() for result in jit.compiled.values()))
 """
 

@@ -34,6 +34,7 @@ TOO_LARGE = [
     "PagedCache.allocate(1, 1, 1, 1, dtype='int8', k_scale=many(n))",
     "wrapped(1, 1, n, 1, dtype='float8_e5m2')",
     "numkv.KVCache(2, 8, 16, num_blocks=n)",
+    "numkv.KVCache(n, 1, 1, num_blocks=1)",
     "numkv.KVCache(64, 8, 16, max_bytes=8 * n)",
     "numkv.DynamicCache().update(many(1, 1, n, 16), many(1, 1, n, 16), 0)",
     "Batch([range(n)], [1], block_size=16)",

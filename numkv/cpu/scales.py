@@ -1,5 +1,6 @@
 """Scaling a row of float32 scratch to what a quantised format stores, and back."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -8,10 +9,10 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from numkv.cpu.jit import helper, inlined
+from numkv.cpu.jit import compile_address, helper, inlined
 from numkv.cpu.lanewise import fma, maximum, rint
 from numkv.cpu.minifloats import I16, decode_bfloat16, encode_bfloat16
-from numkv.cpu.rows import multiply, row_address
+from numkv.cpu.rows import fill, multiply, row_address, row_floats
 from numkv.cpu.simd import (
     F32,
     VECTOR,
@@ -175,3 +176,20 @@ def dequantise(scaling: Scaling, block: int, token: int, head: int, row: Floats,
         rotate_back(row, width)
         return
     multiply(row, width, floats_at(row_address(scaling.scales, block, token, head))[0])
+
+
+def _quantise_heads(scaling: Scaling, block: int, token: int, heads: int, dim: int, rows: Floats, pitch: int) -> None:
+    for head in range(heads):
+        fill(rows + (head * pitch + row_floats(dim)), pitch - row_floats(dim), _ZERO)
+        quantise(scaling, block, token, head, rows + head * pitch, pitch)
+
+
+def _dequantise_heads(scaling: Scaling, block: int, token: int, heads: int, dim: int, rows: Floats, pitch: int) -> None:
+    for head in range(heads):
+        dequantise(scaling, block, token, head, rows + head * pitch, pitch)
+
+
+@functools.cache
+def rescaler(reads: bool) -> int:
+    """The address of a function for all heads of a token. It is compiled apart, as only quantised caches need it."""
+    return compile_address(_dequantise_heads if reads else _quantise_heads)

@@ -217,6 +217,11 @@ class Kernel:
             self._compiled = compile_entry(_enter, self.struct), compile_address(self.worker)
         return self._compiled
 
+    def prepare(self, scratch_floats: int, shared_floats: int) -> None:
+        """Do now whatever could make the launch run out of memory."""
+        self.compile()
+        _scratch.reserve(whole_pages(shared_floats) + whole_pages(scratch_floats) * THREADS)
+
     def launch(
         self,
         job: tuple[Any, ...],

@@ -9,8 +9,8 @@ from numba.extending import intrinsic
 
 from numkv.cpu.claims import Queue, claims
 from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.rows import channel_offset, fill, row_address, row_floats
-from numkv.cpu.scales import UNSCALED, Scaling, dequantise, quantise
+from numkv.cpu.rows import channel_offset, row_address, row_floats
+from numkv.cpu.scales import UNSCALED, Scaling
 from numkv.cpu.simd import emitter
 from numkv.cpu.structs import I8, I32, I64, Floats, Ints, Rows, Strided, address_of
 from numkv.cpu.threads import Kernel, Launched
@@ -31,6 +31,7 @@ class Move(NamedTuple):
     widen: int = 0
     narrow: int = 0
     scaling: Scaling = UNSCALED
+    rescale: int = 0
     reads: int = False  # whether the scaling is the source's
 
 
@@ -134,14 +135,9 @@ def _move_tokens(move: Move, source_slot: int, target_slot: int, most: int, stre
         return tokens
     pitch = row_floats(max(source.dim, target.dim))
     call(move.widen, source, read, source.head_stride, source.heads, source.dim, scratch, pitch, 0)
-    if move.scaling.limit:
-        for head in range(source.heads):
-            row = scratch + head * pitch
-            if move.reads:
-                dequantise(move.scaling, source_block, source_token, head, row, pitch)
-            else:
-                fill(row + row_floats(source.dim), pitch - row_floats(source.dim), np.float32(0))
-                quantise(move.scaling, target_block, target_token, head, row, pitch)
+    if move.rescale:
+        block, token = (source_block, source_token) if move.reads else (target_block, target_token)
+        call(move.rescale, move.scaling, block, token, source.heads, source.dim, scratch, pitch)
     call(move.narrow, target, written, target.head_stride, target.heads, scratch, pitch)
     return 1
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from numkv.cpu import attention, merge, replay, threads
 from numkv.cpu.codecs import FULL_INT8
 from numkv.cpu.rows import narrow, widen
+from numkv.cpu.scales import rescaler
 from numkv.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
 from numkv.operands import Plane
 
@@ -15,6 +16,8 @@ def _conversions() -> None:
         widen[given]
     for result in *FLOAT_FORMATS.values(), FULL_INT8, UINT8:
         narrow[result]
+    for reads in False, True:
+        rescaler(reads)
 
 
 def _ways_in() -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
-from numkv.cpu.scales import channel_rows, scaling_of
+from numkv.cpu.scales import channel_rows, rescaler, scaling_of
 from numkv.cpu.transfer import NO_MOVE, Move, transfer
 from numkv.formats import ALL_FORMATS, FLOAT32, FLOAT64
 from numkv.operands import Indices, Plane
@@ -32,7 +32,8 @@ def _into(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     if given is FLOAT64 and stored is not FLOAT32 and not stored.quantised:
         with np.errstate(all="ignore"):
             return _into(plane, tokens.astype(stored.dtype))  # going through float32 would round twice
-    return Move(tokens, channel_rows(plane), widen[given], narrow[stored], scaling_of(plane))
+    rescale = rescaler(False) if stored.quantised else 0
+    return Move(tokens, channel_rows(plane), widen[given], narrow[stored], scaling_of(plane), rescale)
 
 
 def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
@@ -43,7 +44,8 @@ def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Pla
 
 def _out_of(plane: Plane, tokens: np.ndarray) -> tuple[Any, ...]:
     if plane.format.quantised:
-        return Move(channel_rows(plane), tokens, widen[plane.format], narrow[FLOAT32], scaling_of(plane), reads=True)
+        convert = widen[plane.format], narrow[FLOAT32]
+        return Move(channel_rows(plane), tokens, *convert, scaling_of(plane), rescaler(True), reads=True)
     return (plane.rows, tokens, *_COPY_BITS)
 
 

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from numkv.cache import PagedCache
+from numkv.dispatch import HOST, parse_device
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
+from numkv.headroom import require_for_later
 from numkv.ops.write import read_kv
 from numkv.scalars import as_flag, as_integer, as_size
 from numkv.sequences import display, files
@@ -18,6 +20,8 @@ from numkv.sequences.prefixes import digest_of_salt
 from numkv.sequences.record import as_tokens
 from numkv.sequences.selection import as_compression
 from numkv.sequences.step import Step, as_layer
+
+_LAYER_BYTES = 2**14  # beside its blocks: objects, and the padding that aligns its arrays
 
 
 class KVCache:
@@ -74,11 +78,15 @@ class KVCache:
             value_dim=value_dim,
             latent=latent,
         )
+        block_bytes = num_layers * allocate(1).nbytes
         if max_bytes is not None:
-            max_bytes, block_bytes = as_size("max_bytes", max_bytes), num_layers * allocate(1).nbytes
+            max_bytes = as_size("max_bytes", max_bytes)
             if not (num_blocks := max_bytes // block_bytes):
                 raise BoundsError("max_bytes", f"max_bytes is {max_bytes}, but one block takes {block_bytes}")
-        self._caches = [allocate(as_size("num_blocks", num_blocks), device=device) for _ in range(num_layers)]
+        num_blocks = as_size("num_blocks", num_blocks)
+        on_host = num_blocks * block_bytes if parse_device(device) == HOST else 0
+        require_for_later("the cache", on_host + num_layers * _LAYER_BYTES)
+        self._caches = [allocate(num_blocks, device=device) for _ in range(num_layers)]
         most_kept = None if self._compression is None else self._compression.most_kept
         self._manager = Manager(Layers(self._caches), window, prefix_caching, most_kept)
         self._atomically = self._manager.atomically

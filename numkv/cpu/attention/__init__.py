@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.decode import decode, round_queries
 from numkv.cpu.attention.dots import takes_integers
 from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Side
 from numkv.cpu.attention.nibbles import SPAN
@@ -14,7 +14,7 @@ from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
 from numkv.cpu.attention.words import DECODES_IN_WORDS, HAS_WORDS
 from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
-from numkv.cpu.jit import PerCodec
+from numkv.cpu.jit import PerCodec, compile_address
 from numkv.cpu.replay import record
 from numkv.cpu.rows import narrow, widen
 from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
@@ -22,7 +22,7 @@ from numkv.formats import ALL_FORMATS, BFLOAT16, FLOAT32, INT4, INT8, Format
 from numkv.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.replays import Recorder
 
-_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0)
+_NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0, 0)
 
 
 def _quickest(plane: Plane, swept: Format, sweep: PerCodec) -> tuple[PerCodec, int]:
@@ -50,6 +50,7 @@ def _side(plane: Plane, sweep: PerCodec | None) -> Side:
         gain_of(swept),
         loads_evens_first(swept),
         arithmetic,
+        compile_address(round_queries) if arithmetic in (INTEGER_DOTS, NIBBLES) else 0,
     )
 
 
@@ -66,9 +67,22 @@ def _run(
     widen_mask = 0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]]
     widen_query = widen[ALL_FORMATS[query.dtype]]
     in_words = HAS_WORDS and (query.dtype == BFLOAT16.dtype or keys.format.quantised or values.format.quantised)
+    for launch in launches:
+        if launch.kernel not in keys.memo:
+            keys.memo[launch.kernel] = _sides(launch.kernel, keys, values)
+        if len(launches) > 1:  # the second must not be refused once the first has written
+            launch.kernel.prepare(launch.scratch_floats, launch.shared_floats)
     for kernel, work, nanoseconds, *sizes in launches:
-        sides = keys.memo.get(kernel) or keys.memo.setdefault(kernel, _sides(kernel, keys, values))
-        job = (work, *sides, scoring, widen_mask, query, widen_query, in_words, *results)  # a `Job`, built faster
+        job = (
+            work,
+            *keys.memo[kernel],
+            scoring,
+            widen_mask,
+            query,
+            widen_query,
+            in_words,
+            *results,
+        )  # a `Job`
         launched = kernel.launch(job, nanoseconds, *sizes)
     is_plain = len(launches) == 1 and scoring.slopes is None and scoring.sinks is None
     return functools.partial(record, launched, work) if is_plain else None

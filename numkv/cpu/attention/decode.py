@@ -61,11 +61,19 @@ def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratc
         load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
     if job.keys.evens_first:
         put_evens_first(queries, piece.heads * rows * pitch)
-    for index in range(piece.heads * rows):
-        if job.keys.arithmetic == INTEGER_DOTS:
-            scratch[job.work.regions.query_units + index] = make_integers(queries + index * pitch, pitch)
-        elif job.keys.arithmetic == NIBBLES:
-            round_query(queries + index * pitch, pitch, scratch + job.work.regions.keys)
+    if job.keys.round_queries:
+        units, spare = scratch + job.work.regions.query_units, scratch + job.work.regions.keys
+        call(job.keys.round_queries, job.keys, queries, piece.heads * rows, units, spare)
+
+
+def round_queries(keys: Side, queries: Floats, rows: int, units: Floats, spare: Floats) -> None:
+    """For a sweep in integers. It is compiled apart, as only quantised caches need it."""
+    pitch = row_floats(keys.rows.dim)
+    for row in range(rows):
+        if keys.arithmetic == NIBBLES:
+            round_query(queries + row * pitch, pitch, spare)
+        else:
+            units[row] = make_integers(queries + row * pitch, pitch)
 
 
 @inlined

@@ -97,6 +97,7 @@ class Side(NamedTuple):
     gain: Float32  # how much too small the sweep's results are
     evens_first: int  # the order of each chunk's channels in the sweep
     arithmetic: int
+    round_queries: int
 
 
 class Options(NamedTuple):
