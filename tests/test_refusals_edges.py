@@ -200,6 +200,7 @@ ALLOCATIONS = [
     ("slots", lambda: write(np.arange(1))),
     ("sinks", lambda: attend(sinks=[1.0])),
     ("a cache of 2 blocks", allocate),
+    ("the cache", lambda: numkv.KVCache(1, 1, 4, num_blocks=1)),
     ("the scales", lambda: allocate(dtype="int8", k_scale=1.0)),
 ]
 
