@@ -443,6 +443,12 @@ def test_bad_settings_are_refused(options, error, arg):
     assert caught.value.arg == arg
 
 
+@pytest.mark.parametrize(("num_blocks", "error"), [(2**61, BoundsError), (2**61 - 1, numkv.OutOfMemoryError)])
+def test_a_size_that_overflows_is_told_from_one_that_does_not_fit(num_blocks, error):
+    with pytest.raises(error):
+        numkv.KVCache(1, 1, 1, num_blocks=num_blocks, block_size=1, dtype="float16")
+
+
 def test_an_id_may_refer_to_its_cache():
     request_type, kv = dataclasses.make_dataclass("Request", ["kv"], eq=False), make_cache()
     start(kv, request_type(kv), TEN)

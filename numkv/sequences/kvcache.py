@@ -11,7 +11,7 @@ from numkv.dispatch import HOST, parse_device
 from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
 from numkv.headroom import require_for_later
 from numkv.ops.write import read_kv
-from numkv.scalars import as_flag, as_integer, as_size
+from numkv.scalars import INT64_MAX, as_flag, as_integer, as_size
 from numkv.sequences import display, files
 from numkv.sequences.layers import LAYOUT, Layers
 from numkv.sequences.manager import Manager
@@ -84,6 +84,8 @@ class KVCache:
             if not (num_blocks := max_bytes // block_bytes):
                 raise BoundsError("max_bytes", f"max_bytes is {max_bytes}, but one block takes {block_bytes}")
         num_blocks = as_size("num_blocks", num_blocks)
+        if num_blocks * block_bytes > INT64_MAX:
+            raise BoundsError("num_blocks", f"num_blocks is {num_blocks}, and the cache's size would overflow 64 bits")
         on_host = num_blocks * block_bytes if parse_device(device) == HOST else 0
         require_for_later("the cache", on_host + num_layers * _LAYER_BYTES)
         self._caches = [allocate(num_blocks, device=device) for _ in range(num_layers)]
