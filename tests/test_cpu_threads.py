@@ -21,6 +21,12 @@ LAYERS += ["omp"] * bool(ctypes.util.find_library("tbb"))
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform has no fork")
 
 
+@pytest.fixture(autouse=True)
+def _serial_blas(monkeypatch):
+    """Otherwise a short subprocess would end before it has used Numba's threads."""
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+
+
 @pytest.fixture(scope="module")
 def expected():
     return Workout().digest()
