@@ -265,6 +265,7 @@ divide = _pure("div.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)
 multiply = _pure("mul.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Unlike `*`, never fused with an addition.
 fma = _pure("fma.rn.f32 $0, $1, $2, $3;", _FLOAT, _FLOAT, _FLOAT, _FLOAT)
 fma_f16x2 = _pure("fma.rn.f16x2 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
+fma_bf16x2 = _pure("fma.rn.bf16x2 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
 fabs = _pure("abs.f32 $0, $1;", _FLOAT, _FLOAT)
 fmax = _pure("max.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Like fmin, ignores a NaN operand.
 fmin = _pure("min.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)
