@@ -16,7 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"numkv {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     summary = "run a paged cache, check it against the reference, and time it beside plain NumPy"
-    commands.add_parser("demo", help=summary, description=summary).set_defaults(module="numkv.demo")
+    demo = commands.add_parser("demo", help=summary, description=summary)
+    demo.set_defaults(module="numkv.demo")
     summary = "name the most exact format, or the compression, that fits a model's cache in a memory budget"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.set_defaults(module="numkv.sequences.planner")
@@ -25,12 +26,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
     plan.add_argument("--sequences", type=int, default=1, metavar="N", help="held at once (default: %(default)s)")
     plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
-    summary = "compile the CPU kernels ahead of time, as for a container image"
+    summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
     warmup.set_defaults(module="numkv.warmup")
     names = [stored.name for stored in CACHE_FORMATS.values()]
     meaning = f"of the caches: {', '.join(names)} (default: all)"
     warmup.add_argument("--formats", nargs="+", choices=names, metavar="FORMAT", help=meaning)
+    for command in demo, warmup:
+        command.add_argument("--device", default="cpu", help="cpu, cuda, or a GPU such as cuda:1 (default: cpu)")
+    warmup.add_argument("--arch", help="with --device cuda and no GPU at hand: sm_75, sm_80 or sm_90")
 
     options = vars(parser.parse_args(argv))
     if "module" not in options:

@@ -103,8 +103,8 @@ class PagedCache:
         self._given = given
         self._keys, self._values = planes = tuple(map(plane_of, storage, rows))
         # For replays: the arrays that a call may use or must find writable, and all else that tells caches apart.
-        arrays = [*(each for plane in planes for each in (plane.rows, plane.scales, plane.groups)), *given]
-        self._arrays = tuple(array for array in arrays if isinstance(array, np.ndarray))
+        arrays = [each for plane in planes for each in (plane.rows, plane.scales, plane.groups) if each is not None]
+        self._arrays = (*arrays, *(array for array in given if isinstance(array, np.ndarray)))
         kinds = [(plane.format.name, plane.dynamic) for plane in planes]
         self._form = repr((self._device, kinds, tuple(geometry), value_dim, latent))
         self._self_overlap: OverlapError | None = None  # such storage can still be read

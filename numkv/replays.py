@@ -1,9 +1,9 @@
-"""Calls that repeat one that passed its checks, as a model's layers do. See `numkv.cpu.replay`."""
+"""Calls that repeat one that passed its checks, as a model's layers do. Each back end has a `replay` module."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, Protocol
 
-Replay = Callable[[tuple[Any, ...]], bool]  # runs on these operands, or declines them and does nothing
+Replay = Callable[[tuple[Any, ...]], Any]  # runs on these operands, or does nothing and returns False
 _MOST_KEPT = 64
 
 

@@ -1,4 +1,4 @@
-"""torch's host tensors as NumPy arrays, in a fraction of DLPack's time and without importing torch.
+"""Where torch's tensors are, in a fraction of DLPack's time and without importing torch.
 
 `Tensor.numpy()` has no bfloat16 or float8, and would forbid the caller ever to resize the tensor.
 """
@@ -38,6 +38,28 @@ def is_tensor(given: Any) -> bool:
 def check_resolved(tensor: Any) -> None:
     if tensor.is_neg() or tensor.is_conj():
         raise BufferError("its memory is yet to be negated or conjugated: call resolve_neg() and resolve_conj()")
+
+
+def stream_handle(ordinal: int) -> int:
+    """torch's current stream on a GPU, or 0 if torch is not using CUDA."""
+    torch = sys.modules.get("torch")
+    cuda = getattr(torch, "cuda", None)
+    if cuda is None or not cuda.is_initialized():
+        return 0
+    try:  # What torch's own compiled code calls. The public way takes microseconds.
+        return torch._C._cuda_getCurrentRawStream(ordinal)  # type: ignore[union-attr]
+    except AttributeError:
+        return cuda.current_stream(ordinal).cuda_stream
+
+
+def device_view(tensor: Any) -> tuple[Any, int, tuple[int, ...], tuple[int, ...], np.dtype]:
+    """The storage, address, shape, strides in bytes and dtype of a tensor on a GPU."""
+    check_resolved(tensor)
+    dtype, storage, address, shape = _DTYPES[tensor.dtype], tensor.untyped_storage(), tensor.data_ptr(), tensor.shape
+    if not storage.data_ptr() and 0 not in shape:
+        raise BufferError("it has no memory of its own")
+    itemsize = dtype.itemsize
+    return storage, address, tuple(shape), tuple([itemsize * step for step in tensor.stride()]), dtype
 
 
 def host_view(tensor: Any) -> np.ndarray:

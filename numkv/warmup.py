@@ -1,4 +1,4 @@
-"""`python -m numkv warmup`: compile the CPU kernels ahead of time, as for a container image."""
+"""`python -m numkv warmup`: compile the kernels ahead of time, as for a container image."""
 
 import sys
 import time
@@ -8,6 +8,7 @@ import numba
 
 from numkv.cache import PagedCache
 from numkv.cpu import disk_cache, jit, target, variants
+from numkv.dispatch import HOST, parse_device
 from numkv.errors import NumKVError
 from numkv.formats import CACHE_FORMATS, INT8, UINT8, Format
 from numkv.operands import Plane
@@ -25,29 +26,64 @@ def _planes(stored: Format) -> Iterator[Plane]:
                 yield Plane(plane.rows.view(UINT8.dtype), UINT8, plane.scales, plane.dynamic)
 
 
-def main(formats: Sequence[str] | None = None) -> int:
-    """Print the progress, and return the exit status."""
-    chosen = [stored for stored in CACHE_FORMATS.values() if formats is None or stored.name in formats]
+def _unsaved(name: str) -> NumKVError:
+    return NumKVError(f"{name} could not be saved: set NUMBA_CACHE_DIR to a writable folder")
+
+
+def _compile_for_gpu(chosen: list[Format], device: str, arch: str | None) -> None:
+    from numkv.cuda import driver
+
+    driver.require_compiler()
+    from numkv.cuda.warmup import compile_all
+
+    if arch is None:
+        ordinal = int(parse_device(device).removeprefix("cuda:"))
+        with driver.use_device(ordinal):
+            gpu, capability = driver.device_name(), driver.capability()
+    elif arch in driver.ARCHITECTURES and device == "cuda":
+        ordinal, gpu, capability = None, arch, driver.ARCHITECTURES[arch]
+    else:
+        allowed = ", ".join(driver.ARCHITECTURES)
+        raise NumKVError(
+            f"--arch is {arch} and --device {device}, but --arch takes one of {allowed}, and --device cuda"
+        )
+    print(f"Compiling for {gpu}")
+    count, results = compile_all(capability, chosen, ordinal)
+    for number, (name, seconds, path) in enumerate(results, 1):
+        print(f"[{number:2}/{count}] {name:<40}{seconds:5.1f} s", flush=True)
+        if path is None:
+            raise _unsaved(name)
+        folder = path.parent
+    print(f"{count} kernels are in {folder}")
+
+
+def _compile_for_cpu(chosen: list[Format]) -> None:
     parts = variants.common_parts() | {f"format {each.name}": variants.part_for(_planes(each)) for each in chosen}
     print(f"Compiling for the processor {target.CPU_NAME} ({target.VECTOR_UNIT})")
     for number, (name, compile_part) in enumerate(parts.items(), 1):
         print(f"[{number:2}/{len(parts)}] {name:<24}", end="", flush=True)
         started = time.perf_counter()
-        try:
-            compile_part()
-        except NumKVError as error:
-            print(f"\nerror: {error}", file=sys.stderr)
-            return 1
+        compile_part()
         print(f"{time.perf_counter() - started:5.1f} s", flush=True)
         if unsaved := set(jit.compiled) - set(disk_cache.kept):
-            print(
-                f"error: {min(unsaved)} could not be saved: set NUMBA_CACHE_DIR to a writable folder", file=sys.stderr
-            )
-            return 1
+            raise _unsaved(min(unsaved))
     print(f"{len(jit.compiled)} functions are in {' and '.join(sorted(map(str, set(disk_cache.kept.values()))))}")
     if numba.config.CPU_FEATURES is None:
         print(
             "Another kind of processor compiles its own. For an image that runs on any x86 with AVX2, set\n"
             "NUMBA_CPU_NAME=x86-64-v3 and an empty NUMBA_CPU_FEATURES, both here and where it runs."
         )
+
+
+def main(formats: Sequence[str] | None = None, device: str = HOST, arch: str | None = None) -> int:
+    """Print the progress, and return the exit status."""
+    chosen = [stored for stored in CACHE_FORMATS.values() if formats is None or stored.name in formats]
+    try:
+        if device == HOST and arch is None:
+            _compile_for_cpu(chosen)
+        else:
+            _compile_for_gpu(chosen, device, arch)
+    except NumKVError as error:
+        print(f"\nerror: {error}", file=sys.stderr)
+        return 1
     return 0

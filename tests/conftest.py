@@ -13,6 +13,20 @@ HAS_CUDA_EXTRA = importlib.util.find_spec("numba_cuda") is not None
 collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.py"]
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--arch", help="the target of the CUDA kernels: sm_75, sm_80 or sm_90 (default: the GPU's, or sm_80)"
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        on_cuda = "cuda" in item.fixturenames or ("backend" in item.fixturenames and item.get_closest_marker("cuda"))
+        if on_cuda or item.get_closest_marker("gpu"):
+            item.add_marker("hardware")
+
+
 def pytest_runtest_setup(item):
     if not HAS_CUDA_EXTRA and item.get_closest_marker("cuda"):
         pytest.skip("needs the cuda extra")
@@ -54,11 +68,14 @@ def backend(request):
 
 
 @pytest.fixture
-def cuda():
+def cuda(request):
     """The CUDA back end, on a GPU if there is one and otherwise on the interpreter."""
     from cuda_backend import cuda_backend
 
-    with cuda_backend() as backend:
+    from numkv.cuda.driver import ARCHITECTURES
+
+    arch = request.config.getoption("--arch")
+    with cuda_backend(capability=arch and ARCHITECTURES[arch]) as backend:
         yield backend
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import weakref
+from unittest import mock
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -72,7 +73,12 @@ class CudaBackend:
 
 
 @contextlib.contextmanager
-def cuda_backend(*, interpreted=False, **options):
-    """`options` are those of `interpreted_gpu`."""
-    with interpreted_gpu(**options) if interpreted or not has_gpu() else contextlib.nullcontext() as gpu:
-        yield CudaBackend(gpu)
+def cuda_backend(*, interpreted=False, capability=None, **options):
+    """`options` are those of `interpreted_gpu`. A GPU also runs the PTX of any earlier `capability` than its own."""
+    if interpreted or not has_gpu():
+        with interpreted_gpu(capability or (8, 0), **options) as gpu:
+            yield CudaBackend(gpu)
+    else:
+        target = capability or driver.capability()
+        with mock.patch.object(driver, "capability", return_value=target):
+            yield CudaBackend(None)

@@ -1,4 +1,4 @@
-"""Stand-ins for other libraries' GPU arrays. Each offers only its library's protocols, over a `DeviceArray`'s bytes."""
+"""Stand-ins for other libraries' GPU arrays. Each offers only what its library does, over a `DeviceArray`'s bytes."""
 
 import sys
 import types
@@ -71,22 +71,28 @@ class Torch(Library):
         is_cuda = True
         requires_grad = False
 
+        def __init__(self, array):
+            super().__init__(array)
+            self.shape, self.dtype = array.shape, f"torch.{array.dtype}"
+            self._strides = tuple(stride // array.itemsize for stride in array.strides)
+
         def is_neg(self):
             return False
 
         def is_conj(self):
             return False
 
-        @property
-        def __cuda_array_interface__(self):
-            if self.requires_grad:
-                raise RuntimeError("the tensor requires grad")
-            return _interface(self.array, 2)
+        def get_device(self):
+            return self.array.memory.ordinal
 
-        def __dlpack__(self, **options):
-            if self.requires_grad:
-                raise BufferError("the tensor requires grad")
-            return super().__dlpack__(**options)
+        def untyped_storage(self):
+            return self
+
+        def data_ptr(self):
+            return self.array.address if 0 not in self.shape else 0
+
+        def stride(self):
+            return self._strides
 
 
 class CuPy(Library):
@@ -97,13 +103,10 @@ class CuPy(Library):
     class ndarray(DLPackArray):
         flags = types.SimpleNamespace(c_contiguous=True, owndata=True)
 
-        @property
-        def dtype(self):
-            return self.array.dtype
-
-        @property
-        def __cuda_array_interface__(self):
-            return _interface(self.array, 3, stream=sys.modules["cupy"].current or 1)
+        def __init__(self, array):
+            super().__init__(array)
+            self.shape, self.strides, self.dtype = array.shape, array.strides, array.dtype
+            self.data = types.SimpleNamespace(ptr=array.address, device_id=array.memory.ordinal)
 
 
 def numba_stream(handle):

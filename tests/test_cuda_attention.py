@@ -30,7 +30,8 @@ from support import ACCURACY, FLOAT8S, LAYOUTS, assert_rows_close, assert_same_b
 import numkv
 from numkv import reference
 from numkv.cuda import attention, driver
-from numkv.cuda.attention import plan
+from numkv.cuda.attention import decode, plan, prefill
+from numkv.formats import FLOAT16
 
 pytestmark = pytest.mark.cuda
 
@@ -38,6 +39,13 @@ pytestmark = pytest.mark.cuda
 @pytest.fixture
 def memory(cuda):
     return Memory(cuda)
+
+
+@pytest.fixture(autouse=True)
+def _short_splits(monkeypatch):
+    """So that sequences which are quick to interpret are split too."""
+    for name in "_DECODE", "_LATENT":
+        monkeypatch.setattr(plan, name, getattr(plan, name)._replace(shortest=256))
 
 
 @every_decode_variant
@@ -120,10 +128,36 @@ def test_int4_with_every_option_and_padded_groups(cuda, rng, spec, dim):
 
 
 @pytest.mark.parametrize(
+    ("spec", "query", "kernel"),
+    [
+        (CacheSpec("bfloat16", 16, 1, 576, 512, "HND", latent=True), "bfloat16", "prefill_bfloat16_576"),
+        (CacheSpec("float16", 7, 2, 320, 296, "NHD", latent=True), "float16", "prefill_float16_576"),
+        (CacheSpec("float16", 7, 1, 288, 240, "NZ", latent=True), "float16", "prefill_float16_576"),
+        (CacheSpec("bfloat16", 16, 1, 576, 512, "HND", latent=True), "float32", "decode_bfloat16_576"),
+        (CacheSpec("float16", 5, 1, 512, 512), "float16", "decode_float16_576"),
+        (
+            CacheSpec("float8_e4m3fn", 7, 1, 576, 512, latent=True, storage="static"),
+            "bfloat16",
+            "decode_float8_e4m3fn_576",
+        ),
+        (CacheSpec("int4", 7, 1, 570, 500, latent=True), "float16", "decode_int4_576"),
+    ],
+)
+def test_wide_heads_take_tensor_cores_with_every_option_and_a_split(cuda, rng, spec, query, kernel):
+    memory, group = Memory(cuda), 35 if "prefill" in kernel else 5
+    query, cache, batch = random_step(memory, rng, spec, [540, 9], [1, 2], group=group, dtype=query, window=530)
+    out = memory.place(np.full((*query.host.shape[:2], spec.value_dim), np.nan, query.host.dtype), "unaligned")
+    check_paged_attention(
+        memory, query, cache, batch, out, sliding_window=530, **all_options(memory, rng, query, batch)
+    )
+    assert_launched(cuda, [kernel, "merge"])
+
+
+@pytest.mark.parametrize(
     "spec",
     [
         CacheSpec("int4", 7, 1, head_dim=570, value_dim=530, latent=True),
-        CacheSpec("int4", 7, 1, head_dim=272, layout="NZ", storage="static"),
+        CacheSpec("int4", 7, 1, head_dim=592, layout="NZ", storage="static"),
         CacheSpec(("int4", "float16"), head_dim=45),
         CacheSpec(("float8_e4m3fn", "int4"), head_dim=45),
         CacheSpec("float8_e5m2", head_dim=45),
@@ -344,7 +378,15 @@ def test_a_sequence_too_long_for_32_bit_positions_is_refused(memory):
         numkv.attention(row[:, :, :1], row, row)
 
 
+@pytest.mark.parametrize(("sequences", "queries", "keys"), [(4096, 1, 8192), (64, 256, 4096), (1, 16, 2**20)])
+def test_partial_results_stay_small_whatever_the_batch(sequences, queries, keys):
+    batch = numkv.Batch([[0]] * sequences, [keys] * sequences, [queries] * sequences, block_size=keys)
+    kernels = plan.Kernels(decode.decode(FLOAT16, FLOAT16, 128, 128), prefill.prefill(FLOAT16, 128))
+    made = plan.plan_attention(batch._sequences, plan.Problem(4, 8, 128, 2**30, 0, kernels))
+    assert 0 < made.partial_bytes <= 32 * 2**20
+
+
 def test_the_variants_are_few_and_fit_an_a100():
-    kernels = list(attention.variants())
-    assert len({kernel.name for kernel in kernels}) == len(kernels) == 37
+    kernels = list(attention.variants((8, 0)))
+    assert len({kernel.name for kernel in kernels}) == len(kernels) == 46
     assert max(kernel.shared_bytes for kernel in kernels) <= 163 * 1024

@@ -60,7 +60,7 @@ def test_a_long_sequence_is_split_across_thread_blocks(interpreted, rng):
     spec = CacheSpec("float16", head_dim=64)
     query, cache, batch = random_step(Memory(interpreted), rng, spec, [2048], [1], group=4, dtype="float16")
     launch = profile(interpreted, query, cache, batch)
-    assert launch.grid[0] == 8 * spec.num_kv_heads
+    assert launch.grid[0] == 4 * spec.num_kv_heads
     assert_read_once_in_whole_sectors(launch, cache.device, batch)
 
 
@@ -84,6 +84,15 @@ def test_quantised_prefill_reads_the_cache_once_for_128_rows(interpreted, rng, d
     launch = profile(interpreted, query, cache, batch, causal=False)
     assert launch.count("mma") == 32 * 2 * (128 * 64 * dim) // (16 * 8 * 16)
     assert_read_once_in_whole_sectors(launch, cache.device, batch, with_groups=False)
+
+
+def test_a_latent_cache_is_read_once_for_its_keys_its_values_and_64_heads(interpreted, rng):
+    spec = CacheSpec("bfloat16", 16, 1, 576, 512, latent=True)
+    query, cache, batch = random_step(Memory(interpreted), rng, spec, [64], [1], group=64, dtype="bfloat16")
+    launch, stored = profile(interpreted, query, cache, batch), cache.device.key_cache
+    assert launch.count("mma") == 32 * (64 * 64 * (2 * 576 + 512)) // (16 * 8 * 16)
+    assert np.bincount(launch.accesses_per_byte(stored.address, stored.nbytes))[1:].tolist() == [64 * 576 * 2]
+    assert launch.worst_bank_conflict() == 1
 
 
 def test_prefill_skips_hidden_tiles(interpreted, rng):

@@ -1,11 +1,12 @@
-"""Every intrinsic, compiled and then executed on the PTX interpreter."""
+"""Every intrinsic, compiled and then executed: on a GPU if there is one, and otherwise on the PTX interpreter."""
 
 import functools
 
 import numpy as np
 import pytest
+from cuda_backend import cuda_backend
 from ml_dtypes import bfloat16
-from ptx import assemble, float64_arithmetic, interpreted_gpu
+from ptx import assemble, float64_arithmetic, launch
 
 from numkv.cuda import driver, ptx
 from numkv.cuda.jit import Address, Int32, device, f32, i32, kernel, loop, tile, unroll
@@ -17,19 +18,18 @@ HALF_TYPES = {"f16": np.float16, "bf16": bfloat16}
 
 
 @pytest.fixture
-def gpu():
-    with interpreted_gpu() as installed:
-        yield installed
+def gpu(cuda):
+    return cuda
 
 
 def run(gpu, function, *args, grid=1, shared_bytes=0):
     """Launch with the arrays copied in and back out. The real assembler must accept the kernel too."""
-    assert assemble(function.ptx(gpu.capability)).spill_bytes == 0
-    copies = [gpu.to_device(arg) if isinstance(arg, np.ndarray) else arg for arg in args]
-    driver.launch(function, grid, shared_bytes, 0, *(getattr(copy, "address", copy) for copy in copies))
+    assert assemble(function.ptx(driver.capability())).spill_bytes == 0
+    copies = [gpu.put(arg.copy()) if isinstance(arg, np.ndarray) else arg for arg in args]
+    launch(function, grid, shared_bytes, 0, *(getattr(copy, "address", copy) for copy in copies))
     for arg, copy in zip(args, copies, strict=True):
         if isinstance(arg, np.ndarray):
-            arg[...] = gpu.to_host(copy, arg.dtype).reshape(arg.shape)
+            arg[...] = gpu.get(copy)
 
 
 def random_words(*shape):
@@ -132,7 +132,11 @@ def test_asynchronous_copies_fill_with_zeros_and_read_no_further(gpu, size):
     @kernel(threads=32)
     def pad(source: Address, available: Int32, target: Address):
         offset = ptx.thread_index() * size
-        copy_async(ptx.shared_base() + offset, source + offset, min(max(available - offset, 0), size))
+        copy_async(
+            ptx.shared_base() + offset,
+            source + (offset if offset < available else 0),
+            min(max(available - offset, 0), size),
+        )
         ptx.commit_copies()
         ptx.wait_copies(0)
         for word in unroll(offset, offset + size, 4):
@@ -187,7 +191,7 @@ def test_halves_pack_unpack_and_multiply(gpu, name):
     def convert(a, b, c, d):
         word = pack(ptx.bits_to_float(a), ptx.bits_to_float(b))
         low, high = unpack(word)
-        return ptx.float_to_bits(low), ptx.float_to_bits(high), word, fma(word, word, pack(1, -2))
+        return ptx.float_to_bits(low), ptx.float_to_bits(high), word, fma(word, word, pack(f32(1), f32(-2)))
 
     rows = np.random.default_rng(0).standard_normal((32, 4)).astype(np.float32)
     rows[:4, :2] = [[1 + 2**-11, 1 + 3 * 2**-11], [1 + 2**-8, 1 + 3 * 2**-8], [-np.inf, 1e-7], [-0.0, 200]]
@@ -347,9 +351,9 @@ def test_a_pipelined_tensor_core_gemm_stays_in_registers(name, capability):
     rng = np.random.default_rng(0)
     a, b = (rng.standard_normal(shape).astype(HALF_TYPES[name]) for shape in ((192, 256), (256, 64)))
     c = np.zeros((192, 64), np.float32)
-    with interpreted_gpu(capability) as gpu:
-        gpu.profile = True
-        run(gpu, gemm(name), a, b, c, 256, grid=3, shared_bytes=4 * TILE_BYTES)
+    with cuda_backend(interpreted=True, capability=capability) as backend:
+        gpu, backend.gpu.profile = backend.gpu, True
+        run(backend, gemm(name), a, b, c, 256, grid=3, shared_bytes=4 * TILE_BYTES)
     np.testing.assert_allclose(c, a.astype(float) @ b.astype(float), atol=1e-4)
     assert gpu.launches[0].count("mma") == 32 * (192 // 16) * (64 // 8) * (256 // 16)
     assert gpu.launches[0].worst_bank_conflict() == 1

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 from numba.core.errors import TypingError
-from ptx import assemble, float64_arithmetic, interpreted_gpu
+from ptx import assemble, float64_arithmetic, interpreted_gpu, launch
 
-from numkv.cuda import driver, jit, ptx
+from numkv.cuda import jit, ptx
 from numkv.cuda.jit import Address, Float32, Int32, Int64, device, f32, kernel, loop, tile, unroll
 
 pytestmark = pytest.mark.cuda
@@ -44,7 +44,7 @@ def unpack_view(view: View, last: Int32):
 
 def test_nested_named_tuples_arrive_field_by_field(gpu):
     out = gpu.to_device(np.zeros(4, np.int64))
-    driver.launch(unpack_view, 1, 0, 0, View(True, out.address, Strides(np.int64(-2), 2**40), 1.5), 6)
+    launch(unpack_view, 1, 0, 0, View(True, out.address, Strides(np.int64(-2), 2**40), 1.5), 6)
     assert gpu.to_host(out, np.int64).tolist() == [1, -2, 2**40, 9]
 
 
@@ -99,7 +99,7 @@ def test_the_disk_cache_tells_variants_apart_and_survives_damage(tmp_path, monke
     assert "4321" in storing(4321).ptx((8, 0))
     assert "sm_90" in storing(1234).ptx((9, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(jit.cuda, "compile_ptx", None)
+        patch.setattr(jit, "compile_ptx", None)
         assert storing(1234).ptx((8, 0)) == first
     entry.write_text(entry.read_text()[:-20])
     assert storing(1234).ptx((8, 0)) == first
@@ -136,7 +136,7 @@ def test_only_unrolled_loops_keep_a_tile_in_registers(gpu, count, in_registers):
             ptx.store_f32(data + (i * 32 + ptx.lane_index()) * 4, sums[i])
 
     data = gpu.to_device(np.ones((143, 32), np.float32))
-    driver.launch(running_sums, 1, 0, 0, data.address)
+    launch(running_sums, 1, 0, 0, data.address)
     assert (gpu.to_host(data, np.float32)[: 128 * 32] == 16).all()
     assert (assemble(running_sums.ptx((8, 0))).stack_bytes == 0) == in_registers
 

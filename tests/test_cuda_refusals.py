@@ -4,12 +4,15 @@ import sys
 
 import numpy as np
 import pytest
+from cuda_bindings import FAKED, Status
 from cuda_producers import InterfaceArray
-from test_cuda_driver import FAKED, Status, fake, scale  # noqa: F401
+from ptx import launch
+from test_cuda_driver import fake, scale  # noqa: F401
 
 import numkv
 from numkv import BackendUnavailableError, BoundsError, DeviceError, DTypeError
 from numkv.cuda import driver, jit
+from numkv.cuda.allocations import Allocation
 from numkv.cuda.attention import plan
 from numkv.cuda.backend import CudaBackend
 
@@ -17,16 +20,17 @@ pytestmark = pytest.mark.cuda
 
 
 def use_every_call():
-    memory = driver.allocate(128, 1)
+    driver.device_name()
+    memory = Allocation(128, 0, 1)
     with driver.use_device(1):
         driver.device_of(memory.address)
     driver.zero(memory.address, 128, 1)
     driver.upload(memory.address, np.zeros(4), 1)
-    driver.launch(scale, 1, 2**16, 1, 0, memory.address, 1.0)
+    launch(scale, 1, 2**16, 1, 0, memory.address, 1.0)
     driver.download(np.zeros(4), memory.address, 1)
     driver.wait_for(1, 2)
     driver.is_capturing(1)
-    memory.used_on(driver.ANY_STREAM)
+    driver.synchronize_device()
 
 
 @pytest.mark.parametrize("name", [name for name in FAKED if name != "cuInit"])
@@ -64,6 +68,7 @@ def test_a_negative_gpu_or_grid_is_refused():
 
 @pytest.mark.usefixtures("fake")
 def test_without_the_package_or_under_the_simulator_the_reason_is_given(monkeypatch):
+    monkeypatch.delitem(sys.modules, "numkv.cuda.toolkit")
     monkeypatch.setattr("numba.cuda.config.ENABLE_CUDASIM", 1)
     with pytest.raises(BackendUnavailableError, match="simulator"):
         driver.require()

@@ -9,7 +9,7 @@ from cuda_producers import CuPy, DLPackArray, InterfaceArray, Torch, numba_array
 from support import assert_rows_close, normal
 
 import numkv
-from numkv.cuda import driver, memory
+from numkv.cuda import memory
 from numkv.cuda.calls import call
 
 pytestmark = pytest.mark.cuda
@@ -120,6 +120,7 @@ def test_a_resident_array_is_uploaded_once_and_freed_after_its_last_stream(gpu, 
         with call(memory.empty((), np.int8)) as queue:
             addresses.add(queue.resident(memo, "key", lambda: np.arange(4)))
     memo.clear()
+    del queue
     events = [event for event in gpu.events if event.kind == "wait_for" or event.detail == 32]
     assert events == [("allocate", 5, 32), ("upload", 5, 32), ("wait_for", 6, 5), ("wait_for", 5, 6), ("free", 5, 32)]
     assert len(addresses) == 1
@@ -148,17 +149,17 @@ def test_an_export_is_ready_on_the_consumers_stream(gpu, torch):
     assert (result.__cuda_array_interface__["stream"], order(gpu)) == (5, [])
     torch.current = 6
     assert (result.__cuda_array_interface__["stream"], order(gpu)) == (6, [(6, 5)])
-    del result
-    assert order(gpu) == [(5, 6)]
 
 
-@pytest.mark.parametrize(("consumer", "waits"), [(7, [(7, 5)]), (None, [(0, 5)]), (1, [(0, 5)]), (-1, [])])
-def test_memory_exported_to_a_stream_that_may_end_is_freed_once_the_device_is_idle(gpu, torch, consumer, waits):
+@pytest.mark.parametrize(("consumer", "waits"), [(5, []), (7, [(7, 5)]), (None, [(0, 5)]), (1, [(0, 5)]), (-1, [])])
+def test_exported_memory_may_go_to_any_stream_and_is_freed_once_the_device_is_idle(gpu, torch, consumer, waits):
     torch.current = 5
     capsule = zeros(1).__dlpack__(stream=consumer)
     assert order(gpu) == waits
     del capsule
-    assert [event[:2] for event in gpu.events] == [("synchronize", driver.ANY_STREAM), ("free", 5)]
+    assert gpu.events == []
+    zeros(2**25).__cuda_array_interface__  # noqa: B018
+    assert [event[:2] for event in gpu.logged("synchronize", "free")] == [("synchronize", None), *[("free", 5)] * 2]
 
 
 def test_a_stream_that_is_being_captured_is_refused_before_any_work(gpu, interpreted, torch):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from guarded import Memory
 from numpy.testing import assert_array_equal
+from ptx import launch as launch_kernel
 from support import (
     ACCURACY,
     FLOATS,
@@ -18,7 +19,7 @@ from support import (
 
 import numkv
 from numkv import reference
-from numkv.cuda import driver, ptx
+from numkv.cuda import ptx
 from numkv.cuda.array import DeviceArray
 from numkv.cuda.grid import Divisor, divisor, split
 from numkv.cuda.jit import Address, kernel
@@ -156,7 +157,7 @@ def awkward_rows(rng, shape, dtype):
     return rows.astype(dtype)
 
 
-@pytest.mark.parametrize("dim", [5, 16, 24, 96, 100, 576])
+@pytest.mark.parametrize("dim", [5, 16, 24, 96, 100, 576, 1072])
 @pytest.mark.parametrize("given", INPUT_FLOATS)
 @pytest.mark.parametrize(
     "options",
@@ -285,5 +286,5 @@ def test_division_by_a_reciprocal_is_exact_for_63_bits(cuda, rng, value):
         [0, value - 1, value, last_multiple - 1, last_multiple, 2**63 - 1, *rng.integers(2**63, size=26)]
     )
     pairs = cuda.put(np.stack([numbers, numbers], axis=1))
-    driver.launch(divide_each, 1, 0, 0, pairs.address, divisor(value))
+    launch_kernel(divide_each, 1, 0, 0, pairs.address, divisor(value))
     assert_array_equal(cuda.get(pairs).T, np.divmod(numbers, value))

@@ -7,10 +7,12 @@ import struct
 import numpy as np
 import pytest
 from ptx import Event, Fault, InterpretedGPU, Launch, assemble, interpreted_gpu
+from ptx import launch as launch_kernel
 from ptx.gpu import REPLACED
 from ptx.scheduler import Program
 
 from numkv.cuda import driver, ptx
+from numkv.cuda.allocations import Allocation
 from numkv.cuda.jit import Address, Int32, device, kernel, loop
 
 pytestmark = pytest.mark.cuda
@@ -140,7 +142,7 @@ def as_kernel(body):
 def run(gpu, body, flaw=0, blocks=3):
     """Each block has 16 bytes a thread of global and of shared memory. Gives the first word of each thread's."""
     data = gpu.to_device(np.zeros((blocks, THREADS, 4), np.int32))
-    driver.launch(as_kernel(body), blocks, THREADS * 16, 0, data.address, flaw)
+    launch_kernel(as_kernel(body), blocks, THREADS * 16, 0, data.address, flaw)
     return gpu.to_host(data, np.int32).reshape(blocks, THREADS, 4)[..., 0]
 
 
@@ -290,12 +292,12 @@ def test_a_planted_bug_is_caught_and_its_fix_is_not(gpu, body, message):
 
 def test_freed_memory_and_other_devices_memory_fault(gpu):
     with pytest.raises(Fault, match="use after free"):
-        driver.launch(as_kernel(global_underrun), 1, 0, 0, driver.allocate(THREADS, 0).address, 0)
+        launch_kernel(as_kernel(global_underrun), 1, 0, 0, Allocation(THREADS, 0, 0).address, 0)
     with driver.use_device(1):
-        elsewhere = driver.allocate(THREADS, 0)
+        elsewhere = Allocation(THREADS, 1, 0)
     assert (driver.current_device(), driver.device_of(elsewhere.address), driver.device_of(64)) == (0, 1, None)
     with pytest.raises(Fault, match="memory of device 1"):
-        driver.launch(as_kernel(global_underrun), 1, 0, 0, elsewhere.address, 0)
+        launch_kernel(as_kernel(global_underrun), 1, 0, 0, elsewhere.address, 0)
 
 
 def test_divergent_loops_reconverge(gpu):
@@ -331,10 +333,10 @@ def test_threads_may_exit_before_a_barrier_and_blocks_may_differ(gpu):
 
 
 def test_fresh_memory_is_poison_and_huge_memory_is_addressable(gpu):
-    assert np.isnan(gpu.to_host(driver.allocate(16, 0), np.float32)).all()
-    huge = driver.allocate(2**32 + 1024, 0)
+    assert np.isnan(gpu.to_host(Allocation(16, 0, 0), np.float32)).all()
+    huge = Allocation(2**32 + 1024, 0, 0)
     driver.zero(huge.address, huge.nbytes, 0)
-    driver.launch(as_kernel(global_overrun), 1, 0, 0, huge.address + 2**32, 0)
+    launch_kernel(as_kernel(global_overrun), 1, 0, 0, huge.address + 2**32, 0)
     assert gpu.memory.view(huge.address + 2**32, 1024).sum() == THREADS
 
 
@@ -344,8 +346,8 @@ def test_traffic_is_recorded(gpu, stride, sector_use, conflict):
         ptx.shared_store32(shared + thread * stride, ptx.load32(data + thread * stride))
 
     gpu.profile = True
-    data = driver.allocate(THREADS * 16, 0)
-    driver.launch(as_kernel(strided), 1, THREADS * 16, 7, data.address, stride)
+    data = Allocation(THREADS * 16, 0, 0)
+    launch_kernel(as_kernel(strided), 1, THREADS * 16, 7, data.address, stride)
     (launch,) = gpu.launches
     assert (launch.name, launch.stream, launch.count("ld", "global"), launch.count("mma")) == ("strided", 7, THREADS, 0)
     offsets = np.arange(data.nbytes)
@@ -357,21 +359,21 @@ def test_traffic_is_recorded(gpu, stride, sector_use, conflict):
 
 def test_a_broadcast_counts_every_reader_but_is_no_bank_conflict(gpu):
     gpu.profile = True
-    data = driver.allocate(16, 0)
-    driver.launch(as_kernel(global_misaligned), 1, 0, 0, data.address, 0)
+    data = Allocation(16, 0, 0)
+    launch_kernel(as_kernel(global_misaligned), 1, 0, 0, data.address, 0)
     assert gpu.launches[0].accesses_per_byte(data.address, 16).tolist() == [THREADS] * 16
     run(gpu, no_barrier_before_overwrite)
     assert gpu.launches[1].worst_bank_conflict() == 1
 
 
 def test_the_stand_in_logs_transfers_and_waits(gpu):
-    memory, result = driver.allocate(8, 3), np.zeros(2, np.int32)
+    memory, result = Allocation(8, 0, 3), np.zeros(2, np.int32)
     driver.upload(memory.address, np.array([5, 6], np.int32), 3)
     driver.zero(memory.address, 4, 3)
     driver.wait_for(4, 3)
     driver.download(result, memory.address, 4)
     driver.synchronize(4)
-    driver.launch(as_kernel(global_overrun), (5, 0), 0, 3, memory.address, 0)
+    launch_kernel(as_kernel(global_overrun), (5, 0), 0, 3, memory.address, 0)
     del memory
     assert result.tolist() == [0, 6]
     assert [event.kind for event in gpu.events] == [
@@ -385,6 +387,6 @@ def test_the_stand_in_mirrors_the_driver():
         return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
 
     public = {name for name, value in inspect.getmembers(driver, inspect.isfunction) if name[0] != "_"}
-    assert public - set(REPLACED) == {"check_host_array", "grid_shape"}
+    assert public - set(REPLACED) == {"check_host_array", "grid_shape", "require_compiler"}
     for name in REPLACED:
         assert parameters(getattr(InterpretedGPU(), name)) == parameters(getattr(driver, name))

@@ -27,7 +27,7 @@ from numkv import (
 from numkv.cpu.threads import THREADS
 from numkv.dispatch import backends
 from numkv.layouts import as_rows
-from numkv.ops.attention import _MOST_GUESSED
+from numkv.ops.attention import _LARGE_QUERY
 
 
 def ones(*shape, dtype="float32"):
@@ -182,7 +182,7 @@ def attend_with_a_plan():
     """A query this large may need a new plan, though its batch has one."""
     batch = Batch([[0]], [1], block_size=20)
     batch._sequences.memo["planned"] = []
-    numkv.paged_attention(np.broadcast_to(np.float32(1), (1, _MOST_GUESSED // 4, 4)), allocate(), batch)
+    numkv.paged_attention(np.broadcast_to(np.float32(1), (1, _LARGE_QUERY // 4, 4)), allocate(), batch)
 
 
 ALLOCATIONS = [

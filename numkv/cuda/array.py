@@ -1,5 +1,6 @@
 """An array on a GPU: an address, a shape and strides."""
 
+import functools
 import math
 import operator
 import types
@@ -19,6 +20,7 @@ class Flags(NamedTuple):
     c_contiguous: bool
 
 
+@functools.lru_cache(maxsize=256)
 def dense_strides(shape: Shape, itemsize: int) -> Shape:
     strides = []
     for size in reversed(shape):

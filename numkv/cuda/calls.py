@@ -1,12 +1,14 @@
 """One operation's work on a GPU: its device, its stream, and its place among other work on the same memory."""
 
-import contextlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any
+import math
+from array import array
+from collections.abc import Callable, Hashable, Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
 from numkv.cuda import driver
+from numkv.cuda.allocations import Allocation, allocate
 from numkv.cuda.array import DeviceArray
 from numkv.cuda.streams import Memory, Stream, current_stream
 from numkv.errors import NumKVError
@@ -15,26 +17,102 @@ if TYPE_CHECKING:
     from numkv.cuda.jit import Kernel
 
 
-class Queue:
-    """Queues work on the stream of one `call`. Nothing here waits for the GPU."""
+class Launch(NamedTuple):
+    kernel: "Kernel"
+    run: driver.Launcher
+    parameters: "array[int]"
 
-    def __init__(self, ordinal: int, stream: Stream) -> None:
-        self.ordinal = ordinal
-        self.stream = stream
-        self._awaited = {stream}
-        self._used: list[Memory] = []
-        self._scratch: list[driver.Allocation] = []
+
+class Queue:
+    """Inside a `with` block, queues work on all the `memories` of one device. Nothing here waits for the GPU.
+
+    It runs on a stream that their libraries are using: the first that is not the default one, if there is one.
+    It comes after earlier work on them, and before their libraries' later work.
+    """
+
+    __slots__ = (
+        "_awaited",
+        "_device",
+        "_memories",
+        "_peers",
+        "launches",
+        "ordinal",
+        "residents",
+        "scratches",
+        "stream",
+    )
+
+    def __init__(self, memories: list[Memory]) -> None:
+        self._memories, self.ordinal = memories, memories[0].ordinal
+        self.launches: list[Launch] = []
+        self.residents: list[Memory] = []
+        self.scratches: list[tuple[int, int]] = []  # Addresses and sizes.
+
+    def __enter__(self) -> Self:
+        self._device = driver.use_device(self.ordinal)
+        self._device.__enter__()
+        try:
+            self._begin()
+        except BaseException:
+            self._device.__exit__(None, None, None)
+            raise
+        return self
+
+    def _begin(self) -> None:
+        chosen, asked, self._peers = None, None, []
+        for memory in self._memories:
+            if memory.peer is not None and memory.peer is not asked:
+                asked = memory.peer
+                if (stream := asked(self.ordinal)) is not None:
+                    self._peers.append(stream)
+                    if memory.borrowable and not chosen:
+                        chosen = stream
+        self.stream = stream = current_stream(self.ordinal) if chosen is None else chosen
+        if stream and driver.is_capturing(stream):
+            raise NumKVError("numkv cannot be captured in a CUDA graph: a replay would use plans that have been freed")
+        self._awaited = {stream, None}
+        for peer_stream in self._peers:
+            self._wait_for(peer_stream)
+        self._use(self._memories)
+
+    def __exit__(self, *error: object) -> None:
+        stream = self.stream
+        try:
+            # Peers may read what was written, or reuse what was read. Another thread may have moved memory meanwhile.
+            others = [memory.last for memory in self._memories if memory.last != stream] + self._peers
+            for other in set(others) - {stream} if others else ():
+                driver.wait_for(other, stream)  # type: ignore[arg-type]
+            for address, nbytes in self.scratches:
+                driver.free(address, nbytes, self.ordinal, stream)
+        finally:
+            self._device.__exit__(None, None, None)
+
+    def _wait_for(self, stream: Stream | None) -> None:
+        if stream not in self._awaited:
+            self._awaited.add(stream)
+            driver.wait_for(self.stream, stream)  # type: ignore[arg-type]
+
+    def _use(self, memories: Iterable[Memory]) -> None:
+        stream = self.stream
+        for memory in memories:
+            if (last := memory.last) is None:
+                memory.last = stream
+            elif last != stream:
+                self._wait_for(last)
+                memory.move_to(stream)
 
     def launch(self, kernel: "Kernel", grid: int | tuple[int, ...], shared_bytes: int, *args: Any) -> None:
-        driver.launch(kernel, grid, shared_bytes, self.stream, *args)
+        """With so much dynamic shared memory a block. An empty grid does nothing."""
+        if math.prod(shape := driver.grid_shape(grid)):
+            launch = Launch(kernel, driver.launcher(kernel, shape, shared_bytes), kernel.pack(args))
+            launch.run(self.stream, launch.parameters)
+            self.launches.append(launch)
 
-    def scratch(self, nbytes: int, zeroed: bool = False) -> int:
+    def scratch(self, nbytes: int) -> int:
         """The address of memory that lasts until this call's work is done."""
-        allocation = driver.allocate(nbytes, self.stream)
-        self._scratch.append(allocation)
-        if zeroed:
-            driver.zero(allocation.address, nbytes, self.stream)
-        return allocation.address
+        address = allocate(nbytes, self.ordinal, self.stream)
+        self.scratches.append((address, nbytes))
+        return address
 
     def resident(self, memo: dict[Any, Any], key: Hashable, build: Callable[[], np.ndarray]) -> int:
         """The address of the contiguous array `build()`, which is uploaded once for each device and kept in `memo`."""
@@ -42,54 +120,17 @@ class Queue:
         memory = memo.get(entry)
         if memory is None:
             values = build()
-            allocation = driver.allocate(values.nbytes, self.stream)
+            allocation = Allocation(values.nbytes, self.ordinal, self.stream)
             driver.upload(allocation.address, values, self.stream)
             memory = memo[entry] = Memory(allocation, self.ordinal, self.stream)
-        elif memory.last is not None and memory.last != self.stream:
+        elif memory.last != self.stream:
             self._awaited.discard(memory.last)  # Another thread may have uploaded it after this call's earlier wait.
-        self._use(memory)
+        self._use([memory])
+        self._memories.append(memory)
+        self.residents.append(memory)
         return int(memory.owner.address)
 
-    def _wait_for(self, stream: Stream | None) -> None:
-        if stream is not None and stream not in self._awaited:
-            self._awaited.add(stream)
-            driver.wait_for(self.stream, stream)
 
-    def _use(self, memory: Memory) -> None:
-        self._wait_for(memory.last)
-        memory.move_to(self.stream)
-        self._used.append(memory)
-
-    def _finish(self, peers: set[Stream]) -> None:
-        # Peers may read what was written, or reuse what was read. Another thread may have moved memory meanwhile.
-        for stream in peers.union(memory.last for memory in self._used if memory.last is not None):
-            driver.wait_for(stream, self.stream)
-        self._used.clear()
-        self._scratch.clear()
-
-
-@contextlib.contextmanager
-def call(*arrays: DeviceArray | None) -> Iterator[Queue]:
-    """Work on every array that an operation reads or writes, all of one device, inputs before caches.
-
-    It runs on a stream that the arrays' libraries are using: the first that is not the default one, if there is one.
-    It comes after earlier work on the arrays, and before their libraries' later work.
-    """
-    memories = dict.fromkeys(array.memory for array in arrays if array is not None)
-    ordinal = next(iter(memories)).ordinal
-    with driver.use_device(ordinal):
-        sources = dict.fromkeys((memory.peer, memory.borrowable) for memory in memories)
-        streams = [(peer(ordinal), borrowable) for peer, borrowable in sources if peer is not None]
-        offered = [stream for stream, borrowable in streams if borrowable and stream is not None]
-        queue = Queue(ordinal, next(filter(None, offered), offered[0]) if offered else current_stream(ordinal))
-        if queue.stream and driver.is_capturing(queue.stream):
-            raise NumKVError("numkv cannot be captured in a CUDA graph: a replay would use plans that have been freed")
-        peers = {stream for stream, _ in streams if stream is not None}
-        for stream in peers:
-            queue._wait_for(stream)
-        for memory in memories:
-            queue._use(memory)
-        try:
-            yield queue
-        finally:
-            queue._finish(peers)
+def call(*arrays: DeviceArray | None) -> Queue:
+    """For every array that an operation reads or writes, inputs before caches."""
+    return Queue([each.memory for each in arrays if each is not None])

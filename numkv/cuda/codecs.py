@@ -3,8 +3,7 @@
 A code must be the same across a warp, so that branching on it costs no divergence. Scales are the caller's business.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -37,6 +36,7 @@ CODES = {
     np.dtype(np.uint32): INT4_GROUPS,
 }
 ITEM_BYTES = {code: dtype.itemsize for dtype, code in CODES.items()}
+MINUS_ZEROS = 0x80008000  # Two float16s that make a multiply-add a multiplication.
 _MINUS_INFINITY = f32("-inf")
 _E4M3_LIMIT, _E5M2_LIMIT = f32(formats.FLOAT8_E4M3.limit), f32(formats.FLOAT8_E5M2.limit)
 
@@ -69,26 +69,34 @@ def load_bits(code: int, address: int) -> Words:
     return ptx.load64(address)
 
 
-# sm_80 has no float8 instruction, so both directions are bit operations.
+# Before sm_90 there is no float8 instruction, and both directions are bit operations.
 
 
 @device
-def _e4m3_pair(high_bytes: int) -> Floats:
-    """Moved into float16's fields, a number is 256 times too small, subnormal or not. Only NaN's bits carry."""
-    magnitudes = u32(high_bytes >> 1 & 0x3F803F80)
-    low, high = ptx.unpack_f16(high_bytes & 0x80008000 | magnitudes | magnitudes + 0x00800080 & 0x40004000)
-    return low * f32(256), high * f32(256)
+def widen_e5m2(word: int, pair: int) -> int:
+    """The first or second pair of a word's bytes, as float16s. Each byte is the high half of one."""
+    return ptx.permute_bytes(word, 0, 0x3424 if pair else 0x1404)
+
+
+@device
+def widen_e4m3(word: int, pair: int) -> int:
+    if ptx.architecture() >= 900:
+        return ptx.e4m3_to_f16(word >> 16 * pair)
+    # Moved into float16's fields, a number is 256 times too small, subnormal or not. Only NaN's bits carry.
+    high_bytes = widen_e5m2(word, pair)
+    magnitudes = high_bytes >> 1 & 0x3F803F80
+    small = ptx.and_or(high_bytes, 0x80008000, ptx.and_or(magnitudes + 0x00800080, 0x40004000, magnitudes))
+    return ptx.fma_f16x2(small, 0x5C005C00, MINUS_ZEROS)
 
 
 @device
 def unpack_e4m3(word: int) -> Floats:
-    return _e4m3_pair(ptx.permute_bytes(word, 0, 0x1404)) + _e4m3_pair(ptx.permute_bytes(word, 0, 0x3424))
+    return ptx.unpack_f16(widen_e4m3(word, 0)) + ptx.unpack_f16(widen_e4m3(word, 1))
 
 
 @device
 def unpack_e5m2(word: int) -> Floats:
-    """Each byte is the high half of a float16."""
-    return ptx.unpack_f16(ptx.permute_bytes(word, 0, 0x1404)) + ptx.unpack_f16(ptx.permute_bytes(word, 0, 0x3424))
+    return ptx.unpack_f16(widen_e5m2(word, 0)) + ptx.unpack_f16(widen_e5m2(word, 1))
 
 
 @device
@@ -153,12 +161,9 @@ def store_value(code: int, address: int, value: float) -> None:
         ptx.store32(address, bits)
 
 
-@dataclass(frozen=True)
-class Codec:
+class Codec(NamedTuple):
     """`decode` makes a tuple of `channels` floats from the four words of a vector, and `encode` does the reverse."""
 
-    name: str
-    code: int
     channels: int
     decode: Any
     encode: Any
@@ -193,26 +198,34 @@ def _pair_encoder(pack: Any) -> Any:
     return encode
 
 
-@device
-def pack_int8s(values: Floats) -> int:
-    return ptx.pack_int8(values[0], values[1], values[2], values[3])
+def _byte_encoder(pack: Any) -> Any:
+    @device
+    def encode(values: Floats) -> Words:
+        return pack(*values[:4]), pack(*values[4:8]), pack(*values[8:12]), pack(*values[12:])
+
+    return encode
 
 
-@device
-def pack_float8s(code: int, values: Floats) -> int:
-    low = ptx.permute_bytes(round_to_float8(code, values[0]), round_to_float8(code, values[1]), 0x40)
-    high = ptx.permute_bytes(round_to_float8(code, values[2]), round_to_float8(code, values[3]), 0x40)
-    return ptx.permute_bytes(low, high, 0x5410)
+def _float8_packer(code: int, pack_pair: Any) -> Any:
+    @device
+    def pair(low: float, high: float) -> int:
+        if ptx.architecture() >= 900:
+            return pack_pair(low, high)
+        return ptx.permute_bytes(round_to_float8(code, low), round_to_float8(code, high), 0x40)
+
+    @device
+    def pack(a: float, b: float, c: float, d: float) -> int:
+        return ptx.permute_bytes(pair(a, b), pair(c, d), 0x5410)
+
+    return pack
 
 
-@device
-def _encode_int8(values: Floats) -> Words:
-    return pack_int8s(values[:4]), pack_int8s(values[4:8]), pack_int8s(values[8:12]), pack_int8s(values[12:])
-
-
+_pack_e4m3, _pack_e5m2 = _float8_packer(FLOAT8_E4M3, ptx.pack_e4m3), _float8_packer(FLOAT8_E5M2, ptx.pack_e5m2)
 CODECS = {
-    formats.FLOAT32: Codec("float32", FLOAT32, 4, decode_float32, encode_float32),
-    formats.FLOAT16: Codec("float16", FLOAT16, 8, _decoder(ptx.unpack_f16), _pair_encoder(ptx.pack_f16)),
-    formats.BFLOAT16: Codec("bfloat16", BFLOAT16, 8, _decoder(ptx.unpack_bf16), _pair_encoder(ptx.pack_bf16)),
-    formats.INT8: Codec("int8", INT8, 16, _decoder(ptx.unpack_int8), _encode_int8),
+    FLOAT32: Codec(4, decode_float32, encode_float32),
+    FLOAT16: Codec(8, _decoder(ptx.unpack_f16), _pair_encoder(ptx.pack_f16)),
+    BFLOAT16: Codec(8, _decoder(ptx.unpack_bf16), _pair_encoder(ptx.pack_bf16)),
+    INT8: Codec(16, _decoder(ptx.unpack_int8), _byte_encoder(ptx.pack_int8)),
+    FLOAT8_E4M3: Codec(16, _decoder(unpack_e4m3), _byte_encoder(_pack_e4m3)),
+    FLOAT8_E5M2: Codec(16, _decoder(unpack_e5m2), _byte_encoder(_pack_e5m2)),
 }

@@ -1,15 +1,17 @@
-"""Moving tokens from one format to another, with their scales."""
+"""Moving tokens from one format to another, with their scales. A thread takes a run of one token's head."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numkv.cuda import ptx
-from numkv.cuda.codecs import Floats, Words
-from numkv.cuda.grid import THREADS, divisor
-from numkv.cuda.jit import WARP, Float32, Int32, Kernel, device, f32, i32, i64, kernel, loop, tile, u32, unroll
-from numkv.cuda.packs import Pack
-from numkv.cuda.rows import NO_ROWS, Rows, channel_offset
-from numkv.cuda.transfer import TOKENS, Move, Side, copy_bits, load_slots, locate, slot_address
+from numkv.cuda.codecs import INT4, INT4_GROUPS
+from numkv.cuda.division import divide_each, largest_magnitude
+from numkv.cuda.grid import THREADS, divisor, split
+from numkv.cuda.int4 import load_int4, store_int4
+from numkv.cuda.jit import WARP, Float32, Int32, Kernel, device, f32, i32, i64, kernel, loop, tile, unroll
+from numkv.cuda.rows import NO_ROWS, Rows, row_address
+from numkv.cuda.runs import RUN, Run, further, load_run, store_run
+from numkv.cuda.transfer import Move, Side, copy_bits, locate, slot_of
 
 UNSCALED, DEQUANTISE, QUANTISE, MEASURE_AND_QUANTISE = range(4)
 
@@ -20,29 +22,23 @@ _NAN = f32("nan")
 class Conversion(NamedTuple):
     """Without `channels`, the move's bits are copied. `scales` has the slots of the quantised side.
 
-    Rotated int4 is UNSCALED, with its groups as `scales`. `move.piece_bytes` is the widest access to int4 rows.
+    Rotated int4 is UNSCALED, with its groups as `scales`. `move.piece_bytes` is the widest access to int4 rows, and
+    `in_vectors` says that all other rows are aligned vectors.
     """
 
     move: Move
     channels: Int32 = 0
+    in_vectors: Int32 = False
     scaling: Int32 = UNSCALED
     scales: Rows = NO_ROWS
     limit: Float32 = 0.0
 
 
-def converting_move(source: Side, target: Side, tokens: int, heads: int, channels: int, pack: Pack) -> Move:
-    """A head's pieces are lanes of one warp, a power of two of them, so that shuffles can find its largest value."""
-    lanes = min(WARP, 1 << (channels // pack.channels - 1).bit_length())
-    return Move(source, target, tokens, divisor(heads * lanes), divisor(lanes), 0, 0)
-
-
-@device
-def _largest_magnitude(earlier: float, values: Floats) -> float:
-    """Compared as bits, whose order is that of the magnitudes with NaN on top: `fmax` would drop a NaN."""
-    largest = i32(ptx.float_to_bits(earlier))
-    for i in unroll(len(values)):
-        largest = max(largest, i32(ptx.float_to_bits(values[i]) & 0x7FFFFFFF))
-    return ptx.bits_to_float(largest)
+def converting_move(source: Side, target: Side, tokens: int, heads: int, channels: int) -> Move:
+    """Runs come in pairs. To find a head's largest value by shuffles, they are a power of two of a warp's lanes."""
+    pairs = -(-channels // (2 * RUN))
+    lanes = 2 * pairs if INT4 in (source.rows.format, target.rows.format) else min(WARP, 2 << (pairs - 1).bit_length())
+    return Move(source, target, tokens, divisor(heads * lanes), divisor(lanes), 0, 0, tokens_each=1)
 
 
 @device
@@ -53,118 +49,108 @@ def _row_scale(lanes_largest: float, lanes: int, limit: float) -> float:
     return ptx.divide(ptx.bits_to_float(largest), limit) if largest < _INFINITY_BITS else _NAN
 
 
-def row_walker(width: int, words: int, fetch: Any, finish: Any) -> Any:
-    """A device function that takes a thread's packs of `width` channels through a `Conversion`.
-
-    `fetch(job, slot, head, channel)` loads `words` words. `finish(job, words, scale, turn, slot, head, channel)` stores
-    them, unless the slot is negative, and returns the row's scale. Whole warps call both, even past a row's end.
-    """
-
-    @device
-    def walk(job: Conversion) -> None:
-        move, source = job.move, job.move.source
-        first, head, lane = locate(move)
-        if ptx.all_lanes(first >= move.tokens):
-            return
-        source_slots, target_slots = load_slots(move, first)
-        scales = tile(TOKENS, f32(0))
-        if job.scaling in (DEQUANTISE, QUANTISE):
-            for i in unroll(TOKENS):  # Static scales are the same in every slot.
-                scales[i] = ptx.load_f32(slot_address(job.scales, source.block_size, source_slots[i], head))
-
-        # A row longer than a warp's packs takes several turns. To be measured, it is first read backwards to turn 0.
-        last_turn = (job.channels - 1) // (WARP * width)
-        for turn in loop(-last_turn if job.scaling == MEASURE_AND_QUANTISE else 0, last_turn + 1):
-            channel = i32((abs(turn) * WARP + lane) * width)
-            fetched = tile(TOKENS, words, u32(0))
-            for i in unroll(TOKENS):
-                fetched[i] = fetch(job, source_slots[i], head, channel)
-            for i in unroll(TOKENS):
-                scales[i] = finish(job, fetched[i], scales[i], turn, target_slots[i], head, channel)
-
-    return walk
+@device
+def _token_run(job: Conversion, side: Side, token: int, head: int, channel: int) -> Run:
+    """On the side that is not the cache."""
+    return Run(
+        side.rows, row_address(side.rows, 0, token, head), channel, i32(job.channels if token < job.move.tokens else 0)
+    )
 
 
-def pack_fetcher(pack: Pack) -> Any:
-    width, fetch = pack.channels, pack.fetch
-
-    @device
-    def fetch_pack(job: Conversion, slot: int, head: int, channel: int) -> Words:
-        """Past the end of the row, its last pack again."""
-        source = job.move.source
-        offset = channel_offset(source.rows, min(channel, i32(job.channels - width)))
-        return fetch(source.rows.format, slot_address(source.rows, source.block_size, slot, head) + offset)
-
-    return fetch_pack
+@device
+def _cached_run(job: Conversion, side: Side, token: int, head: int, channel: int) -> tuple[Run, int]:
+    """Also gives the address of the row's scales."""
+    slot = slot_of(side, token, job.move.tokens, -1)
+    block, offset = split(slot, side.block_size)
+    run = Run(side.rows, row_address(side.rows, block, offset, head), channel, i32(job.channels if slot >= 0 else 0))
+    return run, row_address(job.scales, block, offset, head)
 
 
-def pack_storer(pack: Pack) -> Any:
-    store = pack.store
+@device
+def _int4_scales(job: Conversion, run: Run, scales: int) -> tuple[int, float]:
+    """The address of the run's step and zero, or else the static scale."""
+    if job.scales.format == INT4_GROUPS:
+        return scales + ptx.divmod32(run.channel, RUN)[0] * job.scales.channel_stride, f32(0)
+    return i64(0), ptx.load_f32(scales) if run.stop else f32(0)
 
-    @device
-    def store_pack(job: Conversion, values: Floats, slot: int, head: int, channel: int) -> None:
-        target = job.move.target
-        address = slot_address(target.rows, target.block_size, slot, head) + channel_offset(target.rows, channel)
-        store(target.rows.format, address if slot >= 0 and channel < job.channels else i64(0), values)
 
-    return store_pack
+@device
+def _write_int4(job: Conversion, token: int, head: int, channel: int) -> None:
+    values, (run, scales) = tile(RUN, f32(0)), _cached_run(job, job.move.target, token, head, channel)
+    load_run(_token_run(job, job.move.source, token, head, channel), job.in_vectors, values)
+    parameters, scale = _int4_scales(job, run, scales)
+    store_int4(run, job.move.piece_bytes, job.in_vectors, parameters, scale, values)
+
+
+@device
+def _read_int4(job: Conversion, token: int, head: int, channel: int) -> None:
+    values, (run, scales) = tile(RUN, f32(0)), _cached_run(job, job.move.source, token, head, channel)
+    parameters, scale = _int4_scales(job, run, scales)
+    load_int4(run, job.move.piece_bytes, parameters, scale, values)
+    store_run(_token_run(job, job.move.target, token, head, channel), job.in_vectors, values)
+
+
+@device
+def _read(job: Conversion, token: int, head: int, channel: int) -> None:
+    source, scales = _cached_run(job, job.move.source, token, head, channel)
+    target = _token_run(job, job.move.target, token, head, channel)
+    scale = ptx.load_f32(scales) if source.stop else f32(0)
+    for skip in loop(0, job.channels, WARP * RUN):
+        values = tile(RUN, f32(0))
+        load_run(further(source, skip), job.in_vectors, values)
+        for j in unroll(RUN):
+            values[j] *= scale
+        store_run(further(target, skip), job.in_vectors, values)
+
+
+@device
+def _write(job: Conversion, token: int, head: int, channel: int) -> None:
+    """A row longer than a warp's runs takes several turns. To be measured, it is first read backwards to turn 0."""
+    source = _token_run(job, job.move.source, token, head, channel)
+    target, scales = _cached_run(job, job.move.target, token, head, channel)
+    scale, largest = ptx.load_f32(scales) if job.scaling == QUANTISE and target.stop else f32(0), f32(0)
+    measures, last_turn = job.scaling == MEASURE_AND_QUANTISE, ptx.divmod32(job.channels - 1, WARP * RUN)[0]
+    for turn in loop(-last_turn if measures else 0, last_turn + 1):
+        skip, values = i32(abs(turn) * WARP * RUN), tile(RUN, f32(0))
+        load_run(further(source, skip), job.in_vectors, values)
+        if job.scaling != UNSCALED:
+            largest = largest_magnitude(largest, values)
+            if turn < 0:
+                continue
+            if measures and turn == 0:
+                scale = _row_scale(largest, job.move.pieces.value, job.limit)
+                if target.stop and channel == 0:
+                    ptx.store_f32(scales, scale)
+            divide_each(values, scale if scale != f32(0) else f32(1), largest)  # A row of zeros must not become NaNs.
+        store_run(further(target, skip), job.in_vectors, values)
+
+
+@device
+def _convert(job: Conversion, with_int4: bool) -> None:
+    if not job.channels:
+        copy_bits(job.move)
+        return
+    token, head, lane = locate(job.move)
+    place = job, token, head, i32(lane * RUN)
+    if with_int4 and job.move.target.rows.format == INT4:
+        _write_int4(*place)
+    elif with_int4 and job.move.source.rows.format == INT4:
+        _read_int4(*place)
+    elif job.scaling == DEQUANTISE:
+        _read(*place)
+    else:
+        _write(*place)
 
 
 @functools.cache
-def plane_converter(pack: Pack) -> Any:
-    """A device function that does a `Conversion` between formats with a value in each item."""
-    width, decode, store = pack.channels, pack.decode, pack_storer(pack)
+def converter(with_int4: bool) -> Kernel:
+    """int4 takes twice the registers, so calls without it have a kernel that leaves room for more threads."""
 
-    @device
-    def rescaled(values: Floats, scaling: int, scale: float) -> Floats:
-        result = tile(width, f32(0))
-        if scaling == DEQUANTISE:
-            for j in unroll(width):
-                result[j] = values[j] * scale
-        else:
-            for j in unroll(width):  # A row whose scale is 0 must not be stored as NaNs.
-                result[j] = ptx.divide(values[j], scale if scale != f32(0) else f32(1))
-        return result[()]
-
-    @device
-    def finish(job: Conversion, fetched: Words, scale: float, turn: int, slot: int, head: int, channel: int) -> float:
-        """Before turn 0, the scale is the largest magnitude yet."""
-        values = decode(job.move.source.rows.format, fetched)
-        if job.scaling == MEASURE_AND_QUANTISE and turn <= 0:
-            scale = _largest_magnitude(scale, values)
-            if turn < 0:
-                return scale
-            scale = _row_scale(scale, job.move.pieces.value, job.limit)
-            if slot >= 0 and channel == 0:
-                ptx.store_f32(slot_address(job.scales, job.move.target.block_size, slot, head), scale)
-        if job.scaling != UNSCALED:
-            values = rescaled(values, job.scaling, scale)
-        store(job, values, slot, head, channel)
-        return scale
-
-    convert = row_walker(width, pack.words, pack_fetcher(pack), finish)
-
-    @device
-    def copy_or_convert(job: Conversion) -> None:
-        if job.channels:
-            convert(job)
-        else:
-            copy_bits(job.move)
-
-    return copy_or_convert
-
-
-def conversion_kernel(name: str, convert: Any, min_blocks: int) -> Kernel:
-    @kernel(threads=THREADS, name=name, min_blocks=min_blocks)
+    @kernel(threads=THREADS, name="convert_int4" if with_int4 else "convert", min_blocks=4 if with_int4 else 6)
     def convert_tokens(keys: Conversion, values: Conversion) -> None:
         if ptx.block_y() == 0:
-            convert(keys)
+            _convert(keys, with_int4)
         else:
-            convert(values)
+            _convert(values, with_int4)
 
     return convert_tokens
-
-
-@functools.cache
-def converter(pack: Pack) -> Kernel:
-    return conversion_kernel(f"convert_{pack.name}", plane_converter(pack), min_blocks=5)

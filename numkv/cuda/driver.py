@@ -1,16 +1,14 @@
 """Every use of the CUDA driver. This module imports without numba-cuda.
 
 Addresses and streams are plain integers; stream 0 is the default stream. Calls act on the calling thread's current
-device. Only `download`, `synchronize` and dropping an allocation that was used on `ANY_STREAM` wait for the GPU.
+device, so they belong inside `use_device`. Only `download` and the two that `synchronize` wait for the GPU.
 """
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import importlib
-import math
-import weakref
+from array import array
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,43 +19,30 @@ from numkv.errors import BackendUnavailableError, NumKVError, OutOfMemoryError
 if TYPE_CHECKING:
     from numkv.cuda.jit import Kernel
 
-ANY_STREAM = -1
+Launcher = Callable[[int, "array[int]"], None]  # Takes a stream, and the parameters that `Kernel.pack` makes.
+
+# Only the tested targets are compiled. The driver translates the nearest one below for any other GPU.
+ARCHITECTURES = {"sm_75": (7, 5), "sm_80": (8, 0), "sm_90": (9, 0)}
 
 _SHARED_BYTES_WITHOUT_OPT_IN = 48 * 1024
-_POOL_RESERVE_BYTES = 256 << 20  # Kept across synchronisations, so that a step's scratch is not mapped anew each time.
+_SPARE_BYTES = 256 << 20
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 _PARAMETER_BUFFER, _PARAMETER_BUFFER_SIZE, _PARAMETERS_END = 1, 2, 0  # CU_LAUNCH_PARAM_*
+_ALREADY_CURRENT = contextlib.nullcontext()
 
 _NO_PACKAGE = (
     "CUDA needs the numba-cuda package, which does not import ({}): "
     "install the numkv[cuda] extra, with pip install '.[cuda]' in numkv's source folder"
 )
-_NO_DRIVER = "CUDA needs an NVIDIA driver, and none is usable ({}): install the driver, version 580 or newer"
+_NO_DRIVER = (
+    "CUDA needs an NVIDIA driver, and none is usable ({}): "
+    "install version 580 or newer for the numkv[cuda] extra, or 525 or newer for numkv[cuda12]"
+)
 _NO_GPU = "CUDA needs a GPU, and the NVIDIA driver sees none: attach one, or check CUDA_VISIBLE_DEVICES"
 
 
 class DriverError(NumKVError):
     """The CUDA driver refused a call."""
-
-
-class Allocation:
-    """Device memory that is freed when this object is dropped, after the work queued on its streams."""
-
-    def __init__(self, address: int, nbytes: int, device: int, release: Callable[[set[int]], None]) -> None:
-        self.address = address
-        self.nbytes = nbytes
-        self.device = device
-        self._streams: set[int] = set()
-        weakref.finalize(self, release, self._streams).atexit = False
-
-    def used_on(self, stream: int) -> None:
-        """Free only after the work on `stream` too. It must outlive this allocation, unless it is `ANY_STREAM`."""
-        self._streams.add(stream)
-
-    def last_used_on(self, stream: int) -> None:
-        """Like `used_on`, for a stream that has waited for every earlier one, so that those need not be kept."""
-        self._streams &= {ANY_STREAM}
-        self._streams.add(stream)
 
 
 @dataclasses.dataclass
@@ -66,9 +51,31 @@ class _Function:
     shared_limit: int = _SHARED_BYTES_WITHOUT_OPT_IN
 
 
+@dataclasses.dataclass(slots=True)
+class _Pool:
+    """At each synchronisation, the driver gives back the unused memory of a pool that has more than its threshold."""
+
+    handle: Any
+    used: int = 0
+    threshold: int = 0
+
+    def count(self, change: int) -> None:
+        """The threshold stays above what is in use, so that beside any caches a step's memory is not mapped anew."""
+        self.used += change
+        if not _SPARE_BYTES // 2 <= self.threshold - self.used <= 2 * _SPARE_BYTES:
+            api, self.threshold = _api(), self.used + _SPARE_BYTES
+            attribute = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            _checked(api.cuMemPoolSetAttribute(self.handle, attribute, api.cuuint64_t(self.threshold)))
+
+
 def require() -> None:
     """Raise `BackendUnavailableError` unless the package, a driver and a GPU are all there."""
     _api()
+
+
+def require_compiler() -> None:
+    """The same, for the package alone."""
+    _import_bindings()
 
 
 @functools.cache
@@ -89,14 +96,10 @@ def _api() -> Any:
 
 def _import_bindings() -> Any:
     try:
-        importlib.import_module("numba_cuda")  # Without it, `numba.cuda` is Numba's deprecated built-in target.
-        api = importlib.import_module("cuda.bindings.driver")
-        simulated = importlib.import_module("numba.cuda").config.ENABLE_CUDASIM
-    except (ImportError, AttributeError) as error:  # numba-cuda raises the latter beside NumPy 2.5.
+        importlib.import_module("numkv.cuda.toolkit")
+        return importlib.import_module("cuda.bindings.driver")
+    except (ImportError, AttributeError) as error:  # The latter: its dependencies do not fit each other.
         raise BackendUnavailableError(_NO_PACKAGE.format(error)) from error
-    if simulated:
-        raise BackendUnavailableError("Numba's CUDA simulator cannot run inline PTX: unset NUMBA_ENABLE_CUDASIM")
-    return api
 
 
 def _checked(reply: tuple[Any, ...]) -> Any:
@@ -122,7 +125,8 @@ def current_device() -> int:
 
 def use_device(ordinal: int) -> contextlib.AbstractContextManager[None]:
     """Make a device current inside a `with` block, leaving the caller's own choice as it was."""
-    return _entered(_primary_context(ordinal))
+    context = _primary_context(ordinal)
+    return _ALREADY_CURRENT if int(_checked(_api().cuCtxGetCurrent())) == int(context) else _entered(context)
 
 
 def device_of(address: int) -> int | None:
@@ -131,6 +135,28 @@ def device_of(address: int) -> int | None:
     _context()
     reply = api.cuPointerGetAttribute(api.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
     return None if reply[0] == api.CUresult.CUDA_ERROR_INVALID_VALUE else int(_checked(reply))
+
+
+def device_name() -> str:
+    api = _api()
+    return _checked(api.cuDeviceGetName(256, _checked(api.cuDeviceGet(current_device())))).partition(b"\0")[0].decode()
+
+
+def capability() -> tuple[int, int]:
+    """The one of `ARCHITECTURES` that kernels are compiled for on the current device."""
+    return _capability(current_device())
+
+
+@functools.cache
+def _capability(ordinal: int) -> tuple[int, int]:
+    major, minor = (
+        _attribute(ordinal, f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR")
+    )
+    if (major, minor) < min(ARCHITECTURES.values()):
+        raise BackendUnavailableError(
+            f"GPU {ordinal} has compute capability {major}.{minor}, but numkv needs 7.5 or newer"
+        )
+    return max(each for each in ARCHITECTURES.values() if each <= (major, minor))
 
 
 def max_shared_bytes() -> int:
@@ -150,9 +176,7 @@ def _primary_context(ordinal: int) -> Any:
     api = _api()
     if not 0 <= ordinal < device_count():
         raise BackendUnavailableError(f"there is no GPU {ordinal}: the driver sees {device_count()}")
-    major = _attribute(ordinal, "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR")
-    if major < 8:
-        raise BackendUnavailableError(f"GPU {ordinal} has compute capability {major}.x, but numkv needs 8.0 or newer")
+    _capability(ordinal)
     return _checked(api.cuDevicePrimaryCtxRetain(_checked(api.cuDeviceGet(ordinal))))
 
 
@@ -176,41 +200,39 @@ def _entered(context: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _pool(ordinal: int) -> Any:
+def _pool(ordinal: int) -> _Pool:
     api = _api()
     properties = api.CUmemPoolProps()
     properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    properties.location.id = ordinal
+    properties.location.type, properties.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, ordinal
     pool = _checked(api.cuMemPoolCreate(properties))
-    threshold = api.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-    _checked(api.cuMemPoolSetAttribute(pool, threshold, api.cuuint64_t(_POOL_RESERVE_BYTES)))
-    return pool
+    # Enabling peer access, as torch does to copy between GPUs, does not reach a pool's memory.
+    devices = [_checked(api.cuDeviceGet(each)) for each in range(device_count())]
+    for peer, device in enumerate(devices):
+        if peer != ordinal and _checked(api.cuDeviceCanAccessPeer(device, devices[ordinal])):
+            access = api.CUmemAccessDesc()
+            access.location.type, access.location.id = api.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, peer
+            access.flags = api.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+            _checked(api.cuMemPoolSetAccess(pool, [access], 1))
+    return _Pool(pool)
 
 
-def allocate(nbytes: int, stream: int) -> Allocation:
-    """Uninitialised memory, aligned to 256 bytes, for work queued on `stream` from now on.
+def allocate(nbytes: int, ordinal: int, stream: int) -> int:
+    """The address of uninitialised memory, aligned to 256 bytes, for work queued on `stream` from now on."""
+    pool = _pool(ordinal)
+    address = int(_checked(_api().cuMemAllocFromPoolAsync(nbytes or 1, pool.handle, stream)))
+    pool.count(nbytes)
+    return address
 
-    It is freed in the order of `stream`, which must outlive it.
-    """
-    api, context, device = _api(), _context(), current_device()
-    address = int(_checked(api.cuMemAllocFromPoolAsync(max(nbytes, 1), _pool(device), stream)))
 
-    def release(other_streams: set[int]) -> None:
-        with _entered(context):  # The last reference may be dropped on any thread.
-            if ANY_STREAM in other_streams:
-                _checked(api.cuCtxSynchronize())
-            else:
-                for other in other_streams:
-                    wait_for(stream, other)
-            _checked(api.cuMemFreeAsync(address, stream))
-
-    return Allocation(address, nbytes, device, release)
+def free(address: int, nbytes: int, ordinal: int, stream: int) -> None:
+    """After the work now queued on `stream`."""
+    _checked(_api().cuMemFreeAsync(address, stream))
+    _pool(ordinal).count(-nbytes)
 
 
 def zero(address: int, nbytes: int, stream: int) -> None:
     if nbytes:
-        _context()
         _checked(_api().cuMemsetD8Async(address, 0, nbytes, stream))
 
 
@@ -218,7 +240,6 @@ def upload(address: int, source: np.ndarray, stream: int) -> None:
     """Copy a C-contiguous array to the device. Unless it is page-locked, it may be changed as soon as this returns."""
     check_host_array(source, writable=False)
     if source.nbytes:
-        _context()
         _checked(_api().cuMemcpyHtoDAsync(address, source.ctypes.data, source.nbytes, stream))
 
 
@@ -226,7 +247,6 @@ def download(destination: np.ndarray, address: int, stream: int) -> None:
     """Fill a C-contiguous array from the device, once the work queued on `stream` is done."""
     check_host_array(destination, writable=True)
     if destination.nbytes:
-        _context()
         _checked(_api().cuMemcpyDtoHAsync(destination.ctypes.data, address, destination.nbytes, stream))
         _checked(_api().cuStreamSynchronize(stream))
 
@@ -241,7 +261,6 @@ def wait_for(stream: int, producer: int) -> None:
     if stream == producer:
         return
     api = _api()
-    _context()
     event = _checked(api.cuEventCreate(int(api.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
     try:
         _checked(api.cuEventRecord(event, producer))
@@ -252,13 +271,16 @@ def wait_for(stream: int, producer: int) -> None:
 
 def is_capturing(stream: int) -> bool:
     """Whether work on `stream` is being recorded into a graph, instead of run."""
-    _context()
     return bool(_checked(_api().cuStreamIsCapturing(stream)))
 
 
 def synchronize(stream: int) -> None:
     _context()
     _checked(_api().cuStreamSynchronize(stream))
+
+
+def synchronize_device() -> None:
+    _checked(_api().cuCtxSynchronize())
 
 
 def grid_shape(grid: int | tuple[int, ...]) -> tuple[int, ...]:
@@ -270,30 +292,28 @@ def grid_shape(grid: int | tuple[int, ...]) -> tuple[int, ...]:
 
 
 @functools.cache
-def _function(kernel: "Kernel", context: int) -> _Function:
+def _function(kernel: "Kernel", target: tuple[int, int], context: int) -> _Function:
     """The kernel as loaded into `context`, which is the current one."""
     api = _api()
-    major = _attribute(current_device(), "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR")
-    # Only the two tested targets are compiled; the driver translates them for newer GPUs.
-    module = _checked(api.cuModuleLoadData(kernel.ptx((9, 0) if major >= 9 else (8, 0)).encode() + b"\0"))
+    module = _checked(api.cuModuleLoadData(kernel.ptx(target).encode() + b"\0"))
     return _Function(_checked(api.cuModuleGetFunction(module, kernel.name.encode())))
 
 
-def launch(kernel: "Kernel", grid: int | tuple[int, ...], shared_bytes: int, stream: int, *args: Any) -> None:
-    """Queue `kernel` on `stream`, with `shared_bytes` of dynamic shared memory a block. An empty grid does nothing."""
-    shape = grid_shape(grid)
-    if math.prod(shape) == 0:
-        return
-    api = _api()
-    function = _function(kernel, int(_context()))
+def launcher(kernel: "Kernel", grid: tuple[int, ...], shared_bytes: int) -> Launcher:
+    """Load `kernel` on the current device, for a grid of three sizes and so much dynamic shared memory a block."""
+    api, function = _api(), _function(kernel, capability(), int(_context()))
     if shared_bytes > function.shared_limit:
         opt_in = api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(api.cuFuncSetAttribute(function.handle, opt_in, max_shared_bytes()))
         function.shared_limit = max_shared_bytes()
-    packed = kernel.pack(args)
-    buffer, size = ctypes.create_string_buffer(packed), ctypes.c_size_t(len(packed))
-    extra = (ctypes.c_void_p * 5)(
-        _PARAMETER_BUFFER, ctypes.addressof(buffer), _PARAMETER_BUFFER_SIZE, ctypes.addressof(size), _PARAMETERS_END
-    )
-    block = (kernel.threads, 1, 1)
-    _checked(api.cuLaunchKernel(function.handle, *shape, *block, shared_bytes, stream, 0, ctypes.addressof(extra)))
+    fixed = function.handle, *grid, kernel.threads, 1, 1, shared_bytes
+    # The driver's list of options, and then the size that it points to. The parameters will follow.
+    header = array("q", [_PARAMETER_BUFFER, 0, _PARAMETER_BUFFER_SIZE, 0, _PARAMETERS_END, kernel.parameter_bytes])
+
+    def run(stream: int, parameters: "array[int]") -> None:
+        options = header + parameters
+        address = options.buffer_info()[0]
+        options[1], options[3] = address + 48, address + 40
+        _checked(api.cuLaunchKernel(*fixed, stream, 0, address))
+
+    return run

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.cuda import ptx
-from numkv.cuda.jit import Int32, Int64, device, i64, u32
+from numkv.cuda.jit import Int32, Int64, device, i32, i64, u32
 
 THREADS = 128
 
@@ -34,6 +34,14 @@ def split(number: int, by: Divisor) -> tuple[int, int]:
     """`divmod`, for a number that is not negative."""
     quotient = i64(np.uint64(ptx.multiply_high(number << 1, by.reciprocal)) >> u32(by.shift))
     return quotient, number - quotient * by.value
+
+
+@device
+def split32(number: int, by: Divisor) -> tuple[int, int]:
+    """The same for an int32, and a divisor of up to 2**30. The reciprocal's high half, rounded up, is enough."""
+    reciprocal = u32(by.reciprocal + 0xFFFFFFFF >> 32)
+    quotient = i32(np.uint64(u32(number)) * np.uint64(reciprocal) >> u32(31 + by.shift))
+    return quotient, i32(number - quotient * by.value)
 
 
 @device

@@ -1,223 +1,163 @@
-"""Moving tokens into and out of int4. Adjacent lanes share a group, and rotate and measure it with shuffles."""
+"""A thread's run into and out of int4. A run is a group, so it is rotated and measured in registers alone."""
 
-import functools
 from typing import Any
 
 from numkv.cuda import ptx
-from numkv.cuda.codecs import INT4, INT4_GROUPS, Floats, Words
-from numkv.cuda.convert import Conversion, conversion_kernel, pack_fetcher, pack_storer, plane_converter, row_walker
-from numkv.cuda.grid import Divisor
-from numkv.cuda.jit import Kernel, device, f32, i32, i64, tile, u32, unroll
-from numkv.cuda.packs import Pack
-from numkv.cuda.rows import VECTOR_BYTES, Rows, channel_offset
-from numkv.cuda.transfer import slot_address
+from numkv.cuda.codecs import Floats, Words
+from numkv.cuda.division import divide_each, largest_magnitude
+from numkv.cuda.jit import Tile, device, f32, i32, tile, u32, unroll
+from numkv.cuda.rows import VECTOR_BYTES, channel_offset
+from numkv.cuda.runs import Run
 from numkv.formats import GROUP, ROTATION_SIGNS
 from numkv.operands import CHUNK
 
 _TOP_CODE, _STATIC_ZERO_CODE = 15, 8
+_GROUP_BITS = GROUP.bit_length() - 1
 _NORMALISER = f32(GROUP**-0.5)
-_WHOLE = f32(2**23)  # From here on, every float32 is an integer.
+# From 2**23 on, a float32 is an integer n in its low bits. The square of those bits, 2**13 + n, holds n * n below n.
+_ROUNDER, _SQUARE_BITS = f32(2**23 + 2**13), 14
 
 
 @device
 def _sign(channel: int) -> float:
-    return f32(-1) if u32(ROTATION_SIGNS) >> (channel & GROUP - 1) & 1 else f32(1)
+    return f32(-1) if u32(ROTATION_SIGNS) >> channel & 1 else f32(1)
 
 
 @device
-def _code(value: float, offset: int) -> int:
-    """NaN gives `offset`."""
-    return i32(min(max(ptx.round_to_i32(value), i32(-offset)), i32(_TOP_CODE - offset)) + offset)
+def _hadamard(values: Tile) -> None:
+    """Times Sylvester's matrix, not normalised."""
+    for step in unroll(_GROUP_BITS):
+        for j in unroll(GROUP):
+            if not j >> step & 1:
+                a, b = values[j], values[j | 1 << step]
+                values[j], values[j | 1 << step] = a + b, a - b
 
 
 @device
-def _bit_in_chunk(channel: int) -> int:
-    return i32(8 * (channel & 7) + (channel >> 1 & 4))
-
-
-@device
-def _from_lane(mask: int, words: Words) -> Words:
-    return u32(ptx.shuffle_xor_i32(words[0], mask)), u32(ptx.shuffle_xor_i32(words[1], mask))
-
-
-@device
-def _chunk_offset(rows: Rows, channel: int) -> int:
-    return channel_offset(rows, channel // CHUNK)
-
-
-@device
-def _group_address(job: Conversion, block_size: Divisor, slot: int, head: int, channel: int) -> int:
-    return slot_address(job.scales, block_size, slot, head) + channel_offset(job.scales, channel // GROUP)
-
-
-def _lane_steps(channels: int, width: int) -> int:
-    """The butterfly steps that join the lanes which hold so many channels."""
-    return (channels // width).bit_length() - 1
-
-
-def _hadamard(width: int) -> Any:
-    """A group times Sylvester's matrix, not normalised. Each lane has `width` values, from `channel` on."""
-    own_steps, steps = _lane_steps(width, 1), _lane_steps(GROUP, width)
-
-    @device
-    def hadamard(values: Floats, channel: int) -> Floats:
-        result = tile(width, f32(0))
-        result[()] = values
-        for step in unroll(own_steps):
-            for j in unroll(width):
-                if not j >> step & 1:
-                    a, b = result[j], result[j | 1 << step]
-                    result[j], result[j | 1 << step] = a + b, a - b
-        for step in unroll(steps):
-            sign = f32(-1) if channel & width << step else f32(1)
-            for j in unroll(width):
-                result[j] = ptx.fma(result[j], sign, ptx.shuffle_xor(result[j], 1 << step))
-        return result[()]
-
-    return hadamard
-
-
-def _fitter(width: int) -> Any:
-    """A group's step and zero, as stored: its range in equal steps, and then the least-squares line through those."""
-    steps = _lane_steps(GROUP, width)
-
-    @device
-    def total(own: float) -> float:
-        for step in unroll(steps):
-            own += ptx.shuffle_xor(own, 1 << step)
-        return own
-
-    @device
-    def extremes(values: Floats) -> Floats:
+def _extremes(values: Tile) -> Floats:
+    """If both signs occur, they are the largest bits as unsigned and as signed. sm_90 compares three at a time."""
+    lowest, highest = u32(0), i32(-1)
+    for j in unroll(GROUP):
+        bits = ptx.float_to_bits(values[j])
+        lowest, highest = max(lowest, bits), max(highest, i32(bits))
+    low, high = ptx.bits_to_float(lowest), ptx.bits_to_float(highest)
+    if (i32(lowest) >= 0) | (highest < 0):
         low = high = values[0]
-        for j in unroll(1, width):
+        for j in unroll(1, GROUP):
             low, high = ptx.fmin(low, values[j]), ptx.fmax(high, values[j])
-        for step in unroll(steps):
-            low = ptx.fmin(low, ptx.shuffle_xor(low, 1 << step))
-            high = ptx.fmax(high, ptx.shuffle_xor(high, 1 << step))
-        return low, high
+    return low, high
+
+
+def _summer(in_turn: int) -> Any:
+    """The sums of t, q, q * t and q * q, for q the integer nearest to t: so many in turn, and then in pairs."""
+    parts = GROUP // in_turn
 
     @device
-    def fit(values: Floats) -> int:
-        # Rotation spreads a NaN or an infinity over its whole group, so `unit` is not finite and the step is NaN.
-        low, high = extremes(values)
-        unit = ptx.divide(high - low, f32(_TOP_CODE))
-        sum_t = sum_q = sum_qt = sum_qq = f32(0)
-        for j in unroll(width):
-            t = ptx.divide(values[j] - low, unit) if unit != f32(0) else f32(0)
-            q = t + _WHOLE - _WHOLE
-            sum_t, sum_q, sum_qt, sum_qq = sum_t + t, sum_q + q, ptx.fma(q, t, sum_qt), ptx.fma(q, q, sum_qq)
-        sum_t, sum_q, sum_qt, sum_qq = total(sum_t), total(sum_q), total(sum_qt), total(sum_qq)
-        spread = f32(GROUP) * sum_qq - sum_q * sum_q
-        slope = ptx.divide(f32(GROUP) * sum_qt - sum_q * sum_t, spread) if spread != f32(0) else f32(0)
-        step = ptx.unpack_bf16(ptx.pack_bf16(slope * unit, f32(0)))[0]
-        return ptx.pack_bf16(step, low + unit * (sum_t * f32(1 / GROUP)) - step * (sum_q * f32(1 / GROUP)))
+    def sums(t: Tile) -> Floats:
+        sum_t, sum_qt, squares = tile(parts, f32(-0.0)), tile(parts, f32(0)), u32(0)
+        for j in unroll(GROUP):
+            part, rounded = j // in_turn, t[j] + _ROUNDER
+            sum_t[part], sum_qt[part] = sum_t[part] + t[j], ptx.fma(rounded - _ROUNDER, t[j], sum_qt[part])
+            squares = u32(squares + ptx.float_to_bits(rounded) * ptx.float_to_bits(rounded))
+        for step in unroll(_GROUP_BITS):
+            for part in unroll(0, parts - (1 << step), 2 << step):
+                sum_t[part] += sum_t[part + (1 << step)]
+                sum_qt[part] += sum_qt[part + (1 << step)]
+        return sum_t[0], f32(i32(squares >> _SQUARE_BITS & 511)), sum_qt[0], f32(i32(squares & 2**_SQUARE_BITS - 1))
 
-    return fit
+    return sums
 
 
-def _code_storer(width: int) -> Any:
-    """Stores a lane's codes, given as the bytes of an int64, together with those of its group's other lanes."""
-    steps, other_chunk = _lane_steps(CHUNK, width), CHUNK // width
-
-    @device
-    def store_codes(job: Conversion, codes: int, is_stored: bool, slot: int, head: int, channel: int) -> None:
-        target, placed = job.move.target, codes << _bit_in_chunk(channel)
-        chunk = u32(placed), u32(placed >> 32)
-        for step in unroll(steps):
-            low, high = _from_lane(1 << step, chunk)
-            chunk = u32(chunk[0] | low), u32(chunk[1] | high)
-        group = chunk + _from_lane(other_chunk, chunk)
-        if is_stored and channel & CHUNK - 1 == 0:
-            address = slot_address(target.rows, target.block_size, slot, head) + _chunk_offset(target.rows, channel)
-            if job.move.piece_bytes < VECTOR_BYTES:
-                ptx.store64(address, chunk)
-            elif not channel & CHUNK:
-                ptx.store128(address, group)
-
-    return store_codes
-
-
-def _writer(pack: Pack) -> Any:
-    width, decode = pack.channels, pack.decode
-    hadamard, fit, store_codes = _hadamard(width), _fitter(width), _code_storer(width)
-
-    @device
-    def finish(job: Conversion, fetched: Words, scale: float, turn: int, slot: int, head: int, channel: int) -> float:
-        values, given = tile(width, f32(0)), decode(job.move.source.rows.format, fetched)
-        if channel < job.channels:
-            values[()] = given
-        is_stored = slot >= 0 and channel & -GROUP < job.channels
-        step, zero, offset = scale, f32(0), i32(_STATIC_ZERO_CODE)
-        if job.scales.format == INT4_GROUPS:
-            for j in unroll(width):
-                values[j] = ptx.multiply(values[j], _sign(channel + j) * _NORMALISER)
-            values[()] = hadamard(values[()], channel)
-            parameters = fit(values[()])
-            if is_stored and channel & GROUP - 1 == 0:
-                ptx.store32(_group_address(job, job.move.target.block_size, slot, head, channel), parameters)
-            (step, zero), offset = ptx.unpack_bf16(parameters), i32(0)
-        codes = i64(0)
-        for j in unroll(width):
-            codes |= i64(_code(ptx.divide(values[j] - zero, step), offset)) << 8 * j
-        store_codes(job, codes, is_stored, slot, head, channel)
-        return scale
-
-    return row_walker(width, pack.words, pack_fetcher(pack), finish)
+# The order of the sums can round a step the other way, so it is part of what a write stores.
+_sums_of_vectors, _sums_of_items = _summer(8), _summer(1)
 
 
 @device
-def _fetch_chunk(job: Conversion, slot: int, head: int, channel: int) -> Words:
-    """The two words of the chunk that has this channel, and its group's step and zero, if it has its own."""
-    source, first = job.move.source, min(channel, i32(job.channels - 1)) & -GROUP
-    row, parameters = slot_address(source.rows, source.block_size, slot, head), u32(0)
-    if job.scales.format == INT4_GROUPS:
-        parameters = ptx.load32(_group_address(job, source.block_size, slot, head, first))
-    if job.move.piece_bytes < VECTOR_BYTES:
-        low, high = ptx.load64(row + _chunk_offset(source.rows, first + (channel & CHUNK)))
+def _fit(values: Tile, in_vectors: int) -> int:
+    """A group's step and zero, as stored: its range in equal steps, and then the least-squares line through those."""
+    # Rotation spreads a NaN or an infinity over its whole group, so `unit` is not finite and the step is NaN.
+    low, high = _extremes(values)
+    unit, t = ptx.divide(high - low, f32(_TOP_CODE)), tile(GROUP, f32(0))
+    for j in unroll(GROUP):
+        t[j] = values[j] - low
+    divide_each(t, unit if unit != f32(0) else f32(1), unit)
+    sum_t, sum_q, sum_qt, sum_qq = _sums_of_vectors(t) if in_vectors else _sums_of_items(t)
+    spread = f32(GROUP) * sum_qq - sum_q * sum_q
+    slope = ptx.divide(f32(GROUP) * sum_qt - sum_q * sum_t, spread) if spread != f32(0) else f32(0)
+    step = ptx.unpack_bf16(ptx.pack_bf16(slope * unit, f32(0)))[0]
+    return ptx.pack_bf16(step, low + unit * (sum_t * f32(1 / GROUP)) - step * (sum_q * f32(1 / GROUP)))
+
+
+@device
+def _low_channel(word: int, byte: int) -> int:
+    """Of a group's four words. The byte's high code is that of the channel 8 further on."""
+    return (word >> 1) * CHUNK + (word & 1) * 4 + byte
+
+
+@device
+def _packed(codes: Tile) -> Words:
+    words = tile(4, u32(0))
+    for word in unroll(4):
+        for i in unroll(4):
+            channel = _low_channel(word, 3 - i)
+            words[word] = ptx.push_nibbles(codes[channel], codes[channel + 8], words[word])
+    return words[()]
+
+
+@device
+def _chunk_address(run: Run, chunk: int) -> int:
+    return run.row + channel_offset(run.rows, (run.channel >> 4) + chunk)
+
+
+@device
+def store_int4(run: Run, widest: int, in_vectors: int, parameters: int, scale: float, values: Tile) -> None:
+    """`parameters` is the address of the group's step and zero, or 0 under a static `scale`. A NaN's code means 0."""
+    if run.channel >= run.stop:
+        return
+    codes = tile(GROUP, i32(0))
+    if parameters:
+        for j in unroll(GROUP):
+            values[j] = ptx.multiply(values[j], _sign(j) * _NORMALISER)
+        _hadamard(values)
+        fitted = _fit(values, in_vectors)
+        ptx.store32(parameters, fitted)
+        step, zero = ptx.unpack_bf16(fitted)
+        for j in unroll(GROUP):
+            values[j] -= zero
+        divide_each(values, step, ptx.fabs(zero))
+        for j in unroll(GROUP):
+            codes[j] = ptx.round_to_i32(values[j])
     else:
-        group = ptx.load128(row + _chunk_offset(source.rows, first))
-        low, high = group[2:] if channel & CHUNK else group[:2]
-    return low, high, parameters
+        divide_each(values, scale, largest_magnitude(f32(0), values))
+        for j in unroll(GROUP):
+            codes[j] = min(ptx.round_to_i32(values[j]), i32(_TOP_CODE)) + _STATIC_ZERO_CODE
+    words = _packed(codes)
+    if widest == VECTOR_BYTES:
+        ptx.store128(_chunk_address(run, 0), words)
+    else:
+        ptx.store64(_chunk_address(run, 0), words[:2])
+        ptx.store64(_chunk_address(run, 1), words[2:])
 
 
-def _reader(pack: Pack) -> Any:
-    width, hadamard, store = pack.channels, _hadamard(pack.channels), pack_storer(pack)
-
-    @device
-    def finish(job: Conversion, fetched: Words, scale: float, turn: int, slot: int, head: int, channel: int) -> float:
-        codes = (i64(fetched[1]) << 32 | i64(fetched[0])) >> _bit_in_chunk(channel)
-        values = tile(width, f32(0))
-        for j in unroll(width):
-            values[j] = f32(i32(codes >> 8 * j & _TOP_CODE))
-        if job.scales.format == INT4_GROUPS:
-            step, zero = ptx.unpack_bf16(fetched[2])
-            for j in unroll(width):
-                values[j] = ptx.multiply(ptx.fma(values[j], step, zero), _NORMALISER)
-            values[()] = hadamard(values[()], channel)
-            for j in unroll(width):
-                values[j] = ptx.fma(values[j], _sign(channel + j), f32(0))  # Adding 0 leaves no negative zeros.
-        else:
-            for j in unroll(width):
-                values[j] = (values[j] - f32(_STATIC_ZERO_CODE)) * scale
-        store(job, values[()], slot, head, channel)
-        return scale
-
-    return row_walker(width, 3, _fetch_chunk, finish)
-
-
-@functools.cache
-def int4_converter(pack: Pack) -> Kernel:
-    """Either plane may have any other format. Calls without int4 have a smaller kernel, which compiles sooner."""
-    write, read, convert_other = _writer(pack), _reader(pack), plane_converter(pack)
-
-    @device
-    def convert(job: Conversion) -> None:
-        if job.move.target.rows.format == INT4:
-            write(job)
-        elif job.move.source.rows.format == INT4:
-            read(job)
-        else:
-            convert_other(job)
-
-    return conversion_kernel(f"convert_int4_{pack.name}", convert, min_blocks=4)
+@device
+def load_int4(run: Run, widest: int, parameters: int, scale: float, values: Tile) -> None:
+    if run.channel >= run.stop:
+        return
+    if widest == VECTOR_BYTES:
+        words = ptx.load128(_chunk_address(run, 0))
+    else:
+        words = ptx.load64(_chunk_address(run, 0)) + ptx.load64(_chunk_address(run, 1))
+    for word in unroll(4):
+        for byte in unroll(4):
+            for high in unroll(2):
+                values[_low_channel(word, byte) + 8 * high] = f32(i32(words[word] >> 8 * byte + 4 * high & _TOP_CODE))
+    if parameters:
+        step, zero = ptx.unpack_bf16(ptx.load32(parameters))
+        for j in unroll(GROUP):
+            values[j] = ptx.multiply(ptx.fma(values[j], step, zero), _NORMALISER)
+        _hadamard(values)
+        for j in unroll(GROUP):
+            values[j] = ptx.fma(values[j], _sign(j), f32(0))  # Adding 0 leaves no negative zeros.
+    else:
+        for j in unroll(GROUP):
+            values[j] = (values[j] - f32(_STATIC_ZERO_CODE)) * scale

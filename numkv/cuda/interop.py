@@ -7,13 +7,13 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from numkv import dlpack
+from numkv import dlpack, torch_tensors
 from numkv.cuda import driver
+from numkv.cuda.allocations import Allocation
 from numkv.cuda.array import DeviceArray, dense_strides
 from numkv.cuda.calls import call
 from numkv.cuda.streams import Memory, Stream, cupy_stream, current_stream, torch_stream
@@ -26,20 +26,37 @@ def as_device_array(arg: str, given: Any, expected: str | None) -> DeviceArray:
     """An array with no elements has no address to say where it is, and is taken to be on the `expected` device."""
     if isinstance(given, DeviceArray):
         return given.view()
-    if _is_from("torch", "Tensor", given):
-        array = _borrowed(given, torch_stream, ordered=False)
-    elif hasattr(given, "__dlpack__") and not _interface_says_enough(given):
-        array = _borrowed(given, functools.partial(_exported_stream, given), ordered=True)
-    else:
-        array = _from_interface(arg, given, expected)
+    if (array := quick_view(given)) is None:
+        needs_dlpack = hasattr(given, "__dlpack__") and not _interface_says_enough(given)
+        array = _borrowed(given) if needs_dlpack else _from_interface(arg, given, expected)
     low, high = array.byte_bounds()
     if low < 0 or max(high, array.nbytes, *map(abs, array.strides)) >= 2**63:
         raise BoundsError(arg, f"{arg} has shape {array.shape} and strides {array.strides}, which overflow 64 bits")
     return array
 
 
-def _is_from(module: str, name: str, given: Any) -> bool:
-    return isinstance(given, getattr(sys.modules.get(module), name, ()))
+def quick_view(given: Any) -> DeviceArray | None:
+    """The arrays of torch and CuPy, whose attributes say in a microsecond what their protocols say in ten."""
+    if torch_tensors.is_tensor(given):
+        if not given.is_cuda or given.requires_grad:
+            return None
+        storage, address, shape, strides, dtype = torch_tensors.device_view(given)
+        return DeviceArray(
+            Memory(storage, given.get_device(), None, torch_stream, True), address, shape, strides, dtype
+        )
+    if _is_cupys(given) and _is_number(given.dtype):
+        memory = Memory(given, given.data.device_id, None, cupy_stream, True)
+        if memory.ordinal >= 0:
+            return DeviceArray(memory, given.data.ptr, given.shape, given.strides, given.dtype)
+    return None
+
+
+def _is_cupys(given: Any) -> bool:
+    return isinstance(given, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _is_number(dtype: np.dtype) -> bool:
+    return dtype.kind in "biufc" or dtype.type.__module__ == "ml_dtypes"
 
 
 def _interface_says_enough(given: Any) -> bool:
@@ -81,9 +98,7 @@ def _from_interface(arg: str, given: Any, expected: str | None) -> DeviceArray:
             ordinal = 0
     if ordinal is None:
         raise DeviceError(arg, f"{arg} is at address {address:#x}, which is on no GPU")
-    if _is_from("cupy", "ndarray", given):
-        memory = Memory(given, ordinal, peer=cupy_stream, borrowable=True)
-    elif hasattr(given, "__cuda_ndarray__"):  # Numba's
+    if hasattr(given, "__cuda_ndarray__"):  # Numba's
         memory = Memory(given, ordinal, peer=lambda _: Stream(int(given.stream), given.stream), borrowable=True)
     else:
         memory = Memory(given, ordinal, peer=functools.partial(_interface_stream, given))
@@ -102,14 +117,14 @@ def _exported_stream(given: Any, ordinal: int) -> Stream:
     return stream
 
 
-def _borrowed(given: Any, peer: Callable[[int], Stream], *, ordered: bool) -> DeviceArray:
+def _borrowed(given: Any) -> DeviceArray:
     ordinal = int(given.__dlpack_device__()[1])
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(BackendUnavailableError):
-            stack.enter_context(driver.use_device(ordinal))  # torch exports only from the current device.
-        stream = current_stream(ordinal).exported if ordered else _UNORDERED
+            stack.enter_context(driver.use_device(ordinal))  # Some export only from the current device.
+        stream = current_stream(ordinal).exported
         owner, address, shape, strides, dtype, writeable, _ = dlpack.borrow(given, stream=stream)
-    memory = Memory(owner, ordinal, peer=peer, borrowable=True)
+    memory = Memory(owner, ordinal, peer=functools.partial(_exported_stream, given), borrowable=True)
     return DeviceArray(memory, address, shape, strides or dense_strides(shape, dtype.itemsize), dtype, writeable)
 
 
@@ -118,12 +133,11 @@ def _share(array: DeviceArray, consumer: Stream | None = None) -> Stream:
     memory = array.memory
     if memory.peer is None:
         memory.peer, memory.borrowable = current_stream, True
+    if isinstance(memory.owner, Allocation):
+        memory.owner.exported = True
     with call(array) as queue:
-        if consumer is not None and consumer != queue.stream:
-            if consumer != _UNORDERED:
-                driver.wait_for(consumer, queue.stream)
-            if isinstance(memory.owner, driver.Allocation):  # That stream may be gone by the time of the free.
-                memory.owner.used_on(driver.ANY_STREAM)
+        if consumer is not None and consumer != _UNORDERED:
+            driver.wait_for(consumer, queue.stream)
     return queue.stream
 
 

@@ -16,28 +16,40 @@ import re
 import struct
 import sys
 import tempfile
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 import numpy as np
 from llvmlite import ir
-from numba import cuda
-from numba.cuda import cgutils, types
-from numba.cuda.compiler import compile_cuda
-from numba.cuda.core.imputils import RefType, iternext_impl
-from numba.cuda.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from numkv.cuda.toolkit import (
+    RefType,
+    cgutils,
+    compile_cuda,
+    compile_ptx,
+    intrinsic,
+    iternext_impl,
+    lower_builtin,
+    models,
+    register_model,
+    type_callable,
+    types,
+)
 
 Int32 = Annotated[int, types.int32]
 Int64 = Annotated[int, types.int64]
 Float32 = Annotated[float, types.float32]
-Address = Int64  # Signed, because Numba unifies uint64 and int64 as float64.
+Address = Annotated[int, types.int64, "address"]  # Signed, because Numba unifies uint64 and int64 as float64.
 
 # Numba widens integer arithmetic to 64 bits and float literals to float64. These casts narrow them again.
 i32: Any = np.int32
 u32: Any = np.uint32
 i64: Any = np.int64
 f32: Any = np.float32
+
+Tile = Any  # What `tile` makes.
 
 WARP = 32
 _STRUCT_CODES = {types.int32: "i", types.int64: "q", types.float32: "f"}
@@ -59,16 +71,22 @@ class Kernel:
         self.shared_bytes = shared_bytes
         self.launch_bounds = (threads,) if min_blocks is None else (threads, min_blocks)
         hints = get_type_hints(function, include_extras=True)
-        self.signature = tuple(_numba_type(hints.get(arg), arg) for arg in inspect.signature(function).parameters)
-        self._layout = struct.Struct("".join(map(_struct_codes, self.signature)))
+        hints = {arg: hints.get(arg) for arg in inspect.signature(function).parameters}
+        self.signature = tuple(_numba_type(hint, arg) for arg, hint in hints.items())
+        self.parameters = dict(_scalars(hints, ""))  # The annotations, by names such as "job.keys.dim".
+        codes = "".join(_STRUCT_CODES[get_args(hint)[1]] for hint in self.parameters.values())
+        self.parameter_bytes, self._layout = struct.calcsize(codes), struct.Struct(codes + "0q")
+        self.address_words = [
+            struct.calcsize(codes[:i] + "0q") // 8 for i, hint in enumerate(self.parameters.values()) if hint == Address
+        ]
         self._ptx: dict[tuple[int, int], str] = {}
 
     def __repr__(self) -> str:
         return f"<kernel {self.name}>"
 
-    def pack(self, args: Sequence[Any]) -> bytes:
-        """The parameter buffer of a launch. An integer that does not fit its annotation raises `struct.error`."""
-        return self._layout.pack(*_flatten(args, []))
+    def pack(self, args: Sequence[Any]) -> "array[int]":
+        """A launch's parameters in 64-bit words. An integer that does not fit its annotation raises `struct.error`."""
+        return array("q", self._layout.pack(*_flatten(args, [])))
 
     def ptx(self, capability: tuple[int, int]) -> str:
         """The PTX for a compute capability such as `(9, 0)`. Its entry point is called `self.name`."""
@@ -82,11 +100,18 @@ class Kernel:
             self._ptx[capability] = text
         return self._ptx[capability]
 
+    def saved_at(self, capability: tuple[int, int]) -> Path | None:
+        """The file from which another process would load the PTX, if there is one."""
+        path = self._cache_path(capability)
+        return path if path and _read_cached(path) else None
+
     def _compile(self, capability: tuple[int, int]) -> str:
-        text, _ = cuda.compile_ptx(self.function, self.signature, cc=capability, launch_bounds=self.launch_bounds)
+        text, _ = compile_ptx(self.function, self.signature, cc=capability, launch_bounds=self.launch_bounds)
         (mangled,) = re.findall(r"\.entry (\w+)", text)
         # Numba declares an environment pointer for each function, which device code never reads.
-        return re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", text).replace(mangled, self.name)
+        text = re.sub(r"(?m)^\.common .*NumbaEnv.*\n", "", text).replace(mangled, self.name)
+        # A driver refuses PTX of a later version than its own, and no kernel needs more than its toolkit's first.
+        return re.sub(r"(?m)^\.version (\d+)\.\d+", r".version \1.0", text)
 
     def _cache_path(self, capability: tuple[int, int]) -> Path | None:
         try:
@@ -141,8 +166,12 @@ def _numba_type(annotation: Any, name: str) -> Any:
     raise TypeError(f"{name} must be annotated as Address, Int32, Int64, Float32 or a NamedTuple of them")
 
 
-def _struct_codes(numba_type: Any) -> str:
-    return _STRUCT_CODES.get(numba_type) or "".join(map(_struct_codes, numba_type))
+def _scalars(hints: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for name, hint in hints.items():
+        if get_origin(hint) is Annotated:
+            yield prefix + name, hint
+        else:
+            yield from _scalars(get_type_hints(hint, include_extras=True), f"{prefix}{name}.")
 
 
 def _flatten(values: Sequence[Any], scalars: list[Any]) -> list[Any]:

@@ -5,16 +5,19 @@ import math
 import numpy as np
 
 from numkv.cuda import driver
+from numkv.cuda.allocations import Allocation
 from numkv.cuda.array import DeviceArray, dense_strides
 from numkv.cuda.calls import call
 from numkv.cuda.streams import Memory, current_stream
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype, ordinal: int | None = None) -> DeviceArray:
-    ordinal, dtype = driver.current_device() if ordinal is None else ordinal, np.dtype(dtype)
+    if ordinal is None:
+        ordinal = driver.current_device()
+    dtype = np.dtype(dtype)
     with driver.use_device(ordinal):
         stream = current_stream(ordinal)
-        allocation = driver.allocate(math.prod(shape) * dtype.itemsize, stream)
+        allocation = Allocation(math.prod(shape) * dtype.itemsize, ordinal, stream)
     memory = Memory(allocation, ordinal, stream)
     return DeviceArray(memory, allocation.address, shape, dense_strides(shape, dtype.itemsize), dtype)
 

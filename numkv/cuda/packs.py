@@ -6,19 +6,16 @@ Fetching is apart from decoding so that a thread can have several loads in fligh
 from dataclasses import dataclass
 from typing import Any
 
-from numkv import formats
 from numkv.cuda import codecs, ptx
-from numkv.cuda.codecs import BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, FLOAT32, INT8, Floats, Words
+from numkv.cuda.codecs import BFLOAT16, FLOAT16, FLOAT32, Floats, Words
 from numkv.cuda.jit import device, i64, u32, unroll
-from numkv.cuda.rows import VECTOR_BYTES, Rows, widest_access
+from numkv.cuda.rows import VECTOR_BYTES, Rows, in_vectors
 
 # Added to the code of float64 that is bound for 16 bits, which would otherwise be rounded twice.
 ROUND_TO_ODD = 1 << 8
 
-_FLOAT16, _BFLOAT16 = codecs.CODECS[formats.FLOAT16], codecs.CODECS[formats.BFLOAT16]
-_decode_float16, _encode_float16 = _FLOAT16.decode, _FLOAT16.encode
-_decode_bfloat16, _encode_bfloat16 = _BFLOAT16.decode, _BFLOAT16.encode
-_VECTOR_CODES = INT8, FLOAT8_E4M3, FLOAT8_E5M2, FLOAT16, BFLOAT16, FLOAT32
+_, _decode_float16, _encode_float16 = codecs.CODECS[FLOAT16]
+_, _decode_bfloat16, _encode_bfloat16 = codecs.CODECS[BFLOAT16]
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Pack:
 
 
 @device
-def _decode_single(code: int, words: Words) -> Floats:
+def decode_single(code: int, words: Words) -> Floats:
     low, high = words
     if code & ROUND_TO_ODD:
         below = ptx.narrow_f64_down(low, high)
@@ -56,8 +53,8 @@ def _store_single(code: int, address: int, values: Floats) -> None:
         codecs.store_value(code, address, values[0])
 
 
-# Eight channels are one vector of 16-bit values. They are half a vector of bytes and two of float32, so there
-# neighbouring lanes trade words, and each access is still 128 bits wide and covers whole sectors.
+# Eight channels are one vector of 16-bit values. They are two of float32, so there neighbouring lanes trade words,
+# and each access still covers whole sectors.
 
 
 @device
@@ -71,7 +68,7 @@ def _neighbours(word: int) -> int:
 
 
 @device
-def _halves_of_both_packs(address: int) -> tuple[int, int]:
+def halves_of_both_packs(address: int) -> tuple[int, int]:
     """This lane's half of the even lane's float32 pack and of the odd lane's: the first halves, for the even lane."""
     other = i64(_neighbours(address >> 32)) << 32 | i64(_neighbours(address))
     if _is_odd_lane():
@@ -80,7 +77,7 @@ def _halves_of_both_packs(address: int) -> tuple[int, int]:
 
 
 @device
-def _transposed(first: Words, second: Words) -> tuple[Words, Words]:
+def transposed(first: Words, second: Words) -> tuple[Words, Words]:
     """The even lane's second vector changes places with the odd lane's first."""
     a, b, c, d = first if _is_odd_lane() else second
     received = _neighbours(a), _neighbours(b), _neighbours(c), _neighbours(d)
@@ -90,9 +87,9 @@ def _transposed(first: Words, second: Words) -> tuple[Words, Words]:
 @device
 def _fetch_eight(code: int, address: int) -> Words:
     if code == FLOAT32:
-        even, odd = _halves_of_both_packs(address)
+        even, odd = halves_of_both_packs(address)
         return ptx.load128(even) + ptx.load128(odd)
-    return ptx.load128(address & -VECTOR_BYTES) + (u32(0), u32(0), u32(0), u32(0))  # noqa: RUF005
+    return ptx.load128(address) + (u32(0), u32(0), u32(0), u32(0))  # noqa: RUF005
 
 
 @device
@@ -101,51 +98,29 @@ def _decode_eight(code: int, words: Words) -> Floats:
         return _decode_float16(words[:4])
     if code == BFLOAT16:
         return _decode_bfloat16(words[:4])
-    if code == FLOAT32:
-        first, second = _transposed(words[:4], words[4:])
-        return codecs.decode_float32(first) + codecs.decode_float32(second)
-    low, high = words[2:4] if _is_odd_lane() else words[:2]
-    if code == INT8:
-        return ptx.unpack_int8(low) + ptx.unpack_int8(high)
-    if code == FLOAT8_E4M3:
-        return codecs.unpack_e4m3(low) + codecs.unpack_e4m3(high)
-    return codecs.unpack_e5m2(low) + codecs.unpack_e5m2(high)
+    first, second = transposed(words[:4], words[4:])
+    return codecs.decode_float32(first) + codecs.decode_float32(second)
 
 
 @device
 def _store_eight(code: int, address: int, values: Floats) -> None:
     if code == FLOAT32:
-        first, second = _transposed(codecs.encode_float32(values[:4]), codecs.encode_float32(values[4:]))
-        even, odd = _halves_of_both_packs(address)
+        first, second = transposed(codecs.encode_float32(values[:4]), codecs.encode_float32(values[4:]))
+        even, odd = halves_of_both_packs(address)
         if even > VECTOR_BYTES:
             ptx.store128(even, first)
         if odd > VECTOR_BYTES:
             ptx.store128(odd, second)
-    elif codecs.item_bytes(code) == 1:
-        if code == INT8:
-            low, high = codecs.pack_int8s(values[:4]), codecs.pack_int8s(values[4:])
-        else:
-            low, high = codecs.pack_float8s(code, values[:4]), codecs.pack_float8s(code, values[4:])
-        vector = low, high, _neighbours(low), _neighbours(high)
-        if address and not _is_odd_lane():
-            ptx.store128(address, vector)
     elif address:
         ptx.store128(address, _encode_float16(values) if code == FLOAT16 else _encode_bfloat16(values))
 
 
-SINGLE = Pack("single", 1, 2, codecs.load_bits, _decode_single, _store_single)
-VECTOR = Pack("vector", 8, 8, _fetch_eight, _decode_eight, _store_eight)  # Odd packs of bytes must be in odd lanes.
+SINGLE = Pack("single", 1, 2, codecs.load_bits, decode_single, _store_single)
+VECTOR = Pack("vector", 8, 8, _fetch_eight, _decode_eight, _store_eight)
 PACKS = SINGLE, VECTOR
 
 
 def widest_pack(channels: int, *arrays: Rows) -> Pack:
     """The pack that serves the first `channels` of all these arrays."""
-    if channels % VECTOR.channels:
-        return SINGLE
-    for rows in arrays:
-        if (
-            rows.format not in _VECTOR_CODES
-            or widest_access(rows, codecs.ITEM_BYTES[rows.format], channels) < VECTOR_BYTES
-        ):
-            return SINGLE
-    return VECTOR
+    are_floats = all(rows.format in (FLOAT16, BFLOAT16, FLOAT32) for rows in arrays)
+    return VECTOR if are_floats and in_vectors(channels, *arrays) else SINGLE

@@ -1,4 +1,6 @@
-"""Every PTX instruction that the kernels name, as an intrinsic. All of them assemble from sm_80 on.
+"""Every PTX instruction that the kernels name, as an intrinsic.
+
+All assemble from sm_75 on, but for `mma`, `cp.async` and bfloat16 arithmetic, which need sm_80, and float8: sm_90.
 
 Global addresses are int64 and shared addresses int32, both in bytes and aligned to the size of the access.
 A word is a uint32 of raw bits; where it holds two or four values, the first is in the lowest bits.
@@ -8,10 +10,9 @@ Warp collectives need all 32 lanes.
 from typing import Any
 
 from llvmlite import ir
-from numba.cuda import cgutils, types
-from numba.cuda.extending import intrinsic
 
-from numkv.cuda.jit import device, f32, i32
+from numkv.cuda.jit import device, f32, i32, u32
+from numkv.cuda.toolkit import cgutils, intrinsic, types
 
 _VOID, _INT, _WORD, _LONG, _FLOAT = types.none, types.int32, types.uint32, types.int64, types.float32
 _WORD2, _WORD4 = types.UniTuple(_WORD, 2), types.UniTuple(_WORD, 4)
@@ -76,6 +77,18 @@ def _pure(text: str, result: Any, *parameters: Any) -> Any:
     return _asm(text, result, *parameters, pure=True)
 
 
+@intrinsic
+def architecture(typing_context: Any) -> Any:
+    """The target, as 900 for sm_90. NVVM folds it, so a branch on it may hold instructions that other targets lack."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        name = context.insert_string_const_addrspace(builder, "__CUDA_ARCH")
+        reflect = ir.FunctionType(ir.IntType(32), [name.type])
+        return builder.call(cgutils.get_or_insert_function(builder.module, reflect, "__nvvm_reflect"), [name])
+
+    return _INT(), generate
+
+
 # Where a thread is. Blocks are one-dimensional.
 thread_index = _pure("mov.u32 $0, %tid.x;", _INT)
 lane_index = _pure("mov.u32 $0, %laneid;", _INT)
@@ -113,6 +126,13 @@ load128 = _asm("ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", _WORD4, _LONG)
 load_i32 = _asm("ld.global.s32 $0, [$1];", _INT, _LONG)
 load_i64 = _asm("ld.global.s64 $0, [$1];", _LONG, _LONG)
 load_f32 = _asm("ld.global.f32 $0, [$1];", _FLOAT, _LONG)
+load128_or_zeros = _asm(
+    "{ .reg .pred wanted; setp.ne.s32 wanted, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+    " @wanted ld.global.v4.u32 {$0, $1, $2, $3}, [$4]; }",
+    _WORD4,
+    _LONG,
+    _INT,
+)
 load_f64_as_f32 = _asm("{ .reg .f64 wide; ld.global.f64 wide, [$1]; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _LONG)
 
 # Through the read-only cache: only for memory that no thread of the launch writes.
@@ -207,8 +227,9 @@ mma_bf16 = _asm(f"{_MMA}.bf16.bf16.f32 {_FRAGMENTS}", _FLOAT4, _WORD4, _WORD2, _
 # Conversions. Packing rounds to nearest even, and overflows to infinity.
 float_to_bits = _pure("mov.b32 $0, $1;", _WORD, _FLOAT)
 bits_to_float = _pure("mov.b32 $0, $1;", _FLOAT, _WORD)
-pack_f16 = _pure("cvt.rn.f16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
-pack_bf16 = _pure("cvt.rn.bf16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
+_pack_f16 = _pure("cvt.rn.f16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
+_pack_bf16 = _pure("cvt.rn.bf16x2.f32 $0, $2, $1;", _WORD, _FLOAT, _FLOAT)
+_narrow_f16 = _pure("{ .reg .b16 h; cvt.rn.f16.f32 h, $1; cvt.u32.u16 $0, h; }", _WORD, _FLOAT)
 unpack_f16 = _pure("{ .reg .b16 l, h; mov.b32 {l, h}, $2; cvt.f32.f16 $0, l; cvt.f32.f16 $1, h; }", _FLOAT2, _WORD)
 narrow_f64 = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 widen_f64_low, widen_f64_high = (
@@ -219,12 +240,43 @@ narrow_f64_down = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rm.f32.f6
 narrow_f64_up = _pure("{ .reg .f64 wide; mov.b64 wide, {$1, $2}; cvt.rp.f32.f64 $0, wide; }", _FLOAT, _WORD, _WORD)
 round_to_i32 = _pure("cvt.rni.s32.f32 $0, $1;", _INT, _FLOAT)  # To nearest even, saturated; NaN gives 0.
 
+# float8 is two bytes in the low half of a word, and saturates.
+pack_e4m3, pack_e5m2 = (
+    _pure(f"{{ .reg .b16 h; cvt.rn.satfinite.{kind}x2.f32 h, $2, $1; cvt.u32.u16 $0, h; }}", _WORD, _FLOAT, _FLOAT)
+    for kind in ("e4m3", "e5m2")
+)
+e4m3_to_f16 = _pure("{ .reg .b16 h; cvt.u16.u32 h, $1; cvt.rn.f16x2.e4m3x2 $0, h; }", _WORD, _WORD)
+
+# (low, high, word) is the word shifted up by a byte, over two integers that are each saturated to 0 to 15.
+push_nibbles = _pure("cvt.pack.sat.u4.s32.b32 $0, $2, $1, $3;", _WORD, _INT, _INT, _WORD)
+
 # (a, b, selector): each hex digit of the selector picks a byte of the result from a (0 to 3) or b (4 to 7).
 permute_bytes = _pure("prmt.b32 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
 multiply_high = _pure("mul.hi.u64 $0, $1, $2;", _LONG, _LONG, _LONG)  # Of the operands' bits, as unsigned.
 and_or = _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _WORD, _WORD, _WORD, _WORD)  # a & b | c, even with two constants
 _max_i32 = _pure("max.s32 $0, $1, $2;", _INT, _INT, _INT)
 _min_i32 = _pure("min.s32 $0, $1, $2;", _INT, _INT, _INT)
+
+
+@device
+def pack_f16(low: float, high: float) -> int:
+    if architecture() >= 800:
+        return _pack_f16(low, high)
+    return permute_bytes(_narrow_f16(low), _narrow_f16(high), 0x5410)
+
+
+@device
+def _rounded_to_bf16(value: float) -> int:
+    """In the high half."""
+    bits = float_to_bits(value)
+    return u32(bits + 0x7FFF + (bits >> 16 & 1) if value == value else 0x7FFF0000)
+
+
+@device
+def pack_bf16(low: float, high: float) -> int:
+    if architecture() >= 800:
+        return _pack_bf16(low, high)
+    return permute_bytes(_rounded_to_bf16(low), _rounded_to_bf16(high), 0x7632)
 
 
 @device

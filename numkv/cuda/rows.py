@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from numkv.cuda.codecs import CODES, UNALIGNED
+from numkv.cuda.codecs import CODECS, CODES, ITEM_BYTES, UNALIGNED
 from numkv.cuda.jit import Address, Int32, Int64, device, i64
 from numkv.operands import CHUNK, Array
 
@@ -58,6 +58,14 @@ def widest_access(rows: Rows, itemsize: int, channels: int) -> int:
 def allows_vectors(array: Array) -> bool:
     """Whether every row is a whole number of aligned 128-bit vectors of adjacent channels."""
     return widest_access(describe(array), array.itemsize, channels_of(array)) == VECTOR_BYTES
+
+
+def in_vectors(channels: int, *arrays: Rows) -> bool:
+    """Whether the first `channels` of these arrays come in eights, and in aligned vectors that a codec takes."""
+    return channels % 8 == 0 and all(
+        rows.format in CODECS and widest_access(rows, ITEM_BYTES[rows.format], channels) == VECTOR_BYTES
+        for rows in arrays
+    )
 
 
 @device

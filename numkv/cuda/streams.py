@@ -1,10 +1,12 @@
 """Which stream the caller is using, and the order of the work on a piece of memory."""
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any, Self
 
-from numkv.cuda import driver
+from numkv import torch_tensors
+from numkv.cuda.allocations import Allocation
 
 _LEGACY_DEFAULT = 1
 
@@ -28,20 +30,18 @@ class Stream(int):
 DEFAULT = Stream(0)
 
 
+_lasting_stream = functools.lru_cache(maxsize=256)(Stream)
+
+
 def torch_stream(ordinal: int) -> Stream:
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    if cuda is None or not cuda.is_initialized():
-        return DEFAULT
-    stream = cuda.current_stream(ordinal)
-    return Stream(stream.cuda_stream, stream)
+    return _lasting_stream(torch_tensors.stream_handle(ordinal))  # torch never destroys a stream.
 
 
 def cupy_stream(ordinal: int) -> Stream:
-    cuda = getattr(sys.modules.get("cupy"), "cuda", None)
-    if cuda is None:
+    if "cupy" not in sys.modules or (cuda := getattr(sys.modules["cupy"], "cuda", None)) is None:
         return DEFAULT
     stream = cuda.get_current_stream(ordinal)
-    return Stream(stream.ptr, stream)
+    return Stream(stream.ptr, stream) if stream.ptr else DEFAULT
 
 
 def current_stream(ordinal: int) -> Stream:
@@ -77,5 +77,5 @@ class Memory:
         """Note that `stream` now comes after all of numkv's work on this memory."""
         if stream != self.last:
             self.last = stream
-            if isinstance(self.owner, driver.Allocation):
-                self.owner.last_used_on(stream)
+            if isinstance(self.owner, Allocation):
+                self.owner.last = stream

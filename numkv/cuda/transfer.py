@@ -9,7 +9,7 @@ from numkv.cuda.jit import Address, Int32, Int64, device, i32, i64, kernel, tile
 from numkv.cuda.rows import NO_ROWS, Rows, channel_offset, describe, row_address, widest_access
 from numkv.operands import Array, Indices
 
-# A thread moves the same piece of this many tokens. Its loads overlap, and it finds its place in a row only once.
+# A thread copies the same piece of this many tokens. Its loads overlap, and it finds its place in a row only once.
 TOKENS = 4
 Slots = tuple[int, ...]  # Or addresses: one for each of those tokens.
 
@@ -23,7 +23,10 @@ class Side(NamedTuple):
 
 
 class Move(NamedTuple):
-    """A thread takes one of a head's `pieces`, and so one of a token's `columns`. A negative target slot is skipped."""
+    """A thread takes one of a head's `pieces`, and so one of a token's `columns`, of `tokens_each` tokens.
+
+    A negative target slot is skipped.
+    """
 
     source: Side
     target: Side
@@ -32,6 +35,7 @@ class Move(NamedTuple):
     pieces: Divisor
     piece_bytes: Int32
     item_shift: Int32
+    tokens_each: Int32 = TOKENS
 
 
 _NO_SIDE = Side(NO_ROWS, divisor(1), 0)
@@ -56,7 +60,7 @@ def bit_copy(source: Side, target: Side, tokens: int, heads: int, channels: int,
 
 def grid_for(*moves: Move) -> tuple[int, int]:
     """A row of thread blocks for each move. The moves that have no tokens must come last."""
-    threads = [-(-move.tokens // TOKENS) * move.columns.value for move in moves if move.tokens]
+    threads = [-(-move.tokens // move.tokens_each) * move.columns.value for move in moves if move.tokens]
     return blocks_for(max(threads, default=0)), len(threads)
 
 
@@ -65,22 +69,24 @@ def locate(move: Move) -> tuple[int, int, int]:
     """This thread's first token, its head, and its piece of the head."""
     group, column = split(grid_thread(), move.columns)
     head, piece = split(column, move.pieces)
-    return group * TOKENS, head, piece
+    return group * move.tokens_each, head, piece
 
 
 @device
-def _slots_of(table: int, first: int, tokens: int, past_the_end: int) -> Slots:
-    slots = tile(TOKENS, i64(past_the_end))
-    for i in unroll(TOKENS):
-        if first + i < tokens:
-            slots[i] = ptx.load_i64_nc(table + 8 * (first + i)) if table else first + i
-    return slots[()]
+def slot_of(side: Side, token: int, tokens: int, past_the_end: int) -> int:
+    if token >= tokens:
+        return i64(past_the_end)
+    return ptx.load_i64_nc(side.slots + 8 * token) if side.slots else token
 
 
 @device
 def load_slots(move: Move, first: int) -> tuple[Slots, Slots]:
     """Sources and targets. Past the last token a source is slot 0, so that loads need no guard, and a target is -1."""
-    return _slots_of(move.source.slots, first, move.tokens, 0), _slots_of(move.target.slots, first, move.tokens, -1)
+    sources, targets = tile(TOKENS, i64(0)), tile(TOKENS, i64(0))
+    for i in unroll(TOKENS):
+        sources[i] = slot_of(move.source, first + i, move.tokens, 0)
+        targets[i] = slot_of(move.target, first + i, move.tokens, -1)
+    return sources[()], targets[()]
 
 
 @device

@@ -1,5 +1,6 @@
 """Writing tokens to a cache and reading them back: keys, values and scales in one launch."""
 
+import functools
 from typing import NamedTuple
 
 from numkv.cuda.calls import Queue, call
@@ -12,12 +13,13 @@ from numkv.cuda.convert import (
     converter,
     converting_move,
 )
-from numkv.cuda.int4 import int4_converter
-from numkv.cuda.packs import ROUND_TO_ODD, Pack, widest_pack
-from numkv.cuda.rows import describe, widest_access
+from numkv.cuda.packs import ROUND_TO_ODD
+from numkv.cuda.replay import record
+from numkv.cuda.rows import describe, in_vectors, widest_access
 from numkv.cuda.transfer import NO_MOVE, Move, Side, bit_copy, copy_tokens, grid_for, resident, side
 from numkv.formats import FLOAT64, INT4
-from numkv.operands import CHUNK, Array, Indices, Plane
+from numkv.operands import Array, Indices, Plane
+from numkv.replays import Recorder
 
 
 class _Leg(NamedTuple):
@@ -34,9 +36,9 @@ class _Leg(NamedTuple):
         return self.plane.format.quantised or bool(self.tokens.dtype != self.plane.format.dtype)
 
     @property
-    def pack(self) -> Pack:
+    def in_vectors(self) -> bool:
         sides = [describe(self.tokens)] if self.plane.format is INT4 else [self.source.rows, self.target.rows]
-        return widest_pack(self.tokens.shape[2], *sides)
+        return in_vectors(self.tokens.shape[2], *sides)
 
 
 def _scales_of(plane: Plane) -> Array | None:
@@ -48,20 +50,17 @@ def _copy(source: Side, target: Side, tokens: Array) -> Move:
     return bit_copy(source, target, count * blocks[0] if blocks else count, heads, channels, tokens.itemsize)
 
 
-def _conversion(leg: _Leg, pack: Pack) -> Conversion:
+def _conversion(leg: _Leg, vectors: bool) -> Conversion:
     source, target, tokens, plane, scaling = leg
     if not leg.converts:
         return Conversion(_copy(source, target, tokens))
     if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
         source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
     count, heads, channels = tokens.shape
+    move = converting_move(source, target, count, heads, channels)
     if plane.format is INT4:
-        chunks = plane.rows.shape[3]
-        move = converting_move(source, target, count, heads, chunks * CHUNK, pack)
-        move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, chunks))
-    else:
-        move = converting_move(source, target, count, heads, channels, pack)
-    return Conversion(move, channels, scaling, describe(_scales_of(plane)), plane.format.limit)
+        move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, plane.rows.shape[3]))
+    return Conversion(move, channels, vectors, scaling, describe(_scales_of(plane)), plane.format.limit)
 
 
 def _launch_copies(queue: Queue, moves: list[Move]) -> None:
@@ -70,21 +69,22 @@ def _launch_copies(queue: Queue, moves: list[Move]) -> None:
 
 
 def _launch(queue: Queue, legs: list[_Leg]) -> None:
-    packs = [leg.pack for leg in legs if leg.converts]
-    if not packs:
+    converted = [leg for leg in legs if leg.converts]
+    if not converted:
         _launch_copies(queue, [_copy(leg.source, leg.target, leg.tokens) for leg in legs])
         return
-    pack = min(packs, key=lambda each: each.channels)
-    keys, values, *_ = *(_conversion(leg, pack) for leg in legs), Conversion(NO_MOVE)
-    factory = int4_converter if any(leg.plane.format is INT4 for leg in legs) else converter
-    queue.launch(factory(pack), grid_for(keys.move, values.move), 0, keys, values)
+    vectors = all(leg.in_vectors for leg in converted)
+    keys, values, *_ = *(_conversion(leg, vectors) for leg in legs), Conversion(NO_MOVE)
+    with_int4 = any(leg.plane.format is INT4 for leg in legs)
+    queue.launch(converter(with_int4), grid_for(keys.move, values.move), 0, keys, values)
 
 
-def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> None:
+def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder:
     with call(key, value, key_rows, value_rows) as queue:
         address = resident(queue, slots)
         pairs = (key, key_rows), (value, value_rows)
         _launch_copies(queue, [_copy(side(tokens), side(rows, address), tokens) for tokens, rows in pairs])
+    return functools.partial(record, queue, slots)
 
 
 def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
@@ -92,11 +92,12 @@ def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
     return _Leg(side(tokens), side(plane.rows, slots), tokens, plane, scaling)
 
 
-def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> None:
+def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
     with call(key, value, keys.rows, values.rows, _scales_of(keys), _scales_of(values)) as queue:
         address = resident(queue, slots)
         pairs = (keys, key), (values, value)
         _launch(queue, [_into(plane, tokens, address) for plane, tokens in pairs if tokens is not None])
+    return functools.partial(record, queue, slots)
 
 
 def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:

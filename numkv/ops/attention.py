@@ -1,6 +1,7 @@
 """Attention on paged and on contiguous caches."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,18 +9,19 @@ import numpy as np
 from numkv.arrays import arrays_among, as_array, as_out, check_axes, check_destination, check_shape
 from numkv.batch import Batch, check_batch
 from numkv.cache import PagedCache, check_cache
-from numkv.dispatch import backends
+from numkv.dispatch import HOST, backends
 from numkv.errors import ShapeError
 from numkv.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.headroom import require
 from numkv.indices import as_vector, check_range
 from numkv.operands import Array, Plane, Sequences
 from numkv.ops.scoring import check_scoring
+from numkv.replays import Replay
 from numkv.scalars import as_flag
 from numkv.storage import unit_scale
 
 _NONE_OR_FLOAT = type(None), float
-_MOST_GUESSED = 2**20  # a result is allocated before a replay has accepted the query, which may be absurd
+_LARGE_QUERY = 2**20
 # About what a back end's plan takes: a piece for some rows of queries, and for each split of a sequence's keys.
 _PLAN_BYTES_PER_ROW, _PLAN_BYTES_PER_SPLIT = 32, 512
 _SPLIT_KEYS, _MOST_SPLITS = 512, 16
@@ -50,7 +52,7 @@ def _as_paged_query(query: Any, cache: PagedCache, batch: Batch) -> Array:
     if query.shape[0] != batch._tokens:
         raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {batch._tokens}")
     _check_heads(query, cache._geometry.heads, cache._geometry.dim)
-    if not batch._sequences.memo or query.size >= _MOST_GUESSED:
+    if not batch._sequences.memo or query.size >= _LARGE_QUERY:
         _require_plan(query, len(batch._sequences.seq_lens), batch._max_seq_len)
     return query
 
@@ -67,6 +69,19 @@ def _results(
     out = as_out(out, (*rows, value_dim), dtype, query.device)
     check_destination("out", out, inputs)
     return out, lse
+
+
+def _giving_result(replay: Replay | None, new_result: Callable[[], Array]) -> Replay | None:
+    """The same replay, which returns its first operand if it runs, and makes one in the place of None."""
+    if replay is None:
+        return None
+
+    def run(operands: tuple[Any, ...]) -> Any:
+        if operands[0] is None:
+            operands = new_result(), *operands[1:]
+        return replay(operands) and operands[0]
+
+    return run
 
 
 def paged_attention(
@@ -106,19 +121,11 @@ def paged_attention(
         and type(scale) in _NONE_OR_FLOAT
         and type(softcap) in _NONE_OR_FLOAT
         and (sliding_window is None or type(sliding_window) is int)
-        and type(query) is np.ndarray
+        and (type(query) is np.ndarray or cache._device != HOST)
     ):
         kind = cache._form, scale, sliding_window, softcap
-        if replay := batch._replays.get(kind):
-            if out is not None:
-                if replay((out, query, *cache._arrays)):
-                    return out
-            elif query.ndim == 3 and query.dtype in FLOAT_FORMATS:
-                (tokens, heads, _), dim = query.shape, cache._value_dim
-                if 0 < tokens * heads * dim < _MOST_GUESSED:
-                    result = np.empty((tokens, heads, dim), query.dtype)
-                    if replay((result, query, *cache._arrays)):
-                        return result
+        if (replay := batch._replays.get(kind)) and (result := replay((out, query, *cache._arrays))) is not False:
+            return result
     query = _as_paged_query(query, cache, batch)
     scoring = check_scoring(
         query, batch._max_seq_len, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask
@@ -133,7 +140,8 @@ def paged_attention(
             query, keys, values, batch._sequences, scoring, result, None if lse is None else lse[..., None]
         )
         if record and kind:
-            batch._replays.keep(kind, record((result, query, *cache._arrays), range(1)))
+            new_result = functools.partial(cache._backend.empty, result.shape, result.dtype)
+            batch._replays.keep(kind, _giving_result(record((result, query, *cache._arrays), range(1)), new_result))
     result = result if out is None else out
     return result if lse is None else (result, lse)
 

@@ -4,18 +4,20 @@ It is one reading of the PTX manual. It does not see races in global memory or b
 `rcp` and `mma` round better than the hardware's.
 """
 
-from .assembler import Resources, assemble, float64_arithmetic
+from .assembler import Assembled, assemble, find_tool, float64_arithmetic
 from .fault import Fault
-from .gpu import Event, InterpretedGPU, interpreted_gpu
+from .gpu import Event, InterpretedGPU, interpreted_gpu, launch
 from .record import Launch
 
 __all__ = [
+    "Assembled",
     "Event",
     "Fault",
     "InterpretedGPU",
     "Launch",
-    "Resources",
     "assemble",
+    "find_tool",
     "float64_arithmetic",
     "interpreted_gpu",
+    "launch",
 ]

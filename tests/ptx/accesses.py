@@ -110,10 +110,9 @@ def copy_async(operands: Operands):
         if extents.min() == size:
             rows = machine.memory.load(sources, DTYPES["u8"], size)
         else:
-            rows, reading = np.zeros((len(sources), size), np.uint8), extents > 0
-            if reading.any():
-                rows[reading] = machine.memory.load(sources[reading], DTYPES["u8"], size, extents[reading])
-                rows *= np.arange(size) < extents[:, None]
+            # The manual does not promise that the address of a copy of 0 bytes is ignored.
+            rows = machine.memory.load(sources, DTYPES["u8"], size, np.maximum(extents, 1))
+            rows *= np.arange(size) < extents[:, None]
         machine.shared.store(machine.lanes, targets, rows, asynchronous=True)
         machine.record.access("global", "read", machine.lanes, sources, extents)
         machine.record.access("shared", "write", machine.lanes, targets, size)

@@ -1,7 +1,9 @@
 """What can be learnt from PTX without running it."""
 
 import importlib.metadata
+import os
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -10,27 +12,41 @@ from typing import NamedTuple
 from .parser import parse
 
 
-class Resources(NamedTuple):
+class Assembled(NamedTuple):
     registers: int
     stack_bytes: int
     spill_bytes: int
+    sass: str
 
 
-def assemble(text: str) -> Resources:
+def find_tool(name: str) -> str | None:
+    """A program of the CUDA toolkit: from NVIDIA's wheels, or else from the PATH or CUDA_HOME."""
+    for wheel in "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12", "nvidia-cuda-nvdisasm":
+        for installed in importlib.metadata.distributions(name=wheel):
+            for file in installed.files:
+                if file.stem == name:
+                    return str(file.locate())
+    return shutil.which(name) or shutil.which(name, path=Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin"))
+
+
+def _run(tool: str, *arguments: str, folder: str) -> subprocess.CompletedProcess:
+    if not (path := find_tool(tool)):
+        raise RuntimeError(f"{tool} was not found: install numkv's dev extra, or the CUDA toolkit")
+    result = subprocess.run([path, *arguments], cwd=folder, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{tool} refused the kernel:\n{result.stderr}")
+    return result
+
+
+def assemble(text: str, *, disassemble: bool = False) -> Assembled:
     """Run NVIDIA's `ptxas` for the architecture that the PTX targets."""
-    (ptxas,) = [file.locate() for file in importlib.metadata.files("nvidia-cuda-nvcc") if file.stem == "ptxas"]
     architecture = re.search(r"\.target (\w+)", text)[1]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(text)
-        command = [ptxas, "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"]
-        result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    if result.returncode:
-        raise RuntimeError(f"ptxas refused the kernel:\n{result.stderr}")
-
-    def total(pattern: str) -> int:
-        return sum(map(int, re.findall(pattern, result.stderr)))
-
-    return Resources(total(r"Used (\d+) registers"), total(r"(\d+) bytes stack frame"), total(r"(\d+) bytes spill"))
+        log = _run("ptxas", "-v", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin", folder=folder).stderr
+        sass = _run("nvdisasm", "--print-code", "kernel.cubin", folder=folder).stdout if disassemble else ""
+    patterns = r"Used (\d+) registers", r"(\d+) bytes stack frame", r"(\d+) bytes spill"
+    return Assembled(*(sum(map(int, re.findall(pattern, log))) for pattern in patterns), sass)
 
 
 def float64_arithmetic(text: str) -> set[str]:

@@ -1,5 +1,6 @@
 """Floating-point arithmetic, and conversions between all number types."""
 
+import ml_dtypes
 import numpy as np
 
 from .machine import DTYPES, Operands, decodes
@@ -17,7 +18,9 @@ _UNARY = {
     "sqrt": np.sqrt,
     "rsqrt": lambda value: 1 / np.sqrt(value),
 }
+_CANONICAL_NAN = np.uint16(0x7FFF)
 _TO_INTEGRAL = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
+_FLOAT8S = {"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2}
 _SMALLEST_NORMAL = np.finfo(np.float32).tiny
 
 
@@ -69,7 +72,8 @@ def _halves(word, kind):
 
 
 def _packed(low, high):
-    return low.view(np.uint16) | high.view(np.uint16).astype(np.uint32) << 16
+    low, high = (np.where(half != half, _CANONICAL_NAN, half.view(np.uint16)) for half in (low, high))
+    return low | high.astype(np.uint32) << 16
 
 
 @decodes(r"fma\.rn\.(f16|bf16)x2")
@@ -84,11 +88,36 @@ def paired_multiply_add(operands: Operands, kind):
 @decodes(r"cvt\.(rn|rz)\.(f16|bf16)x2\.f32")
 def pack_pair(operands: Operands, mode, kind):
     def function(high, low):
-        halves = (_round(value, DTYPES[kind], mode) for value in (low, high))
-        canonical_nan = np.uint16(0x7FFF)
-        return _packed(*(np.where(half != half, canonical_nan, half.view(np.uint16)) for half in halves))
+        return _packed(*(_round(value, DTYPES[kind], mode) for value in (low, high)))
 
     return operands.apply(function, "b32", "f32", "f32")
+
+
+@decodes(r"cvt\.rn\.satfinite\.(e4m3|e5m2)x2\.f32")
+def pack_float8_pair(operands: Operands, kind):
+    dtype = _FLOAT8S[kind]
+    limit = float(ml_dtypes.finfo(dtype).max)
+
+    def byte(value):
+        return np.where(value != value, 0x7F, np.clip(value, -limit, limit).astype(dtype).view(np.uint8))
+
+    return operands.apply(lambda high, low: byte(high).astype(np.uint16) << 8 | byte(low), "b16", "f32", "f32")
+
+
+@decodes(r"cvt\.rn\.f16x2\.(e4m3|e5m2)x2")
+def unpack_float8_pair(operands: Operands, kind):
+    def function(pair):
+        return _packed(*(byte.astype(np.uint8).view(_FLOAT8S[kind]).astype(np.float16) for byte in (pair, pair >> 8)))
+
+    return operands.apply(function, "b32", "b16")
+
+
+@decodes(r"cvt\.pack\.sat\.u4\.s32\.b32")
+def push_nibbles(operands: Operands):
+    def function(high, low, word):
+        return word << 8 | (np.clip(high, 0, 15) << 4 | np.clip(low, 0, 15)).astype(np.uint32)
+
+    return operands.apply(function, "b32", "s32", "s32", "b32")
 
 
 @decodes(rf"cvt(\.sat)?\.{INTEGER}\.{INTEGER}")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
 from unittest import mock
@@ -10,9 +11,11 @@ from unittest import mock
 import numpy as np
 
 from numkv.compat._shared import _plans
-from numkv.cuda import driver
+from numkv.cuda import allocations, driver
+from numkv.cuda.allocations import Allocation
 from numkv.dispatch import HOST, backends
 from numkv.errors import BackendUnavailableError
+from numkv.ops import write
 from numkv.ops.attention import _dense_sequences
 from numkv.ops.scoring import _ONLY_SLOT, _uploaded
 from numkv.storage import unit_scale
@@ -29,31 +32,35 @@ REPLACED = (
     "use_device",
     "device_of",
     "max_shared_bytes",
+    "capability",
+    "device_name",
     "allocate",
+    "free",
     "zero",
     "upload",
     "download",
     "wait_for",
     "is_capturing",
     "synchronize",
-    "launch",
+    "synchronize_device",
+    "launcher",
 )
-_MAX_SHARED_BYTES = {(8, 0): 163 * 1024, (9, 0): 227 * 1024}
+_MAX_SHARED_BYTES = {(7, 5): 64 * 1024, (8, 0): 163 * 1024, (9, 0): 227 * 1024}
 
 decoded = functools.cache(Program)
 
 
 class Event(NamedTuple):
-    """`kind` is the driver function's name, or "free". `detail` is a size, the producer stream or the kernel's name."""
+    """`kind` is the driver function's name. `detail` is a size, the producer stream or the kernel's name."""
 
     kind: str
-    stream: int
+    stream: int | None
     detail: int | str | None = None
 
 
 class InterpretedGPU:
     def __init__(self, capability: tuple[int, int] = (8, 0), devices: int = 1) -> None:
-        self.capability = capability
+        self.target = capability
         self.devices = devices
         self.memory = GlobalMemory()
         self.profile = False
@@ -68,13 +75,13 @@ class InterpretedGPU:
     def logged(self, *kinds: str) -> list[Event]:
         return [event for event in self.events if event.kind in kinds]
 
-    def to_device(self, array: np.ndarray) -> driver.Allocation:
-        """A test's own copy of an array, in C order. Like `to_host`, it leaves no trace in the log."""
-        address = self.memory.allocate(array.nbytes)
-        self.memory.view(address, array.nbytes)[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
-        return driver.Allocation(address, array.nbytes, self.current_device(), lambda _: self.memory.free(address))
+    def to_device(self, array: np.ndarray) -> Allocation:
+        """A test's own copy of an array, in C order."""
+        allocation = Allocation(array.nbytes, self.current_device(), 0)
+        self.memory.view(allocation.address, array.nbytes)[:] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        return allocation
 
-    def to_host(self, allocation: driver.Allocation, dtype) -> np.ndarray:
+    def to_host(self, allocation: Allocation, dtype) -> np.ndarray:
         return self.memory.view(allocation.address, allocation.nbytes).view(dtype).copy()
 
     def require(self) -> None:
@@ -103,22 +110,22 @@ class InterpretedGPU:
         return self.memory.device_of(address)
 
     def max_shared_bytes(self) -> int:
-        return _MAX_SHARED_BYTES[self.capability]
+        return _MAX_SHARED_BYTES[self.target]
 
-    def allocate(self, nbytes: int, stream: int) -> driver.Allocation:
-        address = self.memory.allocate(nbytes)
+    def capability(self) -> tuple[int, int]:
+        return self.target
+
+    def device_name(self) -> str:
+        return "the PTX interpreter"
+
+    def allocate(self, nbytes: int, ordinal: int, stream: int) -> int:
+        assert ordinal == self.current_device()
         self.events.append(Event("allocate", stream, nbytes))
+        return self.memory.allocate(nbytes)
 
-        def release(other_streams: set[int]) -> None:
-            if driver.ANY_STREAM in other_streams:
-                self.synchronize(driver.ANY_STREAM)
-            else:
-                for other in other_streams:
-                    self.wait_for(stream, other)
-            self.events.append(Event("free", stream, nbytes))
-            self.memory.free(address)
-
-        return driver.Allocation(address, nbytes, self.current_device(), release)
+    def free(self, address: int, nbytes: int, ordinal: int, stream: int) -> None:
+        self.events.append(Event("free", stream, nbytes))
+        self.memory.free(address)
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         if nbytes:
@@ -147,36 +154,80 @@ class InterpretedGPU:
     def synchronize(self, stream: int) -> None:
         self.events.append(Event("synchronize", stream))
 
-    def launch(self, kernel, grid: int | tuple[int, ...], shared_bytes: int, stream: int, *args) -> None:
-        shape = driver.grid_shape(grid)
-        if math.prod(shape) == 0:
-            return
+    def synchronize_device(self) -> None:
+        self.events.append(Event("synchronize", None))
+
+    def launcher(self, kernel, grid: tuple[int, ...], shared_bytes: int) -> driver.Launcher:
         if shared_bytes > self.max_shared_bytes():
             raise Fault(f"{kernel.name} asks for {shared_bytes} shared bytes, of {self.max_shared_bytes()}")
-        record = Launch(kernel.name, stream, shape, shared_bytes, self.profile)
-        self.events.append(Event("launch", stream, kernel.name))
-        self.launches.append(record)
-        decoded(kernel.ptx(self.capability)).run(self.memory, kernel.pack(args), kernel.threads, record)
+        program = decoded(kernel.ptx(self.target))
+
+        def run(stream, parameters):
+            record = Launch(kernel.name, stream, grid, shared_bytes, self.profile)
+            self.events.append(Event("launch", stream, kernel.name))
+            self.launches.append(record)
+            program.run(self.memory, parameters.tobytes()[: kernel.parameter_bytes], kernel.threads, record)
+
+        return run
+
+
+def launch(kernel, grid: int | tuple[int, ...], shared_bytes: int, stream: int, *args) -> None:
+    """A test's own kernel, on whatever stands behind the driver. An empty grid does nothing."""
+    if math.prod(shape := driver.grid_shape(grid)):
+        driver.launcher(kernel, shape, shared_bytes)(stream, kernel.pack(args))
 
 
 @contextlib.contextmanager
 def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> Iterator[InterpretedGPU]:
     """Inside the block, `numkv.cuda.driver` runs on the interpreter."""
     gpu = InterpretedGPU(capability, devices)
+    with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}), own_allocations():
+        yield gpu
+
+
+def _disown(allocation: Allocation) -> None:
+    with contextlib.suppress(AttributeError):
+        del allocation.address
+
+
+@contextlib.contextmanager
+def own_allocations() -> Iterator[None]:
+    """For a stand-in of the driver, whose addresses mean nothing to the driver before it or to the one after."""
+    made, identities, postponed = weakref.WeakSet(), set(), []
+    allocate, release = Allocation.__init__, Allocation.__del__
+
+    def allocate_here(allocation, *args):
+        made.add(allocation)
+        identities.add(id(allocation))  # The collector clears weak references before it calls `__del__`.
+        allocate(allocation, *args)
+
+    def release_here(allocation):
+        (release if id(allocation) in identities else postponed.append)(allocation)
+
     forget_uploads()
     try:
-        with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}):
-            yield gpu
+        with (
+            mock.patch.multiple(Allocation, __init__=allocate_here, __del__=release_here),
+            mock.patch.object(allocations, "_retired", {}),
+        ):
+            try:
+                yield
+            finally:
+                forget_uploads()
+                for allocation in made:
+                    _disown(allocation)
     finally:
-        forget_uploads()
+        for allocation in postponed:
+            release(allocation)
+            _disown(allocation)
 
 
 def forget_uploads() -> None:
-    """What numkv remembers between calls holds addresses of one GPU, which mean nothing to the next."""
-    _dense_sequences.cache_clear()
-    _plans.cache_clear()
-    _uploaded.cache_clear()
-    unit_scale.cache_clear()
-    _ONLY_SLOT.memo.clear()
+    """What numkv remembers between calls."""
+    for remembered in _dense_sequences, _plans, _uploaded, unit_scale:
+        remembered.cache_clear()
+    for store in _ONLY_SLOT.memo, write._scatters, write._slot_writes:
+        store.clear()
+    write._last_update = write._NO_UPDATE
     for device in backends.keys() - {HOST}:
         del backends[device]

@@ -1,30 +1,40 @@
 """Attention and attention mass: pick the kernels, look up the step's plan, and launch."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 
 from numkv.cuda import driver
 from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES, Job, Side
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.merge import merge
-from numkv.cuda.attention.plan import LONGEST, Plan, Problem, plan_attention, plan_mass, plan_scores
+from numkv.cuda.attention.plan import LONGEST, Kernels, Plan, Problem, plan_attention, plan_mass, plan_scores
 from numkv.cuda.attention.scores import store_scores
 from numkv.cuda.calls import Queue, call
 from numkv.cuda.codecs import FLOAT32
+from numkv.cuda.grid import divisor
 from numkv.cuda.jit import Kernel
+from numkv.cuda.replay import record
 from numkv.cuda.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
-from numkv.formats import INT4, INT8, UINT8
+from numkv.formats import CACHE_FORMATS, INT4, INT8, UINT8, Format
 from numkv.operands import CHUNK, Array, Plane, Scoring, Sequences
+from numkv.replays import Recorder
 
-_FAST_DIMS = 64, 128, 256  # A smaller head is padded with zeros, which are not read from the cache.
+# The most channels of keys and of values. A smaller head is padded with zeros, which are not read from the cache.
+_LATENT_DIMS = 576, 512
+FAST_DIMS = (64, 64), (128, 128), (256, 256), _LATENT_DIMS
+_FAST_CAPABILITY = 8, 0
 _NO_SIDE = Side(NO_ROWS, NO_ROWS, NO_ROWS, 0, 0, 0)
 
 
-def variants() -> Iterator[Kernel]:
-    """Every kernel that a call can launch."""
+def variants(capability: tuple[int, int], formats: Collection[Format] = CACHE_FORMATS.values()) -> Iterator[Kernel]:
+    """Every kernel that a call on caches of these formats can launch."""
     yield from (general.general, merge, weigh_keys, store_scores)
-    yield from (decode.decode(*pair, dim) for pair in decode.PAIRS for dim in _FAST_DIMS)
-    yield from (prefill.prefill(stored, dim) for stored in (*prefill.FORMATS, None) for dim in _FAST_DIMS)
+    for dims in FAST_DIMS if capability >= _FAST_CAPABILITY else ():
+        yield from (decode.decode(*pair, *dims) for pair in decode.pairs(dims[0]) if set(pair) <= set(formats))
+        yield from (prefill.prefill(stored, dims[0]) for stored in prefill.FORMATS if stored in formats)
+        if dims != _LATENT_DIMS and any(stored.quantised for stored in formats):
+            yield prefill.prefill(None, dims[0])
 
 
 def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
@@ -39,21 +49,21 @@ def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
     return plane.memo[Side, dim]
 
 
-def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> tuple[Kernel | None, Kernel | None]:
+def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> Kernels:
     """Decode takes any query. Prefill rounds it to 16 bits, which only a quantised cache's accuracy allows."""
     (key_side, key_vectors), (value_side, value_vectors) = _side(keys, query.shape[-1]), _side(values, value_dim)
-    dim = next((dim for dim in _FAST_DIMS if dim >= max(key_side.width, value_side.width)), None)
-    if dim is None or not (key_vectors and value_vectors):
-        return None, None
-    pair, tall = (keys.format, values.format), None
+    dims = next((each for each in FAST_DIMS if each[0] >= key_side.width and each[1] >= value_side.width), None)
+    if dims is None or not (key_vectors and value_vectors) or driver.capability() < _FAST_CAPABILITY:
+        return Kernels()
+    pair, tall, wide = (keys.format, values.format), None, dims == _LATENT_DIMS
     if UINT8 in pair:
-        return decode.decode(INT8, INT8, dim) if pair == (UINT8, UINT8) else None, None
+        return Kernels(decode.decode(INT8, INT8, *dims) if pair == (UINT8, UINT8) else None)
     if keys.format.quantised and values.format.quantised:
-        tall = prefill.prefill(None, dim)
+        tall = None if wide else prefill.prefill(None, dims[0])
     elif keys.format is values.format and keys.format in prefill.FORMATS and query.dtype == keys.format.dtype:
-        tall = prefill.prefill(keys.format, dim)
-    short = decode.decode(*pair, dim) if pair in decode.PAIRS else None
-    return short, tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None
+        tall = None if wide and key_side.rows != value_side.rows else prefill.prefill(keys.format, dims[0])
+    short = decode.decode(*pair, *dims) if pair in decode.pairs(dims[0]) else None
+    return Kernels(short, tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None, wide)
 
 
 def _arrays(plane: Plane) -> tuple[Array, Array | None, Array | None]:
@@ -63,7 +73,7 @@ def _arrays(plane: Plane) -> tuple[Array, Array | None, Array | None]:
 def _run(
     queue: Queue,
     make_plan: Callable[[Sequences, Problem], Plan],
-    kernels: tuple[Kernel | None, Kernel | None],
+    kernels: Kernels,
     query: Array,
     keys: Plane,
     values: Side,
@@ -75,7 +85,7 @@ def _run(
 ) -> None:
     _, block_size, kv_heads = keys.rows.shape[:3]
     group, bounds = query.shape[-2] // kv_heads, (min(scoring.left, 2 * LONGEST), min(scoring.right, 2 * LONGEST))
-    problem = Problem(group, kv_heads, values.dim, *bounds, *kernels)
+    problem = Problem(group, kv_heads, values.dim, *bounds, kernels)
     purpose = make_plan, problem
     plan = sequences.memo.get(purpose) or sequences.memo.setdefault(purpose, make_plan(sequences, problem))
     table, tables = queue.resident(sequences.memo, purpose, plan.table), sequences.block_tables
@@ -94,7 +104,7 @@ def _run(
         right=problem.right,
         tables=queue.resident(sequences.memo, "block_tables", lambda: tables) if tables.size else 0,
         table_stride=tables.shape[1] * tables.itemsize,
-        block_size=min(max(block_size, 1), LONGEST),
+        block_size=divisor(min(max(block_size, 1), LONGEST)),
         kv_heads=kv_heads,
         group=group,
         zeros=table,
@@ -108,11 +118,12 @@ def _run(
 
 def attend(
     query: Array, keys: Plane, values: Plane, sequences: Sequences, scoring: Scoring, out: Array, lse: Array | None
-) -> None:
+) -> Recorder:
     options = scoring.mask, scoring.slopes, scoring.sinks
     with call(query, *options, out, lse, *_arrays(keys), *_arrays(values)) as queue:
         kernels, results = _fast_kernels(query, keys, values, out.shape[-1]), (describe(out), describe(lse))
         _run(queue, plan_attention, kernels, query, keys, _side(values, out.shape[-1])[0], sequences, scoring, *results)
+    return functools.partial(record, queue, None)
 
 
 def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
@@ -120,7 +131,7 @@ def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Sco
         tokens, heads, _ = query.shape
         peaks_and_factors = Rows(queue.scratch(tokens * heads * 8), 0, heads * 8, 8, 0, 4, FLOAT32)
         out = describe(mass[:, None])
-        _run(queue, plan_mass, (None, None), query, keys, _NO_SIDE, sequences, scoring, out, peaks_and_factors)
+        _run(queue, plan_mass, Kernels(), query, keys, _NO_SIDE, sequences, scoring, out, peaks_and_factors)
 
 
 def attention_scores(
@@ -128,4 +139,4 @@ def attention_scores(
 ) -> None:
     with call(query, scoring.mask, scoring.slopes, scoring.sinks, scores, *_arrays(keys)) as queue:
         results = describe(scores), NO_ROWS, scores.shape[-1], unseen is None, unseen or 0.0
-        _run(queue, plan_scores, (None, None), query, keys, _NO_SIDE, sequences, scoring, *results)
+        _run(queue, plan_scores, Kernels(), query, keys, _NO_SIDE, sequences, scoring, *results)

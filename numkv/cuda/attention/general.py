@@ -8,7 +8,6 @@ from numkv.cuda.attention.job import (
     Job,
     Piece,
     Side,
-    Tile,
     gather,
     load_each,
     load_piece,
@@ -32,7 +31,7 @@ from numkv.cuda.attention.softmax import (
     sum_of_lanes,
 )
 from numkv.cuda.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
-from numkv.cuda.jit import WARP, Address, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.jit import WARP, Address, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 from numkv.cuda.rows import channel_offset
 from numkv.formats import GROUP
 

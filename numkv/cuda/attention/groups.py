@@ -1,57 +1,76 @@
 """The steps and zeros of int4 in decode, on their way from the cache to the lanes that hold their codes.
 
-A warp loads those of 16 tokens side by side, and deals them out through a table in shared memory. It has a row for
-each lane of `locate`: the token's groups in float16, and then the unit that they were divided by.
+Each lane of `locate` loads those of its own token, and deals them out in float16 through a table in shared memory,
+which has a row for each lane.
 """
 
-from typing import Any, NamedTuple
-
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import VALUE_LANE, Job, Side, Tile, address_from, or_zeros
-from numkv.cuda.attention.softmax import max_of_lanes
-from numkv.cuda.attention.terms import group_in_float16, size_of_group, unit_and_inverse
-from numkv.cuda.jit import WARP, device, unroll
+from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, locate_groups, or_zeros
+from numkv.cuda.attention.terms import narrow_groups
+from numkv.cuda.codecs import Words
+from numkv.cuda.jit import Tile, device, i32, tile, u32, unroll
+from numkv.cuda.packs import halves_of_both_packs, transposed
+from numkv.cuda.rows import VECTOR_BYTES
 from numkv.formats import GROUP
 
 
-class Dealer(NamedTuple):
-    table_bytes: int
-    loads: int
-    fetch: Any
-    post: Any
-    group_of: Any
-    unit_of: Any
+def table_pitch(groups: int) -> int:
+    """An odd number of words, which spreads a column over the banks."""
+    return 4 * (groups | 1)
 
 
-def dealer(dim: int) -> Dealer:
-    groups = dim // GROUP
-    pitch, group_bits, tokens_at_once = 4 * (groups + 1), groups.bit_length() - 1, WARP // groups
-    loads = VALUE_LANE // tokens_at_once
+_table_pitch = device(table_pitch)
 
-    @device
-    def fetch(job: Job, side: Side, located: int, first_lane: int, words: Tile) -> None:
-        token, group = ptx.divmod32(ptx.lane_index(), groups)
-        for i in unroll(loads):
-            row = address_from(located, first_lane + i * tokens_at_once + token)
-            wanted = (row != 0) & (group * GROUP < side.width)
-            words[i] = ptx.load32_nc(or_zeros(job, row + group * side.groups.channel_stride, wanted))
 
-    @device
-    def post(words: Tile, table: int, first_lane: int) -> None:
-        token, group = ptx.divmod32(ptx.lane_index(), groups)
-        for i in unroll(loads):
-            row = table + (first_lane + i * tokens_at_once + token) * pitch
-            unit, inverse = unit_and_inverse(max_of_lanes(size_of_group(words[i]), group_bits))
-            ptx.shared_store32(row + group * 4, group_in_float16(words[i], inverse))
-            if group == 0:
-                ptx.shared_store_f32(row + groups * 4, unit)
+@device
+def _are_adjacent(side: Side, count: int) -> bool:
+    """Whether a token has no groups, or else `count` adjacent ones. Their array is then dense, and so aligned."""
+    return (side.groups.address == 0) | ((side.width == count * GROUP) & (side.groups.channel_stride == 4))
 
-    @device
-    def group_of(table: int, lane: int, channel: int) -> int:
-        return ptx.shared_load32(table + lane * pitch + ptx.divmod32(channel, GROUP)[0] * 4)
 
-    @device
-    def unit_of(table: int, lane: int) -> float:
-        return ptx.shared_load_f32(table + lane * pitch + groups * 4)
+@device
+def _in_vectors(job: Job, count: int) -> bool:
+    return (count <= 8) & _are_adjacent(job.keys, count) & _are_adjacent(job.values, count)
 
-    return Dealer(WARP * pitch, loads, fetch, post, group_of, unit_of)
+
+@device
+def _place(groups: Tile, first: int, words: Words) -> None:
+    for i in unroll(len(words)):
+        groups[first + i, 0] = words[i]
+
+
+@device
+def fetch_groups(job: Job, piece: Piece, slot: Slot, groups: Tile) -> None:
+    """Into `groups[:, 0]`. Eight of them are a sector, whose halves two lanes load and `post_groups` then trades."""
+    side = job.keys if ptx.lane_index() < VALUE_LANE else job.values
+    count, row = len(groups[()]), locate_groups(job, piece, slot)
+    if not _in_vectors(job, count):
+        for i in unroll(count):
+            wanted = (row != 0) & (i32(i * GROUP) < side.width)
+            groups[i, 0] = ptx.load32_nc(or_zeros(job, row + i * side.groups.channel_stride, wanted))
+    elif count == 2:
+        _place(groups, 0, ptx.load64_nc(or_zeros(job, row, row != 0)))
+    elif count == 4:
+        _place(groups, 0, ptx.load128_nc(or_zeros(job, row, row != 0)))
+    else:
+        halves = halves_of_both_packs(row)
+        for i in unroll(2):
+            _place(groups, 4 * i, ptx.load128_nc(or_zeros(job, halves[i], halves[i] > VECTOR_BYTES)))
+
+
+@device
+def post_groups(job: Job, groups: Tile, table: int) -> float:
+    """Gives the unit that the token's groups were divided by."""
+    count = len(groups[()])
+    if count == 8 and _in_vectors(job, count):
+        halves = tile(2, 4, u32(0))
+        for i in unroll(8):
+            halves[i >> 2, i & 3] = groups[i, 0]
+        first, second = transposed(halves[0], halves[1])
+        _place(groups, 0, first + second)
+    unit = narrow_groups(groups, 0, 0)
+    ptx.sync_warp()
+    for i in unroll(count):
+        ptx.shared_store32(table + ptx.lane_index() * _table_pitch(count) + 4 * i, groups[i, 0])
+    ptx.sync_warp()
+    return unit

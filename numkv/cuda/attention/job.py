@@ -4,14 +4,14 @@ A *row* is one query of one head. The rows that share a KV head are numbered by 
 A thread block takes one *piece* (some rows of a sequence, and a range of its keys) for one KV head.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numkv.cuda import ptx
 from numkv.cuda.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
-from numkv.cuda.jit import Address, Float32, Int32, Int64, device, f32, i32, i64, loop, u32, unroll
+from numkv.cuda.grid import Divisor, split32
+from numkv.cuda.jit import Address, Float32, Int32, Int64, Tile, device, f32, i32, i64, loop, u32, unroll
 from numkv.cuda.rows import Rows, row_address
 
-Tile = Any
 VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the others values.
 
 
@@ -43,7 +43,7 @@ class Job(NamedTuple):
     right: Int32
     tables: Address
     table_stride: Int64
-    block_size: Int32
+    block_size: Divisor
     kv_heads: Int32
     group: Int32
     zeros: Address
@@ -119,24 +119,25 @@ def or_zeros(job: Job, address: int, wanted: bool) -> int:
 
 @device
 def look_up(job: Job, piece: Piece, key: int) -> Slot:
-    entry, token = ptx.divmod32(key, job.block_size)
+    entry, token = split32(key, job.block_size)
     inside = i32(key) < piece.stop
-    address = job.tables + piece.sequence * job.table_stride + entry * 8
+    address = job.tables + piece.sequence * job.table_stride + i64(u32(entry)) * 8
     return Slot(ptx.load_i64_nc(or_zeros(job, address, inside)), token if inside else i32(-1))
 
 
 @device
 def _address_on_side(keys: Rows, values: Rows, piece: Piece, slot: Slot) -> int:
-    key = row_address(keys, slot.block, slot.token, piece.kv_head)
-    value = row_address(values, slot.block, slot.token, piece.kv_head)
-    return key if ptx.lane_index() < VALUE_LANE else value
+    rows = keys if ptx.lane_index() < VALUE_LANE else values
+    return row_address(rows, slot.block, u32(slot.token), piece.kv_head)
 
 
 @device
 def locate(job: Job, piece: Piece, slot: Slot) -> int:
     """The address of the slot's key or, from `VALUE_LANE` on, of its value; 0 outside the piece."""
-    address = _address_on_side(job.keys.rows, job.values.rows, piece, slot)
-    return address if slot.token >= 0 else 0
+    # Both are computed: a loop would keep the chosen strides in registers, which the 16-bit kernels cannot spare.
+    key = row_address(job.keys.rows, slot.block, u32(slot.token), piece.kv_head)
+    value = row_address(job.values.rows, slot.block, u32(slot.token), piece.kv_head)
+    return (key if ptx.lane_index() < VALUE_LANE else value) if slot.token >= 0 else 0
 
 
 @device

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.cuda.attention import decode, general, staging
+from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.scores import store_scores
@@ -19,7 +19,7 @@ from numkv.errors import BoundsError
 from numkv.operands import Sequences
 
 LONGEST = 2**29  # Positions are int32, and a bound of twice this is added to them.
-_MOST_PARTIAL_BYTES = 2**27  # More are made and merged in several launches.
+_MOST_PARTIAL_BYTES = 2**25  # They stay in the L2 cache. More are made and merged in several launches.
 _KEY_TILE = 64  # Splits are a multiple of every kernel's tile.
 _SEQUENCE, _FIRST_TOKEN, _FIRST_POSITION, _FIRST_ROW, _ROWS, _START, _STOP, _PARTIAL = range(PIECE_BYTES // 4)
 
@@ -37,21 +37,29 @@ class Tiling(NamedTuple):
 
 
 _GENERAL = Tiling(general.ROWS, 512, 256, 2**13)
-_DECODE = Tiling(decode.ROWS, 512, 256, 2**13)
-_PREFILL = Tiling(staging.ROWS, 256, 1024, 2**14)
+_DECODE = Tiling(decode.ROWS, 512, 512, 2**13)
+_PREFILL = Tiling(prefill.TILINGS[128].rows, 128, 1024, 2**14)
+_LATENT = Tiling(prefill.TILINGS[576].rows, 128, 512, 2**14)
 _MOST_SPLITS = 128  # for the sake of parallelism: the merge goes through them in turn
 
 
+class Kernels(NamedTuple):
+    """The fast kernels, each None where it does not apply. For `wide` heads, prefill is the quicker on any rows."""
+
+    decode: Kernel | None = None
+    prefill: Kernel | None = None
+    wide: bool = False
+
+
 class Problem(NamedTuple):
-    """All that a plan depends on, beside the sequences. The fast kernels are None where they do not apply."""
+    """All that a plan depends on, beside the sequences."""
 
     group: int
     kv_heads: int
     value_dim: int
     left: int
     right: int
-    decode: Kernel | None = None
-    prefill: Kernel | None = None
+    kernels: Kernels
 
 
 class Launch(NamedTuple):
@@ -141,10 +149,13 @@ def _largest_first(pieces: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 
 
 def _waves(sizes: np.ndarray) -> Iterator[slice]:
-    """Runs of tiles whose partial results fit the limit, but for the first tile's."""
-    waves = sizes.cumsum() // _MOST_PARTIAL_BYTES
-    edges = [0, *(np.flatnonzero(waves[1:] != waves[:-1]) + 1).tolist(), len(sizes)]
-    return map(slice, edges, edges[1:])
+    """Runs of tiles whose partial results fit the limit. A tile that exceeds it takes none with it that have any."""
+    ends, first = sizes.cumsum(), 0
+    while first < len(sizes):
+        most = max(ends[first] - sizes[first] + _MOST_PARTIAL_BYTES, ends[first])
+        stop = int(ends.searchsorted(most, "right"))
+        yield slice(first, stop)
+        first = stop
 
 
 def _add_launches(plan: Plan, kernel: Kernel, tiling: Tiling, wholes: np.ndarray, problem: Problem) -> None:
@@ -167,11 +178,12 @@ def _add_launches(plan: Plan, kernel: Kernel, tiling: Tiling, wholes: np.ndarray
 
 def plan_attention(sequences: Sequences, problem: Problem) -> Plan:
     plan, wholes = Plan(), _wholes(sequences, problem.group)
-    tall = (wholes[:, _ROWS] > 2 * decode.ROWS) & (problem.prefill is not None)
-    if problem.prefill and tall.any():
-        _add_launches(plan, problem.prefill, _PREFILL, wholes[tall], problem)
+    short_kernel, tall_kernel, wide = problem.kernels
+    tall = (wide | (wholes[:, _ROWS] > 2 * decode.ROWS)) & (tall_kernel is not None)
+    if tall_kernel and tall.any():
+        _add_launches(plan, tall_kernel, _LATENT if wide else _PREFILL, wholes[tall], problem)
     if not tall.all():
-        kernel, tiling = (problem.decode, _DECODE) if problem.decode else (general.general, _GENERAL)
+        kernel, tiling = (short_kernel, _DECODE) if short_kernel else (general.general, _GENERAL)
         _add_launches(plan, kernel, tiling, wholes[~tall], problem)
     return plan
 

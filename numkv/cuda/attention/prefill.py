@@ -1,8 +1,9 @@
 """Attention for many rows on tensor cores: the query and the cache are one 16-bit format, or the cache is quantised.
 
-A thread block keeps 128 queries in shared memory, and copies the next tile of keys and values while it works on this
+A thread block keeps its queries in shared memory, and copies the next tile of keys and values while it works on this
 one. A warp takes 16 or 32 rows. With `g, t = divmod(lane, 4)`, a lane has rows g, g + 8, ... of those, and columns
-2t and 2t + 1 of every 8 keys or channels.
+2t and 2t + 1 of every 8 keys or channels. The sums of a latent row are too many for one warp, so two score it alike
+and take half of its channels each.
 """
 
 import dataclasses
@@ -11,12 +12,13 @@ from typing import Any
 
 from numkv.cuda import ptx
 from numkv.cuda.attention import widening
-from numkv.cuda.attention.job import Job, Piece, Tile, load_piece, look_up, position_of
+from numkv.cuda.attention.job import Job, Piece, load_piece, look_up, position_of
 from numkv.cuda.attention.softmax import (
     HIDDEN,
     LOG2_E,
     NO_PEAK,
     ONE,
+    SLACK,
     ZERO,
     Target,
     describe_row,
@@ -24,26 +26,31 @@ from numkv.cuda.attention.softmax import (
     max_of_lanes,
     needs_shaping,
     normalised,
+    plain_keys,
     shape,
     sum_of_lanes,
 )
-from numkv.cuda.attention.staging import ROWS, TileShape, copiers, moved, swizzled
+from numkv.cuda.attention.staging import TileShape, copiers, moved, swizzled
 from numkv.cuda.attention.terms import OPERANDS, Half
 from numkv.cuda.codecs import store_value
-from numkv.cuda.jit import WARP, Address, Kernel, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 from numkv.formats import BFLOAT16, FLOAT16, Format
 
 FORMATS = FLOAT16, BFLOAT16
-_SLACK = 8  # A score may pass its row's peak by this many powers of two before the sums are rescaled.
 
 
 # As many rows to a warp, and then keys to a tile, as 255 registers hold.
-_TILINGS = {64: TileShape(64, 4, 64), 128: TileShape(128, 4, 32), 256: TileShape(256, 8, 32)}
+TILINGS = {
+    64: TileShape(64, 4, 64),
+    128: TileShape(128, 4, 32),
+    256: TileShape(256, 8, 32),
+    576: TileShape(576, 8, 32, rows=64, parts=2, latent_dim=512),
+}
 
 
 def _products(half: Half, tiling: TileShape) -> tuple[Any, Any]:
     mma, pack, keys, dim, row_bytes = half.mma, half.pack, tiling.keys, tiling.dim, tiling.dim * 2
-    panels = ROWS // tiling.warps // 16
+    panels, warp_channels = tiling.warp_rows // 16, tiling.warp_channels
 
     @device
     def add_product(sums: Tile, panel: int, column: int, left: Any, right: Any) -> None:
@@ -79,7 +86,7 @@ def _products(half: Half, tiling: TileShape) -> tuple[Any, Any]:
                 for word in unroll(4):
                     i, j = 2 * panel + (word & 1), (key >> 2) + (word & 2)
                     left[panel, word] = pack(weights[i, j], weights[i, j + 1])
-            for channel in unroll(0, dim, 16):
+            for channel in unroll(0, warp_channels, 16):
                 right = ptx.load_matrices_transposed(value_tile + moved(in_values, key, channel >> 3, row_bytes))
                 for panel in unroll(panels):
                     add_product(sums, panel, channel >> 2, left[panel], right)
@@ -88,8 +95,8 @@ def _products(half: Half, tiling: TileShape) -> tuple[Any, Any]:
 
 
 def _softmax(half: Half, tiling: TileShape) -> tuple[Any, Any, Any]:
-    pack, lift, drop = half.pack, f32(half.headroom - _SLACK), f32(2.0 ** (_SLACK - half.headroom))
-    rows, columns, channels = ROWS // tiling.warps // 8, tiling.keys // 4, tiling.dim // 4
+    pack, lift, drop = half.pack, f32(half.headroom - SLACK), f32(2.0 ** (SLACK - half.headroom))
+    rows, columns, channels = tiling.warp_rows // 8, tiling.keys // 4, tiling.warp_channels // 4
 
     @device
     def shape_tile(job: Job, piece: Piece, first_row: int, first_key: int, gain: float, scores: Tile) -> None:
@@ -110,7 +117,7 @@ def _softmax(half: Half, tiling: TileShape) -> tuple[Any, Any, Any]:
             for j in unroll(columns):
                 highest[i] = ptx.fmax(highest[i], scores[i, j])
             excess = ptx.fmax(excess, highest[i] - peaks[i])
-        if ptx.any_lane(excess * rate > f32(_SLACK)):
+        if ptx.any_lane(excess * rate > f32(SLACK)):
             for i in unroll(rows):
                 peak = ptx.fmax(peaks[i], max_of_lanes(highest[i], 2))
                 peaks[i], shrink = peak, ptx.exp2((peaks[i] - peak) * rate)
@@ -126,21 +133,21 @@ def _softmax(half: Half, tiling: TileShape) -> tuple[Any, Any, Any]:
             totals[i] += total
 
     @device
-    def store_row(job: Job, piece: Piece, target: Target, sums: Tile, i: int) -> None:
-        first = (ptx.lane_index() & 3) * 2
+    def store_row(job: Job, piece: Piece, target: Target, first_channel: int, sums: Tile, i: int) -> None:
+        first, left = first_channel + (ptx.lane_index() & 3) * 2, i32(job.values.dim - first_channel)
         address = target.address + first * target.stride
         for j in unroll(channels):
             sums[i, j] = normalised(target, sums[i, j] * drop)
         if piece.partial >= 0:
             for j in unroll(0, channels, 2):
-                if 4 * j < job.values.dim:
+                if 4 * j < left:
                     ptx.store64(address + j * 16, (ptx.float_to_bits(sums[i, j]), ptx.float_to_bits(sums[i, j + 1])))
         elif (target.stride == 2) & (address & 3 == 0):
             for j in unroll(0, channels, 2):
-                if 4 * j < job.values.dim:
+                if 4 * j < left:
                     ptx.store32(address + j * 8, pack(sums[i, j], sums[i, j + 1]))
         else:  # Registers cannot be indexed, so they move past one copy of the code.
-            for _ in loop(0, job.values.dim, 8):
+            for _ in loop(0, min(left, 4 * channels), 8):
                 store_value(target.format, address, sums[i, 0])
                 store_value(target.format, address + target.stride, sums[i, 1])
                 address += 8 * target.stride
@@ -148,13 +155,16 @@ def _softmax(half: Half, tiling: TileShape) -> tuple[Any, Any, Any]:
                     sums[i, j] = sums[i, j + 2]
 
     @device
-    def store_rows(job: Job, piece: Piece, first_row: int, unit: float, peaks: Tile, totals: Tile, sums: Tile) -> None:
+    def store_rows(
+        job: Job, piece: Piece, first_row: int, first_channel: int, unit: float, peaks: Tile, totals: Tile, sums: Tile
+    ) -> None:
         g, t = ptx.divmod32(ptx.lane_index(), 4)
         for i in unroll(rows):
             row, total = first_row + 8 * i + g, sum_of_lanes(totals[i], 2) * drop
             if row < piece.rows:
                 peak = NO_PEAK if total == ZERO else peaks[i] * unit
-                store_row(job, piece, finish(job, piece, row, peak, total, t == 0), sums, i)
+                target = finish(job, piece, row, peak, total, t + first_channel == 0)
+                store_row(job, piece, target, first_channel, sums, i)
 
     return shape_tile, absorb, store_rows
 
@@ -164,14 +174,15 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
     """For keys and values of up to `dim` channels, in aligned vectors. None stands for any quantised formats."""
     widened = stored is None
     if stored is None:  # Weights need no lift before they meet their values' scales.
-        half = dataclasses.replace(OPERANDS[FLOAT16].half, headroom=_SLACK)
+        half = dataclasses.replace(OPERANDS[FLOAT16].half, headroom=SLACK)
         tiling = TileShape(dim, widening.WARPS, widening.KEYS)
     else:
-        half, tiling = OPERANDS[stored].half, _TILINGS[dim]
-    keys, warp_rows, warp_keys = tiling.keys, ROWS // tiling.warps, tiling.keys // tiling.warps
-    rows, columns, channels = warp_rows // 8, keys // 4, dim // 4
-    query_bytes, tile_bytes = ROWS * dim * 2, keys * dim * 2
-    buffer_bytes = 2 * tile_bytes + (widening.SCALE_BYTES if widened else 0)
+        half, tiling = OPERANDS[stored].half, TILINGS[dim]
+    keys, warp_rows, warp_keys = tiling.keys, tiling.warp_rows, tiling.keys // tiling.warps
+    rows, columns, channels = warp_rows // 8, keys // 4, tiling.warp_channels // 4
+    query_bytes, tile_bytes = tiling.rows * dim * 2, keys * dim * 2
+    parts, values_at = tiling.parts, 0 if tiling.latent_dim else tile_bytes
+    buffer_bytes = values_at + tile_bytes + (widening.SCALE_BYTES if widened else 0)
     held_chunks, held_words = dim // 64, widening.HELD_WORDS
     copy_queries, copy_tile = copiers(tiling)
     stage_queries, store_widened_rows = widening.row_movers(dim)
@@ -187,10 +198,10 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
     def attend(job: Job, pieces: Address) -> None:
         piece = load_piece(job, pieces, ptx.block_x())
         warp, lane = ptx.divmod32(ptx.thread_index(), WARP)
-        first_row = i32(warp * warp_rows)
+        panel, part = ptx.divmod32(warp, parts)
+        first_row, first_channel = i32(panel * warp_rows), i32(part * 4 * channels)
         own_key = widening.own_key() if widened else i32(warp * warp_keys + (lane & warp_keys - 1))
         queries, current = ptx.shared_base(), i32(ptx.shared_base() + query_bytes)
-        following = i32(current + buffer_bytes)
         slot = look_up(job, piece, piece.start + own_key)
         gains, held, held_scale = tile(rows, ONE), tile(held_chunks, held_words, u32(0)), ONE
         if widened:
@@ -206,7 +217,7 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
         latest = position_of(job, piece, min(first_row + warp_rows, piece.rows) - 1)
         seen = i32(earliest - job.left), i32(latest + job.right + 1 if first_row < piece.rows else 0)
         plain = (widened | (job.scale > ZERO)) & (not needs_shaping(job))
-        interior = i32(latest - job.left), i32(min(earliest + job.right + 1, piece.stop) if plain else 0)
+        interior = plain_keys(job, piece, earliest, latest, plain)
         # Plain scores stay unscaled until the exponential, unless `gains` bring the scale.
         gain, unit = (ONE, ONE) if widened else (ONE, job.scale) if plain else (job.scale, ONE)
 
@@ -218,6 +229,7 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
             else:
                 ptx.wait_copies(0)
             ptx.sync_block()
+            following = i32(2 * (queries + query_bytes) + buffer_bytes - current)  # The other buffer.
             stop, scales = i32(first_key + keys), current + 2 * tile_bytes
             if stop < piece.stop:
                 if widened:
@@ -239,12 +251,12 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
                     widening.fit_weights(scores, bounds, sums)
                 else:
                     absorb(scores, unit * LOG2_E, peaks, totals, sums)
-                weigh(scores, current + tile_bytes, sums)
-            current, following = following, current
+                weigh(scores, current + values_at + first_channel * 2, sums)
+            current = following
         if widened:
             store_widened_rows(job, piece, first_row, queries, peaks, totals, bounds, sums)
         else:
             ptx.wait_copies(0)  # A piece without keys has yet to wait for its queries.
-            store_rows(job, piece, first_row, unit, peaks, totals, sums)
+            store_rows(job, piece, first_row, first_channel, unit, peaks, totals, sums)
 
     return attend

@@ -1,21 +1,27 @@
 """Queries of any dtype and size, made fit for 16-bit operands."""
 
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import Job, Piece, Tile, gather, or_zeros, query_address
-from numkv.cuda.attention.rotation import rotate
+from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, query_address
+from numkv.cuda.attention.rotation import RUN, rotate
 from numkv.cuda.attention.softmax import ZERO, max_of_lanes
 from numkv.cuda.attention.terms import unit_and_inverse
-from numkv.cuda.jit import device, unroll
+from numkv.cuda.jit import Tile, device, i32, unroll
 
 ROW_LANES = 16
 
 
 @device
+def query_channel(i: int) -> int:
+    """The channel of this lane's value i. The lanes of a row take runs of channels in turn."""
+    return i32((i & -RUN) * ROW_LANES + (ptx.lane_index() & ROW_LANES - 1) * RUN + (i & RUN - 1))
+
+
+@device
 def load_query(job: Job, piece: Piece, row: int, values: Tile, addresses: Tile) -> float:
-    """Half a warp shares a row, each lane with a run of channels. Gives the unit that the row was divided by."""
+    """Half a warp shares a row. Gives the unit that the row was divided by."""
     query, count = query_address(job, piece, row), len(values[()])
     for i in unroll(count):
-        channel = (ptx.lane_index() & ROW_LANES - 1) * count + i
+        channel = query_channel(i)
         wanted = (query != 0) & (channel < job.keys.dim)
         addresses[i] = or_zeros(job, query + channel * job.query.channel_stride, wanted)
     gather(job.query.format, addresses, values)

@@ -3,10 +3,10 @@ is the rotated sum, so only queries and results are ever turned.
 """
 
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import Tile
-from numkv.cuda.jit import device, f32, unroll
+from numkv.cuda.jit import Tile, device, f32, unroll
 from numkv.formats import GROUP, ROTATION_SIGNS
 
+RUN = 4
 _GROUP_BITS = GROUP.bit_length() - 1
 _NORM = f32(GROUP**-0.5)
 
@@ -24,15 +24,16 @@ def _butterfly(value: float, lanes_apart: int) -> float:
 
 @device
 def rotate(values: Tile) -> None:
-    """Each lane has the channels that follow those of the lane before: a power of two of them, up to a group."""
+    """A lane has one value, or runs of `RUN`. Their channels follow those of the lane before."""
     count = len(values[()])
+    run = min(count, RUN)
     for i in unroll(count):
-        values[i] = _signed(values[i], ptx.lane_index() * count + i)
+        values[i] = _signed(values[i], ptx.lane_index() * run + i % run)
     for bit in unroll(_GROUP_BITS):
         apart = 1 << bit
         for i in unroll(count):
-            if apart >= count:
-                values[i] = _butterfly(values[i], apart // count)
+            if apart >= run:
+                values[i] = _butterfly(values[i], apart // run)
             elif i & apart:
                 values[i ^ apart], values[i] = values[i ^ apart] + values[i], values[i ^ apart] - values[i]
 

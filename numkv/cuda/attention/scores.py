@@ -8,7 +8,7 @@ from numkv.cuda.codecs import store_value
 from numkv.cuda.jit import WARP, Address, Float32, Int32, kernel, loop, tile, unroll
 
 
-@kernel(threads=THREADS, name="attention_scores", min_blocks=3, shared_bytes=SCORING_BYTES)
+@kernel(threads=THREADS, name="attention_scores", min_blocks=2, shared_bytes=SCORING_BYTES)
 def store_scores(job: Job, pieces: Address, columns: Int32, softmax: Int32, unseen: Float32) -> None:
     """A softmax scores the keys twice: first to find each row's peak and total, which then becomes its factor."""
     piece = load_piece(job, pieces, ptx.block_x())

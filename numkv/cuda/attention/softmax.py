@@ -10,16 +10,17 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import Job, Piece, Tile, gather, or_zeros, position_of, query_and_head, row_in
+from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, position_of, query_and_head, row_in
 from numkv.cuda.attention.rotation import rotate_back
 from numkv.cuda.codecs import FLOAT32, store_value
-from numkv.cuda.jit import device, f32, i32, unroll
+from numkv.cuda.jit import Tile, device, f32, i32, unroll
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min
 HIDDEN, ZERO, ONE = f32("-inf"), f32(0), f32(1)
 LOG2_E, LN_2 = f32(math.log2(math.e)), f32(math.log(2))
-LEAST_BOUND, _GREATEST_BOUND = f32(2.0**-110), f32(2.0**126)  # Both have a reciprocal, with room to be lifted.
+_LEAST_BOUND, _GREATEST_BOUND = f32(2.0**-110), f32(2.0**126)  # Both have a reciprocal, with room to be lifted.
+SLACK = 8  # A weight may pass its row's peak or bound by this many powers of two before the sums are rescaled.
 PARTIAL_HEADER = 16  # A partial row's peak and total, and padding that aligns its sums.
 
 
@@ -73,9 +74,14 @@ def sum_of_lanes(value: float, bits: int) -> float:
 
 
 @device
+def outgrows(highest: float, bound: float) -> bool:
+    return ptx.fmax(highest * f32(2.0**-SLACK), _LEAST_BOUND) > bound
+
+
+@device
 def raise_bound(bound: float, highest: float) -> tuple[float, float]:
     """A bound that also covers the highest scaled weight of four lanes, and by how much the sum shrinks under it."""
-    raised = ptx.fmin(ptx.fmax(ptx.fmax(bound, max_of_lanes(highest, 2)), LEAST_BOUND), _GREATEST_BOUND)
+    raised = ptx.fmin(ptx.fmax(ptx.fmax(bound, max_of_lanes(highest, 2)), _LEAST_BOUND), _GREATEST_BOUND)
     return raised, bound * ptx.reciprocal(raised)
 
 
@@ -93,6 +99,12 @@ def describe_row(job: Job, piece: Piece, row: int) -> Row:
 @device
 def needs_shaping(job: Job) -> bool:
     return (job.softcap != ZERO) | (job.slopes != 0) | (job.mask.address != 0)
+
+
+@device
+def plain_keys(job: Job, piece: Piece, earliest: int, latest: int, plain: bool) -> tuple[int, int]:
+    """The range of keys that the queries at all these positions see; none, unless their scores are `plain`."""
+    return i32(latest - job.left), i32(min(earliest + job.right + 1, piece.stop) if plain else 0)
 
 
 @device

@@ -3,18 +3,29 @@
 from typing import Any, NamedTuple
 
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, address_from, locate, query_address
+from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, address_from, locate, or_zeros, query_address
 from numkv.cuda.codecs import load_bits
 from numkv.cuda.jit import WARP, device, i32, loop, unroll
 from numkv.cuda.rows import VECTOR_BYTES, channel_offset
 
-ROWS = 128
-
 
 class TileShape(NamedTuple):
+    """A thread block takes `rows` rows, and `keys` keys at a time. `parts` warps share a row, and split its sums."""
+
     dim: int
     warps: int
     keys: int
+    rows: int = 128
+    parts: int = 1
+    latent_dim: int = 0  # If it is given, the values are so many leading channels of the keys, and share their tile.
+
+    @property
+    def warp_rows(self) -> int:
+        return self.rows * self.parts // self.warps
+
+    @property
+    def warp_channels(self) -> int:
+        return (self.latent_dim or self.dim) // self.parts
 
 
 @device
@@ -34,10 +45,16 @@ def _is_vector(address: int, stride: int) -> bool:
     return (stride == 2) & (address & VECTOR_BYTES - 1 == 0)
 
 
+@device
+def _copy_vector(job: Job, target: int, source: int, wanted: bool) -> None:
+    """A copy of 0 bytes reads nothing and leaves zeros, but the manual still asks for a valid address."""
+    ptx.copy_async16(target, or_zeros(job, source, wanted), VECTOR_BYTES if wanted else 0)
+
+
 def copiers(tiling: TileShape) -> tuple[Any, Any]:
-    """8 lanes copy 128 bytes of a row. Whatever is not there becomes zeros: a copy of 0 bytes reads nothing."""
+    """8 lanes copy 128 bytes of a row. Whatever is not there becomes zeros."""
     dim, row_bytes, tile_bytes = tiling.dim, tiling.dim * 2, tiling.keys * tiling.dim * 2
-    warp_rows, warp_keys = ROWS // tiling.warps, tiling.keys // tiling.warps
+    warp_rows, warp_keys, latent = tiling.rows // tiling.warps, tiling.keys // tiling.warps, bool(tiling.latent_dim)
 
     @device
     def copy_queries(job: Job, piece: Piece, target: int) -> None:
@@ -51,7 +68,7 @@ def copiers(tiling: TileShape) -> tuple[Any, Any]:
                     (query != 0) & (channel < job.keys.dim),
                 )
                 if _is_vector(query, stride) or not wanted:
-                    ptx.copy_async16(vector, query + channel * 2, 16 if wanted else 0)
+                    _copy_vector(job, vector, query + channel * 2, wanted)
                 else:
                     for i in loop(8):
                         ptx.shared_store16(
@@ -68,13 +85,14 @@ def copiers(tiling: TileShape) -> tuple[Any, Any]:
             for skip in unroll(0, dim, 64):
                 wanted = (source != 0) & (i32(channel + skip) < side.dim)
                 address = source + channel_offset(side.rows, channel) + channel_offset(side.rows, skip)
-                ptx.copy_async16(vector + skip * 2, address, 16 if wanted else 0)
+                _copy_vector(job, vector + skip * 2, address, wanted)
 
     @device
     def copy_tile(job: Job, piece: Piece, slot: Slot, target: int) -> None:
         located = locate(job, piece, slot)
         copy_side(job, job.keys, located, 0, target)
-        copy_side(job, job.values, located, VALUE_LANE, target + tile_bytes)
+        if not latent:
+            copy_side(job, job.values, located, VALUE_LANE, target + tile_bytes)
         ptx.commit_copies()
 
     return copy_queries, copy_tile

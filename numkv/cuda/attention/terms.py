@@ -8,13 +8,17 @@ from typing import Any
 
 from numkv import formats
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import Tile
-from numkv.cuda.codecs import Words
-from numkv.cuda.jit import device, f32, u32
+from numkv.cuda.attention.softmax import max_of_lanes
+from numkv.cuda.codecs import MINUS_ZEROS, Words, widen_e4m3, widen_e5m2
+from numkv.cuda.jit import Tile, device, f32, u32, unroll
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _EXPONENT = 0x7F800000
-_ONES = 0x3C003C00  # in float16
+_ONES, _SIXTEENTHS = 0x3C003C00, 0x2C002C00  # in float16
+# int4's steps are lifted to the top of float16's range, to meet codes of 2**-24. Values come out 2**9 times too small.
+_INT4_GAIN = 2.0**9
+_STEP_LIFT, _ZERO_LIFT = f32(2.0**24 / _INT4_GAIN), f32(1 / _INT4_GAIN)
+_LEAST_INT4_UNIT = f32(2.0**-112)  # Its inverse can be lifted.
 
 
 @dataclass(frozen=True)
@@ -102,81 +106,67 @@ def _across_floats(words: Tile, key: int, channel: int) -> Words:
     return _split_bf16(ptx.bits_to_float(words[key, channel]), ptx.bits_to_float(words[key + 1, channel]))
 
 
-# Each widens the two bytes of a word that holds either of them twice.
-
-
 @device
-def _widen_int8(word: int) -> int:
+def _widen_int8(word: int, pair: int) -> int:
     """A byte under the exponent of 1024 is that number plus the byte, which flipping its sign bit raised by 128."""
-    return ptx.fma_f16x2(word & 0x00FF00FF ^ 0x64806480, _ONES, 0xE480E480)
+    raised = ptx.permute_bytes(word ^ 0x80808080, 0x64, 0x4342 if pair else 0x4140)
+    return ptx.fma_f16x2(raised, _ONES, 0xE480E480)
 
 
-@device
-def _widen_e4m3(word: int) -> int:
-    """The exponent keeps its bias, so the result is 256 times too small. Only NaN carries into its top bit."""
-    magnitudes = word >> 1 & 0x3F803F80
-    return ptx.and_or(word, 0x80008000, ptx.and_or(magnitudes + 0x00800080, 0x40004000, magnitudes))
+def _byte_operand(name: str, widen: Any) -> Operand:
+    """`widen(word, pair)` makes float16s of the first or the second pair of a word's bytes."""
 
-
-@device
-def _widen_e5m2(word: int) -> int:
-    return u32(word & 0xFF00FF00)
-
-
-@device
-def _byte_of_two_keys(words: Tile, key: int, word: int, byte: int) -> int:
-    return ptx.permute_bytes(words[key, word], words[key + 1, word], 0x4400 + 0x1111 * byte)
-
-
-@device
-def _pair_of_bytes(word: int, pair: int) -> int:
-    return ptx.permute_bytes(word, 0, 0x3322 if pair else 0x1100)
-
-
-def _byte_operand(name: str, widen: Any, gain: float = 1.0) -> Operand:
     @device
     def along(words: Tile, key: int, pair: int) -> Words:
-        return (widen(_pair_of_bytes(words[key, pair >> 1], pair & 1)),)
+        return (widen(words[key, pair >> 1], pair & 1),)
 
     @device
     def across(words: Tile, key: int, channel: int) -> Words:
-        return (widen(_byte_of_two_keys(words, key, channel >> 2, channel & 3)),)
+        word = channel >> 2
+        interleaved = ptx.permute_bytes(words[key, word], words[key + 1, word], 0x7362 if channel & 2 else 0x5140)
+        return (widen(interleaved, channel & 1),)
 
-    return Operand(name, 8, _F16, 1, 1, along, across, gain)
-
-
-@device
-def size_of_group(group: int) -> float:
-    step, zero = ptx.unpack_bf16(group)
-    return ptx.fmax(ptx.fabs(step), ptx.fabs(zero))
+    return Operand(name, 8, _F16, 1, 1, along, across)
 
 
 @device
-def group_in_float16(group: int, inverse: float) -> int:
-    """Divided by its token's unit. A value then rounds to 11 bits, where bfloat16 would leave it 8."""
-    step, zero = ptx.unpack_bf16(group)
-    return ptx.pack_f16(step * inverse, zero * inverse)
+def narrow_groups(groups: Tile, column: int, lane_bits: int) -> float:
+    """Turn the groups `groups[:, column]` of a token, which `2**lane_bits` lanes share, to float16. Gives their unit.
+
+    A value then rounds to 11 bits, where bfloat16 would leave it 8.
+    """
+    largest = f32(0)
+    for i in unroll(len(groups[()])):
+        step, zero = ptx.unpack_bf16(groups[i, column])
+        largest = ptx.fmax(largest, ptx.fmax(ptx.fabs(step), ptx.fabs(zero)))
+    unit, inverse = unit_and_inverse(ptx.fmax(max_of_lanes(largest, lane_bits), _LEAST_INT4_UNIT))
+    for i in unroll(len(groups[()])):
+        step, zero = ptx.unpack_bf16(groups[i, column])
+        groups[i, column] = ptx.pack_f16(step * (inverse * _STEP_LIFT), zero * (inverse * _ZERO_LIFT))
+    return unit
 
 
 @device
 def _widen_int4(word: int, high: int, first_group: int, second_group: int) -> Words:
-    """A low code is added to 1024 by its place, and a high one to 64."""
-    mask, base = (0x00F000F0, 0x54005400) if high else (0x000F000F, 0x64006400)
-    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), _ONES, base | 0x80008000)
+    """Masked where it lies, a low code is a subnormal float16 of 2**-24 times its value, and a high one of 2**-20."""
     steps = ptx.permute_bytes(first_group, second_group, _LOW_HALVES)
-    return (ptx.fma_f16x2(codes, steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
+    zeros = ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)
+    if high:
+        return (ptx.fma_f16x2(word & 0x00F000F0, ptx.fma_f16x2(steps, _SIXTEENTHS, MINUS_ZEROS), zeros),)
+    return (ptx.fma_f16x2(word & 0x000F000F, steps, zeros),)
 
 
 @device
 def _along_int4(words: Tile, key: int, pair: int) -> Words:
-    group = words[key, len(words[0]) - 1 - (pair >> 3)]
-    return _widen_int4(_pair_of_bytes(words[key, 2 * (pair >> 3) + (pair >> 1 & 1)], pair & 1), pair & 4, group, group)
+    group, word = words[key, len(words[0]) - 1 - (pair >> 3)], words[key, 2 * (pair >> 3) + (pair >> 1 & 1)]
+    return _widen_int4(ptx.permute_bytes(word, 0, 0x3322 if pair & 1 else 0x1100), pair & 4, group, group)
 
 
 @device
 def _across_int4(words: Tile, key: int, channel: int) -> Words:
     """Here channels are counted word by word, so that a lane can take half a chunk: see `int4_channel`."""
-    word, group = _byte_of_two_keys(words, key, channel >> 3, channel & 3), len(words[0]) - 1 - (channel >> 4)
+    word = ptx.permute_bytes(words[key, channel >> 3], words[key + 1, channel >> 3], 0x4400 + 0x1111 * (channel & 3))
+    group = len(words[0]) - 1 - (channel >> 4)
     return _widen_int4(word, channel & 4, words[key, group], words[key + 1, group])
 
 
@@ -195,7 +185,7 @@ OPERANDS = {
     formats.FLOAT16: Operand("float16", 16, _F16, 1, 2, _along_halves, _across_halves),
     formats.BFLOAT16: Operand("bfloat16", 16, _BF16, 1, 3, _along_halves, _across_halves),
     formats.INT8: _byte_operand("int8", _widen_int8),
-    formats.FLOAT8_E4M3: _byte_operand("float8_e4m3fn", _widen_e4m3, gain=256.0),
-    formats.FLOAT8_E5M2: _byte_operand("float8_e5m2", _widen_e5m2),
-    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4),
+    formats.FLOAT8_E4M3: _byte_operand("float8_e4m3fn", widen_e4m3),
+    formats.FLOAT8_E5M2: _byte_operand("float8_e5m2", widen_e5m2),
+    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4, _INT4_GAIN),
 }

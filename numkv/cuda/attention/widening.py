@@ -9,23 +9,23 @@ from typing import Any
 
 from numkv import formats
 from numkv.cuda import ptx
-from numkv.cuda.attention.job import Job, Piece, Side, Slot, Tile, or_zeros
-from numkv.cuda.attention.queries import ROW_LANES, load_query
+from numkv.cuda.attention.job import Job, Piece, Side, Slot, or_zeros
+from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
 from numkv.cuda.attention.softmax import (
-    LEAST_BOUND,
     NO_PEAK,
     ONE,
+    SLACK,
     ZERO,
     finish,
-    max_of_lanes,
+    outgrows,
     raise_bound,
     store_group,
     sum_of_lanes,
 )
 from numkv.cuda.attention.staging import swizzled
-from numkv.cuda.attention.terms import OPERANDS, Operand, group_in_float16, size_of_group, unit_and_inverse
+from numkv.cuda.attention.terms import OPERANDS, Operand, narrow_groups
 from numkv.cuda.codecs import FLOAT8_E4M3, INT4, INT8
-from numkv.cuda.jit import WARP, device, f32, i32, i64, loop, tile, u32, unroll
+from numkv.cuda.jit import WARP, Tile, device, f32, i32, i64, loop, tile, u32, unroll
 from numkv.cuda.rows import channel_offset, row_address
 from numkv.formats import GROUP
 from numkv.operands import CHUNK
@@ -36,8 +36,7 @@ HELD_WORDS = 5
 _WARP_ROWS = 16
 _SIDE_THREADS = WARPS * WARP // 2
 _STRIDE = 4 * CHUNK  # The channels from one of a thread's chunks to the next.
-_SLACK = 8  # A scaled weight may pass its row's bound by this many powers of two before the sums are rescaled.
-_LIFT = 15 - _SLACK
+_LIFT = 15 - SLACK
 
 
 @device
@@ -53,8 +52,8 @@ def _takes_keys() -> bool:
 @device
 def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> float:
     first, inside = (ptx.lane_index() & 3) * CHUNK, slot.token >= 0
-    row = row_address(side.rows, slot.block, slot.token, piece.kv_head)
-    groups = row_address(side.groups, slot.block, slot.token, piece.kv_head)
+    row = row_address(side.rows, slot.block, u32(slot.token), piece.kv_head)
+    groups = row_address(side.groups, slot.block, u32(slot.token), piece.kv_head)
     for i in unroll(len(held[()])):
         channel = i32(first + i * _STRIDE)
         wanted = inside & (channel < side.width)
@@ -65,7 +64,7 @@ def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> f
             held[i, 4] = ptx.load32_nc(or_zeros(job, group, wanted))
         else:
             held[i, 0], held[i, 1], held[i, 2], held[i, 3] = ptx.load128_nc(address)
-    scale = row_address(side.scales, slot.block, slot.token, piece.kv_head)
+    scale = row_address(side.scales, slot.block, u32(slot.token), piece.kv_head)
     scale += piece.sequence * side.scales.channel_stride
     return ptx.load_f32_nc(or_zeros(job, scale, inside)) if side.scales.address else ONE
 
@@ -102,24 +101,13 @@ _widen_int8, _widen_e4m3, _widen_e5m2, _widen_int4 = (
 
 
 @device
-def _narrow_groups(held: Tile) -> float:
-    largest = ZERO
-    for i in unroll(len(held[()])):
-        largest = ptx.fmax(largest, size_of_group(held[i, 4]))
-    unit, inverse = unit_and_inverse(max_of_lanes(largest, 2))
-    for i in unroll(len(held[()])):
-        held[i, 4] = group_in_float16(held[i, 4], inverse)
-    return unit
-
-
-@device
 def widen_tile(job: Job, held: Tile, scale: float, target: int) -> None:
     tile_bytes = KEYS * len(held[()]) * _STRIDE * 2
     stored, rows = (
         (job.keys.rows.format, target) if _takes_keys() else (job.values.rows.format, i32(target + tile_bytes))
     )
     if stored == INT4:
-        scale *= _narrow_groups(held)
+        scale *= narrow_groups(held, 4, 2)
         gain = _widen_int4(held, rows)
     elif stored == INT8:
         gain = _widen_int8(held, rows)
@@ -154,7 +142,7 @@ def fit_weights(weights: Tile, bounds: Tile, sums: Tile) -> None:
     for i in unroll(2):
         for j in unroll(KEYS // 4):
             highest[i] = ptx.fmax(highest[i], weights[i, j])
-        outgrown |= ptx.fmax(highest[i] * f32(2.0**-_SLACK), LEAST_BOUND) > bounds[i, 0]
+        outgrown |= outgrows(highest[i], bounds[i, 0])
     if ptx.any_lane(outgrown):
         bounds[0, 0], near = raise_bound(bounds[0, 0], highest[0])
         bounds[1, 0], far = raise_bound(bounds[1, 0], highest[1])
@@ -170,7 +158,7 @@ def row_movers(dim: int) -> tuple[Any, Any]:
     @device
     def stage_queries(job: Job, piece: Piece, first_row: int, queries: int, gains: Tile) -> None:
         """`gains` get the unit and the softmax scale of this lane's two rows."""
-        side, part = ptx.divmod32(ptx.lane_index(), ROW_LANES)
+        side = ptx.divmod32(ptx.lane_index(), ROW_LANES)[0]
         for g in loop(_WARP_ROWS // 2):
             row, values = i32(first_row + 8 * side + g), tile(own_channels, ZERO)
             gain = load_query(job, piece, row, values, tile(own_channels, i64(0))) * job.scale
@@ -178,7 +166,7 @@ def row_movers(dim: int) -> tuple[Any, Any]:
             if ptx.lane_index() >> 2 == g:
                 gains[()] = near, far
             for i in unroll(0, own_channels, 4):
-                vector, channel = ptx.divmod32(part * own_channels + i, 8)
+                vector, channel = ptx.divmod32(query_channel(i), 8)
                 words = ptx.pack_f16(values[i], values[i + 1]), ptx.pack_f16(values[i + 2], values[i + 3])
                 ptx.shared_store64(queries + swizzled(row, vector, row_bytes) + channel * 2, words)
 

@@ -1,0 +1,201 @@
+"""Decode's two products for a step of 16 keys, from the cache straight into tensor-core operands.
+
+A product does not care in which order its channels or keys come, so each lane uses the vectors that it loaded as
+they are. With `g, t = divmod(lane, 4)`, a lane scores row g against keys t, t + 4, t + 8 and t + 12 of the step. It
+loads vectors g, g + 8, ... of those four values, and sums their channels for rows 2t and 2t + 1. A vector has 128
+bits at most, and one chunk of channels at most.
+
+The channels of a step are cut into *slabs*, as far as the registers that the sums leave free require.
+"""
+
+from typing import Any, NamedTuple
+
+from numkv.cuda import ptx
+from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, address_from, or_zeros
+from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
+from numkv.cuda.attention.softmax import ZERO
+from numkv.cuda.attention.terms import Operand, int4_channel
+from numkv.cuda.codecs import UINT8, Floats, Words
+from numkv.cuda.jit import WARP, Tile, device, i32, i64, tile, unroll
+from numkv.cuda.rows import VECTOR_BYTES, channel_offset
+from numkv.formats import GROUP
+from numkv.operands import CHUNK
+
+_FRAGMENT_BYTES = WARP * 16
+
+
+class Slabs(NamedTuple):
+    """A lane holds `tokens` of each of `number` slabs, in a tile of `[number * tokens, words]`.
+
+    `fetch(job, side, located, slab, tile)` starts to load one, and `finish(side, table, slab, tile)` readies it.
+    """
+
+    number: int
+    width: int
+    vector_channels: int
+    tokens: int
+    words: int
+    fetch: Any
+    finish: Any
+
+
+@device
+def _load_word(address: int) -> Words:
+    return (ptx.load32_nc(address),)
+
+
+@device
+def _key_place(token: int) -> tuple[int, int]:
+    """The lane of `locate` that has one of this lane's tokens, and this lane's turn among those that share it."""
+    g, t = ptx.divmod32(ptx.lane_index(), 4)
+    return i32(8 * token + 4 * (g & 1) + (g >> 1)), t
+
+
+@device
+def _value_place(token: int) -> tuple[int, int]:
+    g, t = ptx.divmod32(ptx.lane_index(), 4)
+    return i32(VALUE_LANE + t + 4 * token), g
+
+
+def _slabs(operand: Operand, dim: int, lanes: int, place: Any, table_pitch: int) -> Slabs:
+    """`lanes` lanes share a token, and take its vectors in turn."""
+    channels, tokens, packed = min(8 * VECTOR_BYTES // operand.bits, CHUNK, dim // lanes), lanes // 2, operand.packed
+    step, integers = lanes * channels, operand.name == "int8"
+    widest = dim if dim <= 128 else 2048 // operand.bits if dim <= 256 else min(1536 // operand.bits, 192)
+    width = max(each for each in range(step, widest + 1, step) if dim % each == 0)
+    vectors, vector_words = width // step, channels * operand.bits // 32
+    load, words = {4: ptx.load128_nc, 2: ptx.load64_nc, 1: _load_word}[vector_words], vectors * (vector_words + packed)
+
+    @device
+    def fetch(job: Job, side: Side, located: int, slab: int, held: Tile) -> None:
+        for token in unroll(tokens):
+            lane, turn = place(token)
+            row, first = address_from(located, lane), i32(turn * channels)
+            address = row + channel_offset(side.rows, first) + (first >> 1 & 7 if packed else 0)
+            address += channel_offset(side.rows, slab * width)
+            channels_left = i32(side.width - first if row else 0)
+            for i in unroll(vectors):
+                vector = load(or_zeros(job, address, i32(slab * width + i * step) < channels_left))
+                address += channel_offset(side.rows, step)
+                for j in unroll(vector_words):
+                    held[slab * tokens + token, i * vector_words + j] = vector[j]
+
+    @device
+    def finish(side: Side, table: int, slab: int, held: Tile) -> None:
+        if packed:
+            for token in unroll(tokens):
+                lane, turn = place(token)
+                own = table + lane * table_pitch + ptx.divmod32(turn * channels, GROUP)[0] * 4
+                for i in unroll(vectors):
+                    group = (slab * width + i * step) // GROUP
+                    held[slab * tokens + token, words - 1 - i] = ptx.shared_load32(own + 4 * group)
+        # int8's kernels serve uint8. What is not there becomes -128, but meets a zero query or weight.
+        if integers and side.rows.format == UINT8:
+            for token in unroll(tokens):
+                for word in unroll(words):
+                    held[slab * tokens + token, word] ^= 0x80808080
+
+    return Slabs(dim // width, width, channels, tokens, words, fetch, finish)
+
+
+def query_bytes(operand: Operand, dim: int) -> int:
+    return dim // 16 * ((operand.precision + 1) // 2) * _FRAGMENT_BYTES
+
+
+def scorer(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, Any]:
+    """`q.k`, with two terms of the 8 queries stacked as the 16 rows of the left operand."""
+    along, split, mma, terms = operand.along, operand.half.split, operand.half.mma, operand.terms
+    slabs = _slabs(operand, dim, 4, _key_place, table_pitch)
+    channels, own_channels = slabs.vector_channels, dim // ROW_LANES
+    steps, vector_steps, stacks = slabs.width // 16, channels // 4, (operand.precision + 1) // 2
+
+    @device
+    def stage_queries(job: Job, piece: Piece, units: int, fragments: int) -> None:
+        row, part = ptx.divmod32(ptx.thread_index(), ROW_LANES)
+        values = tile(own_channels, ZERO)
+        unit = load_query(job, piece, row, values, tile(own_channels, i64(0)))
+        if part == 0:
+            ptx.shared_store_f32(units + row * 4, unit)
+        for i in unroll(0, own_channels, 4):
+            first, second = split(values[i], values[i + 1]), split(values[i + 2], values[i + 3])
+            vector, channel = ptx.divmod32(query_channel(i), channels)
+            step, lane = (vector >> 2) * vector_steps + (channel >> 2), row * 4 + (vector & 3)
+            for stack in unroll(stacks):
+                fragment = first[2 * stack], first[2 * stack + 1], second[2 * stack], second[2 * stack + 1]
+                ptx.shared_store128(fragments + (step * stacks + stack) * _FRAGMENT_BYTES + lane * 16, fragment)
+
+    @device
+    def score(fragments: int, slab: int, held: Tile, scores: Tile) -> None:
+        own = fragments + slab * steps * stacks * _FRAGMENT_BYTES + ptx.lane_index() * 16
+        # Tensor cores truncate their sums, so the small products are kept apart from the large ones.
+        large, small = tile(2, 4, ZERO), tile(2, 4, ZERO)
+        for step in unroll(steps):
+            for stack in unroll(stacks):
+                query = ptx.shared_load128(own + (step * stacks + stack) * _FRAGMENT_BYTES)
+                for half in unroll(2):
+                    first, second = along(held, 2 * slab + half, 2 * step), along(held, 2 * slab + half, 2 * step + 1)
+                    for term in unroll(terms):
+                        if stack + term == 0:
+                            large[half] = mma(query, (first[term], second[term]), large[half])
+                        elif 2 * stack + term < 3:
+                            small[half] = mma(query, (first[term], second[term]), small[half])
+        for j in unroll(4):
+            half, column = j >> 1, j & 1
+            scores[j] += large[half, column] + large[half, column + 2]
+            if stacks > 1:
+                scores[j] += small[half, column] + small[half, column + 2]
+
+    return slabs, stage_queries, score
+
+
+@device
+def scale_sums(sums: Tile, factor: float) -> None:
+    """The factor comes from the lanes that score a row, and goes to those that sum it."""
+    t = ptx.lane_index() & 3
+    factors = ptx.shuffle_from(factor, 8 * t), ptx.shuffle_from(factor, 8 * t + 4)
+    for block in unroll(len(sums[()])):
+        for k in unroll(4):
+            sums[block, k] *= factors[k & 1]
+
+
+def weigher(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, Any]:
+    """The weighted sum, transposed: 16 channels of the values are the left operand, and the weights the right."""
+    across, split, mma, packed = operand.across, operand.half.split, operand.half.mma, operand.packed
+    ranks = reversed(range(operand.precision))
+    products = tuple((term, rank - term) for rank in ranks for term in range(min(rank + 1, operand.terms)))
+    slabs = _slabs(operand, dim, 8, _value_place, table_pitch)
+    channels, blocks, slab_blocks = slabs.vector_channels, dim // 16, slabs.width // 16
+
+    @device
+    def add_product(held: Tile, key: int, channel: int, near: Words, far: Words, sums: Floats) -> Floats:
+        a, b = across(held, key, channel), across(held, key, channel + 1)
+        c, d = across(held, key + 2, channel), across(held, key + 2, channel + 1)
+        for i in unroll(len(products)):
+            value, weight = products[i]
+            sums = mma((a[value], b[value], c[value], d[value]), (near[weight], far[weight]), sums)
+        return sums
+
+    @device
+    def weigh(slab: int, held: Tile, weights: Tile, sums: Tile) -> None:
+        near, far = split(weights[0], weights[1]), split(weights[2], weights[3])
+        for i in unroll(slab_blocks):
+            block = slab * slab_blocks + i
+            if len(products) == 1:
+                sums[block] = add_product(held, 4 * slab, 2 * i, near, far, sums[block])
+            else:  # Tensor cores truncate, so a sum that must keep float32's bits starts afresh, from the smallest.
+                step = add_product(held, 4 * slab, 2 * i, near, far, (ZERO, ZERO, ZERO, ZERO))
+                for k in unroll(4):
+                    sums[block, k] += step[k]
+
+    @device
+    def publish(sums: Tile, rows: int, pitch: int) -> None:
+        g, t = ptx.divmod32(ptx.lane_index(), 4)
+        for block in unroll(blocks):
+            i, channel = ptx.divmod32(2 * block, channels)
+            counted = (i * 8 + g) * channels + channel
+            column = rows + (int4_channel(counted) if packed else counted) * 4
+            for k in unroll(2):
+                pair = ptx.float_to_bits(sums[block, k]), ptx.float_to_bits(sums[block, k + 2])
+                ptx.shared_store64(column + (2 * t + k) * pitch, pair)
+
+    return slabs, weigh, publish

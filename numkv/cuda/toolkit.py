@@ -1,0 +1,50 @@
+"""numba-cuda, which compiles the kernels. Every part of it that numkv uses is imported here, the private ones too."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from numkv.errors import BackendUnavailableError
+
+
+@contextlib.contextmanager
+def _row_stack_supplied() -> Iterator[None]:
+    """numba-cuda 0.30 names `np.row_stack` while it loads, and NumPy 2.5 has none."""
+    missing = not hasattr(np, "row_stack")
+    vars(np).setdefault("row_stack", np.vstack)
+    try:
+        yield
+    finally:
+        if missing:
+            del vars(np)["row_stack"]
+
+
+importlib.import_module("numba_cuda")  # Without it, `numba.cuda` is Numba's deprecated built-in target.
+
+with _row_stack_supplied():
+    from numba.cuda import config
+
+    if config.ENABLE_CUDASIM:
+        raise BackendUnavailableError("Numba's CUDA simulator cannot run inline PTX: unset NUMBA_ENABLE_CUDASIM")
+
+    importlib.import_module("numba.cuda.np.arrayobj")
+    from numba.cuda import cgutils, compile_ptx, types
+    from numba.cuda.compiler import compile_cuda
+    from numba.cuda.core.imputils import RefType, iternext_impl
+    from numba.cuda.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+__all__ = [
+    "RefType",
+    "cgutils",
+    "compile_cuda",
+    "compile_ptx",
+    "intrinsic",
+    "iternext_impl",
+    "lower_builtin",
+    "models",
+    "register_model",
+    "type_callable",
+    "types",
+]
