@@ -1,5 +1,6 @@
-"""What `check.py` times: public calls on float16 tokens with shuffled blocks, each with a check of its result."""
+"""What `check.py` times: public calls on shuffled blocks, each with a check of its result against torch."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -12,168 +13,170 @@ import numkv
 from numkv.cuda import memory
 
 BLOCK_SIZE = 16
-TOLERANCE = 4e-3  # A row's relative error, between two results that are each rounded to float16.
-QUANTISED_TOLERANCE = 1e-2  # The same, on the values that a quantised cache reads back.
-QUANTISATION_ERRORS = {"int8": 0.02, "float8_e4m3fn": 0.06, "int4": 0.16}  # About twice a normal row's.
+# A row's relative error, between two results that are each rounded; for a quantised cache, on what it reads back.
+TOLERANCES = {"float32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
+QUANTISED_TOLERANCE = 1e-2
+QUANTISATION_ERRORS = {"int8": 0.02, "float8_e4m3fn": 0.06, "float8_e5m2": 0.12, "int4": 0.16}  # Twice a normal row's.
+
+
+class Heads(NamedTuple):
+    """With a `value_dim`, the cache is latent."""
+
+    count: int
+    kv_count: int
+    dim: int
+    value_dim: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.count}/{self.kv_count} x {self.dim}"
 
 
 class Sizes(NamedTuple):
     """By default every cache is several times an H100's 50 MB of L2. Prefills are (sequences, queries, keys)."""
 
-    heads: int = 32
-    kv_heads: int = 8
-    dim: int = 128
+    heads: Heads = Heads(32, 8, 128)
+    other_heads: tuple[Heads, ...] = (Heads(64, 8, 128), Heads(64, 16, 64), Heads(16, 4, 256))
+    latent_heads: tuple[Heads, ...] = (Heads(16, 1, 576, 512), Heads(128, 1, 576, 512))
     written: int = 65536
-    decodes: tuple[tuple[int, ...], ...] = ((131072,), (2048,) * 64, (131072, *(2048,) * 15))
+    decodes: tuple[tuple[int, ...], ...] = ((2048,) * 64, (131072,), (131072, *(2048,) * 15))
+    latent_decode: tuple[int, ...] = (8192,) * 64
     prefills: tuple[tuple[int, int, int], ...] = ((16, 2048, 2048), (16, 256, 4096))
+
+
+TINY = Sizes(Heads(4, 2, 64), (), (Heads(2, 1, 576, 512),), 20, ((20, 20), (40, 3)), (20,), ((2, 20, 20), (1, 17, 40)))
 
 
 class Workload(NamedTuple):
     """It is judged by the `traffic` that it must read and write, or else against `sdpa`."""
 
-    name: str
     run: Callable[[], Any]
     is_correct: Callable[[], bool]
     traffic: int = 0
     sdpa: Callable[[], Any] | None = None
 
 
-def workloads(sizes: Sizes, torch_device: str) -> Iterator[Workload]:
-    """One at a time, so that each frees its memory for the next."""
-    rng = np.random.default_rng(0)
-    yield from _writes(rng, sizes)
-    for lengths in sizes.decodes:
-        name = f"decode {len(lengths)} x up to {max(lengths):,}"
-        yield _attention(name, rng, sizes, lengths, 1, torch_device)._replace(sdpa=None)
+def workloads(sizes: Sizes, device: str) -> Iterator[tuple[str, Callable[[], Workload]]]:
+    """Each one's name, and how to build it. torch computes on `device`: the GPU, or beside the interpreter the CPU."""
+    for name, build, *args in _rows(sizes):
+        yield name, functools.partial(build, device, *args)
+
+
+def _rows(sizes: Sizes) -> Iterator[tuple[Any, ...]]:
+    heads, batch = sizes.heads, sizes.decodes[0]
+    yield "reshape_and_cache", _reshape_and_cache, heads, sizes.written
+    yield "kv_cache_update", _kv_cache_update, heads, sizes.written
+    for given, stored in [("float16", each) for each in ("float16", *QUANTISATION_ERRORS)] + [("float32", "float16")]:
+        yield f"write_kv {given} to {stored}", _write, heads, sizes.written, given, stored
+    formats = *TOLERANCES, *QUANTISATION_ERRORS, ("int8", "int4")
+    decodes = [(heads, lengths, "float16") for lengths in sizes.decodes[1:]]
+    decodes += [(heads, batch, stored) for stored in formats]
+    decodes += [(each, batch, stored) for each in sizes.other_heads for stored in ("float16", "int8", "int4")]
+    decodes += [(each, sizes.latent_decode, stored) for each in sizes.latent_heads for stored in ("bfloat16", "int8")]
+    for each, lengths, stored in decodes:
+        name = stored if isinstance(stored, str) else "+".join(stored)
+        yield f"decode {name}, {each}, {len(lengths)} of {max(lengths):,}", _attention, each, lengths, 1, stored
     for sequences, queries, keys in sizes.prefills:
-        name = f"prefill {sequences} x {queries:,} on {keys:,}"
-        yield _attention(name, rng, sizes, (keys,) * sequences, queries, torch_device)._replace(traffic=0)
-    for dtype in QUANTISATION_ERRORS:
-        yield _quantised_write(rng, sizes, dtype)
-        lengths = max(sizes.decodes, key=len)
-        name = f"decode {len(lengths)} x {max(lengths):,} {dtype}"
-        yield _attention(name, rng, sizes, lengths, 1, torch_device, dtype)._replace(sdpa=None)
+        for stored in "float16", "bfloat16", "int8":
+            name = f"prefill {stored}, {sequences} of {queries:,} on {keys:,}"
+            yield name, _attention, heads, (keys,) * sequences, queries, stored
 
 
-def _random(rng: np.random.Generator, *shape: int) -> np.ndarray:
-    return rng.standard_normal(shape, np.float32).astype(np.float16)
+def _random(device: str, dtype: str, *shape: int) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(sum(shape))
+    return torch.randn(shape, generator=generator, device=device, dtype=getattr(torch, dtype))
 
 
-def _on_gpu(array: np.ndarray) -> Any:
-    return memory.from_host(array, 0)
+def _on_gpu(tensor: torch.Tensor) -> Any:
+    return tensor if tensor.is_cuda else memory.from_host(numkv.dlpack.host_view(tensor.contiguous()), 0)
 
 
-def _shuffled_tables(rng: np.random.Generator, lengths: tuple[int, ...]) -> list[list[int]]:
+def _as_tensor(array: Any, device: str) -> torch.Tensor:
+    return torch.from_numpy(array.copy_to_host().astype(np.float32)) if device == "cpu" else torch.from_dlpack(array)
+
+
+def _read(cache: numkv.PagedCache, batch: numkv.Batch, device: str) -> list[torch.Tensor]:
+    return [_as_tensor(each, device) for each in numkv.read_kv(cache, batch)]
+
+
+def _rows_agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) -> bool:
+    expected = expected.float()
+    return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
+
+
+def _empty_cache(heads: Heads, lengths: tuple[int, ...], stored: Any) -> tuple[numkv.PagedCache, numkv.Batch]:
+    """A cache, and the batch that fills it."""
     ends = np.cumsum([-(-length // BLOCK_SIZE) for length in lengths])
-    return [table.tolist() for table in np.split(rng.permutation(ends[-1]), ends[:-1])]
-
-
-def _empty_cache(sizes: Sizes, tables: list[list[int]], dtype: str = "float16") -> numkv.PagedCache:
-    blocks = sum(map(len, tables))
-    return numkv.PagedCache.allocate(
-        blocks, BLOCK_SIZE, sizes.kv_heads, sizes.dim, dtype=dtype, layout="HND", device="cuda:0"
+    tables = np.split(np.random.default_rng(0).permutation(ends[-1]), ends[:-1])
+    latent = {"latent": True, "value_dim": heads.value_dim} if heads.value_dim else {}
+    cache = numkv.PagedCache.allocate(
+        ends[-1], BLOCK_SIZE, heads.kv_count, heads.dim, dtype=stored, layout="HND", device="cuda:0", **latent
     )
+    return cache, numkv.Batch(tables, lengths, lengths, block_size=BLOCK_SIZE)
 
 
 def _stored_bytes(cache: numkv.PagedCache, tokens: int) -> int:
     return tokens * cache.nbytes // (cache.num_blocks * BLOCK_SIZE)
 
 
-def _read(cache: numkv.PagedCache, batch: numkv.Batch) -> np.ndarray:
-    return np.array([each.copy_to_host() for each in numkv.read_kv(cache, batch)], np.float16)
-
-
-def _rows_agree(actual: np.ndarray, expected: np.ndarray, tolerance: float) -> bool:
-    expected = expected.astype(np.float32)
-    return bool((np.linalg.norm(actual - expected, axis=-1) <= tolerance * np.linalg.norm(expected, axis=-1)).all())
-
-
-def _writes(rng: np.random.Generator, sizes: Sizes) -> Iterator[Workload]:
-    tokens = sizes.written
-    rows = _random(rng, 2, tokens, sizes.kv_heads, sizes.dim)
-    key, value = _on_gpu(rows)
-    tables = _shuffled_tables(rng, (tokens,))
-    batch = numkv.Batch(tables, [tokens], [tokens], block_size=BLOCK_SIZE)
-
-    def workload(name: str, run: Callable[[], Any], read: Callable[[], Any]) -> Workload:
-        def is_correct() -> bool:
-            return np.array_equal([each.copy_to_host() for each in read()], rows)
-
-        return Workload(f"{name} {tokens:,}", run, is_correct, traffic=2 * rows.nbytes)
-
-    cache = _empty_cache(sizes, tables)
-    yield workload("write_kv", lambda: numkv.write_kv(key, value, cache, batch), lambda: numkv.read_kv(cache, batch))
-
-    cache = _empty_cache(sizes, tables)
-    paged = key, value, cache.key_cache, cache.value_cache, batch.slot_mapping
-    yield workload(
-        "reshape_and_cache", lambda: numkv.reshape_and_cache(*paged, layout="HND"), lambda: numkv.read_kv(cache, batch)
-    )
-
-    dense = memory.zeros((2, 1, sizes.kv_heads, tokens, sizes.dim), rows.dtype, 0)
-    new = [each.transpose(1, 0, 2)[None] for each in (key, value)]
-    yield workload(
-        "kv_cache_update", lambda: numkv.kv_cache_update(*dense, *new, 0), lambda: dense[:, 0].transpose(0, 2, 1, 3)
-    )
-
-
-def _quantised_write(rng: np.random.Generator, sizes: Sizes, dtype: str) -> Workload:
-    tokens = sizes.written
-    rows = _random(rng, 2, tokens, sizes.kv_heads, sizes.dim)
-    key, value = _on_gpu(rows)
-    tables = _shuffled_tables(rng, (tokens,))
-    cache, batch = _empty_cache(sizes, tables, dtype), numkv.Batch(tables, [tokens], [tokens], block_size=BLOCK_SIZE)
-    return Workload(
-        f"write_kv {tokens:,} {dtype}",
-        lambda: numkv.write_kv(key, value, cache, batch),
-        lambda: _rows_agree(_read(cache, batch), rows, QUANTISATION_ERRORS[dtype]),
-        rows.nbytes + _stored_bytes(cache, tokens),
-    )
-
-
-def _attention(
-    name: str,
-    rng: np.random.Generator,
-    sizes: Sizes,
-    lengths: tuple[int, ...],
-    queries: int,
-    torch_device: str,
-    dtype: str = "float16",
-) -> Workload:
-    rows = _random(rng, 2, sum(lengths), sizes.kv_heads, sizes.dim)
-    query = _random(rng, len(lengths) * queries, sizes.heads, sizes.dim)
-    tables = _shuffled_tables(rng, lengths)
-    cache, whole = _empty_cache(sizes, tables, dtype), numkv.Batch(tables, lengths, lengths, block_size=BLOCK_SIZE)
-    numkv.write_kv(*_on_gpu(rows), cache, whole)
-    rows, tolerance = (rows, TOLERANCE) if dtype == "float16" else (_read(cache, whole), QUANTISED_TOLERANCE)
-    batch = numkv.Batch(tables, lengths, [queries] * len(lengths), block_size=BLOCK_SIZE)
-    gpu_query, out = _on_gpu(query), _on_gpu(np.zeros_like(query))
-    sdpa = _sdpa(query, rows, lengths, torch_device)
+def _write(device: str, heads: Heads, tokens: int, given: str, stored: str, call: Any = numkv.write_kv) -> Workload:
+    rows = _random(device, given, 2, tokens, heads.kv_count, heads.dim)
+    (key, value), (cache, batch) = _on_gpu(rows), _empty_cache(heads, (tokens,), stored)
 
     def is_correct() -> bool:
-        expected = torch.cat(sdpa()).transpose(1, 2).reshape(query.shape).float().cpu().numpy()
-        return _rows_agree(out.copy_to_host(), expected, tolerance)
+        return _rows_agree(torch.stack(_read(cache, batch, device)), rows.half(), QUANTISATION_ERRORS.get(stored, 0))
 
-    traffic = _stored_bytes(cache, sum(lengths))
-    return Workload(name, lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, traffic, sdpa)
+    return Workload(lambda: call(key, value, cache, batch), is_correct, rows.nbytes + _stored_bytes(cache, tokens))
 
 
-def _sdpa(query: np.ndarray, rows: np.ndarray, lengths: tuple[int, ...], device: str) -> Callable[[], list[Any]]:
+def _reshape_and_cache(device: str, heads: Heads, tokens: int) -> Workload:
+    def call(key: Any, value: Any, cache: numkv.PagedCache, batch: numkv.Batch) -> None:
+        numkv.reshape_and_cache(key, value, cache.key_cache, cache.value_cache, batch.slot_mapping, layout="HND")
+
+    return _write(device, heads, tokens, "float16", "float16", call)
+
+
+def _kv_cache_update(device: str, heads: Heads, tokens: int) -> Workload:
+    rows = _random(device, "float16", 2, 1, heads.kv_count, tokens, heads.dim)
+    new, caches = _on_gpu(rows), _on_gpu(torch.zeros_like(rows))
+    return Workload(
+        lambda: numkv.kv_cache_update(*caches, *new, 0),
+        lambda: _rows_agree(_as_tensor(caches, device), rows, 0),
+        2 * rows.nbytes,
+    )
+
+
+def _attention(device: str, heads: Heads, lengths: tuple[int, ...], queries: int, stored: Any) -> Workload:
+    dtype = stored if stored in TOLERANCES else "float16"
+    key, value = _on_gpu(_random(device, dtype, 2, sum(lengths), heads.kv_count, heads.dim))
+    cache, whole = _empty_cache(heads, lengths, stored)
+    numkv.write_kv(key, None if cache.latent else value, cache, whole)
+    batch = numkv.Batch(whole.block_tables, lengths, [queries] * len(lengths), block_size=BLOCK_SIZE)
+    query = _random(device, dtype, len(lengths) * queries, heads.count, heads.dim)
+    gpu_query, out = _on_gpu(query), _on_gpu(torch.zeros_like(query[..., : cache.value_dim]))
+    sdpa = _sdpa(query, *(each.to(query.dtype) for each in _read(cache, whole, device)), lengths)
+
+    def is_correct() -> bool:
+        expected = torch.cat(sdpa()).transpose(1, 2).reshape(out.shape)
+        return _rows_agree(_as_tensor(out, device), expected, TOLERANCES.get(stored, QUANTISED_TOLERANCE))
+
+    against = (_stored_bytes(cache, sum(lengths)), None) if queries == 1 else (0, sdpa)
+    return Workload(lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, *against)
+
+
+def _sdpa(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: tuple[int, ...]) -> Callable[[], Any]:
     """The same attention on dense tensors, in one call if the lengths are equal, and otherwise one a sequence."""
-    heads, dim = query.shape[1:]
-    queries = len(query) // len(lengths)
-    groups = [(len(lengths), lengths[0])] if len(set(lengths)) == 1 else [(1, length) for length in lengths]
-
-    def dense(array: np.ndarray, sequences: int) -> torch.Tensor:
-        # Every query head gets its own keys, since not all of torch's fused kernels take groups.
-        tensor = torch.from_numpy(array).to(device).repeat_interleave(heads // array.shape[1], dim=1)
-        return tensor.reshape(sequences, -1, heads, dim).transpose(1, 2).contiguous()
-
-    calls = []
-    for sequences, length in groups:
-        own_query, query = np.split(query, [sequences * queries])
-        own_rows, rows = np.split(rows, [sequences * length], axis=1)
-        calls.append(
-            [*(dense(each, sequences) for each in (own_query, *own_rows)), causal_lower_right(queries, length)]
-        )
-    return lambda: [scaled_dot_product_attention(*arguments) for arguments in calls]
+    queries, kv_heads = len(query) // len(lengths), key.shape[1]
+    group = query.shape[1] // kv_heads
+    if queries == 1:  # A group's heads are as many queries, which see every key.
+        query = query.unflatten(1, (kv_heads, group)).transpose(1, 2).flatten(0, 1)
+    else:  # Every query head gets its own keys, since not all of torch's fused kernels take groups.
+        key, value = (each.repeat_interleave(group, dim=1) for each in (key, value))
+    parts = [lengths] if len(set(lengths)) == 1 else [(length,) for length in lengths]
+    sizes = list(map(sum, parts))
+    calls = [
+        [each.unflatten(0, (len(part), -1)).transpose(1, 2).contiguous() for each in tensors]
+        for part, *tensors in zip(parts, query.chunk(len(parts)), key.split(sizes), value.split(sizes), strict=True)
+    ]
+    if queries == 1:
+        return lambda: [scaled_dot_product_attention(*each).flatten(1, 2)[:, :, None] for each in calls]
+    return lambda: [scaled_dot_product_attention(*each, causal_lower_right(queries, lengths[0])) for each in calls]

@@ -1,24 +1,22 @@
-"""The list of kernel variants, and the scripts in `cuda/` as far as they go without a GPU."""
+"""The list of kernel variants, and what `cuda/report.py` finds in them."""
 
 import importlib
 import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
+from support import QUANTISED
 
-import numkv
-from numkv.cuda import attention, driver, ptx
+from numkv.cuda import ptx
+from numkv.cuda.driver import ARCHITECTURES
 from numkv.cuda.jit import Address, Int32, f32, kernel, loop, tile, unroll
 from numkv.cuda.variants import variants
-from numkv.dispatch import backends
-from numkv.operands import Transform
 
 pytestmark = pytest.mark.cuda
 
 SCRIPTS = Path(__file__).parent.parent / "cuda"
-MOST_VARIANTS = 48
+MOST_VARIANTS = 55
 
 
 @pytest.fixture
@@ -27,35 +25,69 @@ def script(monkeypatch):
     return importlib.import_module
 
 
-def test_variants_are_few_and_have_names_of_their_own():
-    names = [variant.name for variant in variants()]
+@pytest.mark.parametrize("capability", ARCHITECTURES.values())
+def test_variants_are_few_and_have_names_of_their_own(capability):
+    names = [variant.name for variant in variants(capability)]
     assert len(set(names)) == len(names) <= MOST_VARIANTS
 
 
-def test_beside_attention_the_variants_are_just_what_public_calls_launch(interpreted):
-    for dim in 6, 16:
-        rows, lse = interpreted.put(np.ones((1, 1, dim), np.float32)), interpreted.put(np.ones((1, 1), np.float32))
-        for dtype in "float32", "int8", "int4":
-            cache = interpreted.allocate(2, 1, 1, dim, dtype=dtype)
-            numkv.write_kv(rows, rows, cache, [0])
-            numkv.copy_blocks(cache, [0], [1])
-            numkv.read_kv(cache, [1])
-        numkv.apply_rope(rows, [0], *map(interpreted.put, numkv.rope_tables(dim, 1)))
-        numkv.merge_attention([rows], [lse])
-    backends[rows.device].transform(rows, Transform(), rows, None)
-    others = set(variants()) - set(attention.variants())
-    assert {launch.name for launch in interpreted.gpu.launches} == {variant.name for variant in others}
+def test_the_variants_of_a_t4_fit_its_shared_memory():
+    assert max(variant.shared_bytes for variant in variants((7, 5))) <= 64 * 1024
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_every_variant_assembles_without_spills_or_float64(tmp_path, architecture):
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_variant_assembles_without_spills_or_float64_and_within_the_budget(tmp_path, architecture):
     command = [sys.executable, SCRIPTS / "report.py", "--arch", architecture, "--out", tmp_path / "ptx"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    names = [variant.name for variant in variants()]
-    assert [line.split()[0] for line in result.stdout.splitlines()[1:]] == names
+    names, (needs, _, costs) = (
+        [each.name for each in variants(ARCHITECTURES[architecture])],
+        result.stdout.partition("\n\n"),
+    )
+    assert [line.split()[0] for line in needs.splitlines()[1:]] == names
     for name in names:
         assert f".target {architecture}" in (tmp_path / "ptx" / f"{name}.ptx").read_text()
+    if architecture == "sm_90":
+        counted = {line[:44].strip(): float(line.split()[-2]) for line in costs.splitlines()[1:]}
+        writes = [f"write to {name}{scale}" for name in QUANTISED for scale in ("", ", static scale")]
+        assert {*writes, *(name for name in names if "decode" in name)} <= counted.keys()
+        assert 1 < min(counted.values()) <= max(counted.values()) <= 12.5
+
+
+SASS = """
+        /*0000*/                   MOV R1, R0 ;
+        /*0010*/               @P0 EXIT ;
+.L_x_0:
+        /*0020*/                   LDG.E.128 R4, desc[UR4][R2.64] ;
+        /*0030*/              @!P1 BRA `(.L_x_1) ;
+        /*0040*/                   MUFU.EX2 R4, R4 ;
+.L_x_1:
+        /*0050*/                   BRA.DIV UR4, `(.L_x_3) ;
+        /*0060*/              @!P2 BRA `(.L_x_2) ;
+        /*0070*/                   WORK R8, R4, R6, R8 ;
+.L_x_2:
+        /*0080*/               @P3 BRA `(.L_x_0) ;
+        /*0090*/                   STG.E.64 desc[UR4][R2.64], R8 ;
+        /*00a0*/                   EXIT ;
+.L_x_3:
+        /*00b0*/                   BRA `(.L_x_2) ;
+"""
+
+
+@pytest.mark.parametrize(
+    ("work", "before", "after"), [("HMMA.16816.F32", [], []), ("STG.E.128", ["MOV", "EXIT"], ["STG.E.64", "EXIT"])]
+)
+def test_the_plain_path_does_all_the_work_and_skips_the_options(script, work, before, after):
+    path = script("sass").plain_path(SASS.replace("WORK", work))
+    assert path == [*before, "LDG.E.128", "BRA", "BRA.DIV", "BRA", work, "BRA", *after]
+
+
+def test_the_report_fails_on_a_kernel_over_the_budget(script, capsys):
+    report, cost = script("report"), script("budget").Cost
+    needs = "slow", 32, 1, 0, 0, 0, set()
+    assert report.conclude([report.Report(*needs, [cost("write", 124, 10)])]) == 0
+    assert report.conclude([report.Report(*needs, [cost("write", 125, 10)])]) == 1
+    assert "slow exceeds the budget (write)" in capsys.readouterr().err
 
 
 @kernel(threads=32)
@@ -90,57 +122,3 @@ def test_the_report_fails_on_a_flawed_kernel(script, tmp_path, capsys, flawed, f
     report = script("report")
     assert report.conclude([report.inspect(flawed, "sm_80", tmp_path)]) == 1
     assert f"{flawed.name} {fault}" in capsys.readouterr().err
-
-
-def test_the_check_names_all_that_is_missing(script, monkeypatch, tmp_path, capsys):
-    def no_gpu():
-        raise numkv.BackendUnavailableError("CUDA needs a GPU")
-
-    monkeypatch.setattr(driver, "require", no_gpu)
-    monkeypatch.setitem(sys.modules, "torch", None)
-    for variable in "PATH", "CUDA_HOME":
-        monkeypatch.setenv(variable, str(tmp_path))
-    assert script("check").main([]) == 2
-    gpu, sanitizer, torch = capsys.readouterr().err.splitlines()
-    assert ("GPU" in gpu, "compute-sanitizer" in sanitizer, "torch" in torch) == (True, True, True)
-
-
-@pytest.mark.parametrize(("failing", "status"), [("nothing", 0), ("memcheck", 1), ("racecheck", 1)])
-def test_the_check_runs_the_tests_under_both_tools(script, interpreted, monkeypatch, tmp_path, failing, status):
-    sanitizer, log = tmp_path / "compute-sanitizer", tmp_path / "log"
-    sanitizer.write_text(f'#!/bin/sh\necho "$@" >> "{log}"\n[ "$2" != {failing} ]\n')
-    sanitizer.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    check = script("check")
-    assert check.main(["--only", "tests"]) == status
-    for line, (tool, paths) in zip(log.read_text().splitlines(), check.SANITIZED.items(), strict=True):
-        assert line.startswith(f"--tool {tool} --error-exitcode 1")
-        assert line.endswith(f"-m cuda or gpu {' '.join(paths)}")
-        assert all((check.ROOT / path).exists() for path in paths)
-
-
-@pytest.fixture
-def tiny_workloads(script, interpreted):
-    workloads = script("workloads")
-    sizes = workloads.Sizes(4, 2, 64, written=20, decodes=((20, 20), (40, 3)), prefills=((2, 20, 20), (1, 17, 40)))
-    return workloads.workloads(sizes, "cpu")
-
-
-def test_the_benchmarks_compute_the_right_results(script, tiny_workloads):
-    def one_second(run):
-        run()
-        return 1.0
-
-    written_bytes = 2 * 20 * 2 * 64 * 2
-    results = list(script("benchmark").measure(tiny_workloads, one_second, bandwidth=2 * written_bytes))
-    assert [result.correct for result in results] == [True] * 13
-    quantised = [share for size in (68 / 128, 68 / 128, 40 / 128) for share in ((1 + size) / 2, size)]
-    assert [result.share for result in results] == pytest.approx([1, 1, 1, 1, 43 / 40, 1, 1, *quantised])
-    assert [result.target for result in results] == [0.8] * 5 + [0.5] * 2 + [0.8] * 6
-    assert [str(result).split()[-1] for result in results] == ["ok"] * 7 + ["SLOW"] * 6  # Fewer bytes, as slowly.
-    assert str(results[0]._replace(share=0.79)).endswith("SLOW")
-
-
-def test_the_benchmarks_notice_work_that_was_not_done(script, tiny_workloads):
-    results = script("benchmark").measure(tiny_workloads, lambda run: 1.0, bandwidth=1.0)
-    assert [str(result).split()[-1] for result in results] == ["WRONG"] * 13

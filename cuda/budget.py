@@ -1,0 +1,70 @@
+"""How many instructions writes and decode execute for each byte that they must move, and how many they may."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ptx import assemble
+from sass import pinned, plain_path
+
+from numkv.cuda import codecs, convert
+from numkv.cuda.attention import FAST_DIMS, decode
+from numkv.cuda.jit import WARP, Kernel
+from numkv.cuda.rows import VECTOR_BYTES
+from numkv.cuda.runs import RUN
+from numkv.cuda.transfer import TOKENS, copy_tokens
+from numkv.formats import CACHE_FORMATS, FLOAT16, GROUP, INT4, Format
+
+# An H100 SXM's 132 multiprocessors each issue 4 warps' instructions a cycle, at 1.98 GHz. Its memory gives 3.35 TB/s.
+BUDGET = 132 * 4 * WARP * 1.98e9 / (0.8 * 3.35e12)
+_WRITTEN_DIM = 128
+
+
+class Cost(NamedTuple):
+    name: str
+    instructions: int
+    nbytes: float
+
+    @property
+    def per_byte(self) -> float:
+        return self.instructions / self.nbytes
+
+    def __str__(self) -> str:
+        return f"{self.name:<44} {self.instructions:12} {self.nbytes:8.0f} {self.per_byte:20.1f} {BUDGET:7.1f}"
+
+
+def _row_bytes(stored: Format, dim: int, *, dynamic: bool = True) -> float:
+    if stored is INT4:
+        return dim / 2 + dynamic * 4 * dim / GROUP
+    return dim * stored.dtype.itemsize + 4 * (dynamic and stored.quantised)
+
+
+def _write_costs(kernel: Kernel, text: str) -> Iterator[Cost]:
+    """From float16, which brings the fewest bytes. A copy of the kernel has the formats of each write as constants."""
+    for stored in CACHE_FORMATS.values():
+        if stored is FLOAT16 or kernel is not convert.converter(stored is INT4):
+            continue
+        for dynamic in (True, False) if stored.quantised else (False,):
+            fields = {"channels": _WRITTEN_DIM, "in_vectors": 1, "source.rows.format": codecs.FLOAT16}
+            fields["target.rows.format"] = codecs.INT4 if stored is INT4 else codecs.CODES[stored.dtype]
+            fields["target.slots"] = 4096  # Any address, so that the slot is loaded.
+            if stored is INT4 and dynamic:
+                fields |= {"scaling": convert.UNSCALED, "scales.format": codecs.INT4_GROUPS}
+            else:
+                scaling = convert.MEASURE_AND_QUANTISE if dynamic else convert.QUANTISE
+                fields |= {"scaling": scaling if stored.quantised else convert.UNSCALED, "scales.format": 0}
+            path = plain_path(assemble(pinned(text, kernel, fields), disassemble=True).sass)
+            row = _row_bytes(FLOAT16, _WRITTEN_DIM) + _row_bytes(stored, _WRITTEN_DIM, dynamic=dynamic)
+            name = f"write to {stored.name}" + ", static scale" * (stored.quantised and not dynamic)
+            yield Cost(name, len(path), row * RUN / _WRITTEN_DIM)
+
+
+def costs(kernel: Kernel, text: str, sass: str) -> Iterator[Cost]:
+    """None, for a kernel that is not meant to run at the speed of memory."""
+    yield from _write_costs(kernel, text)
+    if kernel is copy_tokens:
+        yield Cost("write of the same format", len(plain_path(sass)), 2 * TOKENS * VECTOR_BYTES)
+    for dim, value_dim in FAST_DIMS:
+        for keys, values in decode.pairs(dim):
+            if kernel is decode.decode(keys, values, dim, value_dim):
+                token = _row_bytes(keys, dim) + (_row_bytes(values, dim) if dim == value_dim else 0)  # Else latent.
+                yield Cost(kernel.name, len(plain_path(sass)), decode.STEP * token / WARP)
