@@ -7,7 +7,7 @@ from ptx import assemble
 from sass import pinned, plain_path
 
 from numkv.cuda import codecs, convert
-from numkv.cuda.attention import FAST_DIMS, decode
+from numkv.cuda.attention import FAST_DIMS, decode, prefill
 from numkv.cuda.jit import WARP, Kernel
 from numkv.cuda.rows import VECTOR_BYTES
 from numkv.cuda.runs import RUN
@@ -63,6 +63,10 @@ def costs(kernel: Kernel, text: str, sass: str) -> Iterator[Cost]:
     yield from _write_costs(kernel, text)
     if kernel is copy_tokens:
         yield Cost("write of the same format", len(plain_path(sass)), 2 * TOKENS * VECTOR_BYTES)
+    for stored in prefill.FORMATS:
+        for dim, tiling in prefill.TILINGS.items():
+            if tiling.latent_dim and kernel is prefill.prefill(stored, dim):  # It decodes too.
+                yield Cost(kernel.name, len(plain_path(sass)), tiling.keys * _row_bytes(stored, dim) / kernel.threads)
     for dim, value_dim in FAST_DIMS:
         for keys, values in decode.pairs(dim):
             if kernel is decode.decode(keys, values, dim, value_dim):

@@ -26,6 +26,8 @@ from numkv.cuda import driver  # noqa: E402
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SANITIZERS = "memcheck", "racecheck", "synccheck", "initcheck"
+# The bindings probe for functions that a driver may lack, and pytest takes a while to reach the first launch.
+SANITIZER_OPTIONS = "--error-exitcode", "1", "--report-api-errors", "no", "--launch-timeout", "0"
 
 
 class Stage(NamedTuple):
@@ -50,8 +52,7 @@ def stages(rehearse: bool) -> dict[str, Stage]:
     benchmarks = {name: [python, f"cuda/{name}.py", *sized([], ["--rehearse"])] for name in ("benchmark", "host_cost")}
     sanitizer = find_tool("compute-sanitizer")
     sanitized = {
-        tool: [*sized([sanitizer, "--tool", tool, "--error-exitcode", "1"], []), *PYTEST, *kernels]
-        for tool in SANITIZERS
+        tool: [*sized([sanitizer, "--tool", tool, *SANITIZER_OPTIONS], []), *PYTEST, *kernels] for tool in SANITIZERS
     }
     return {
         "compile": Stage({"": warmup}, 0.3),

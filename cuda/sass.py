@@ -1,7 +1,7 @@
 """Finds the instructions that a kernel executes for one turn of its work, in its disassembly.
 
 Kernels branch on their options. The *plain path* does all the work and nothing more: of the paths with the most
-tensor-core products and stored bytes, it is the shortest. So it has no mask or softcap, and no rare case.
+tensor-core products, asynchronous copies and stored bytes, it is the shortest. So it has no mask or softcap, and no rare case.
 """
 
 import re
@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
         name, *parts = self.opcode.split(".")
         if name == "STG":
             return next((_STORED_BYTES[part] for part in parts if part in _STORED_BYTES), 4)
-        return name == "HMMA"
+        return name in ("HMMA", "LDGSTS")
 
 
 def pinned(text: str, kernel: Kernel, fields: dict[str, int]) -> str:

@@ -159,7 +159,8 @@ def _attention(device: str, heads: Heads, lengths: tuple[int, ...], queries: int
         expected = torch.cat(sdpa()).transpose(1, 2).reshape(out.shape)
         return _rows_agree(_as_tensor(out, device), expected, TOLERANCES.get(stored, QUANTISED_TOLERANCE))
 
-    against = (_stored_bytes(cache, sum(lengths)), None) if queries == 1 else (0, sdpa)
+    bound_by_memory = queries == 1 and heads.count <= 16 * heads.kv_count
+    against = (_stored_bytes(cache, sum(lengths)), None) if bound_by_memory else (0, sdpa)
     return Workload(lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, *against)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import sys
 import types
+from unittest import mock
 
 from cuda.bindings import driver as bindings
 from ptx import Launch
@@ -205,7 +206,7 @@ def fake_cuda(allocations=own_allocations):
         **{name: value for name, value in vars(bindings).items() if isinstance(value, type)}
     )
     vars(cuda.api).update({name: getattr(cuda, name) for name in FAKED})
-    with allocations():
+    with mock.patch.object(driver, "_pools", {}), allocations():
         sys.modules["cuda.bindings.driver"] = cuda.api
         _forget_driver_state()
         try:

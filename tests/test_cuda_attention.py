@@ -252,6 +252,20 @@ def test_small_weights_do_not_vanish_in_float16(memory, rng, route):
     check_paged_attention(memory, memory.place(query), cache, batch, scale=0.01, mask=memory.place(mask))
 
 
+@pytest.mark.parametrize("count", [1, 19])
+def test_small_int4_groups_keep_their_bits_beside_a_huge_one(memory, rng, count):
+    spec = CacheSpec("int4", num_kv_heads=1, head_dim=64)
+    (key, value), query = spec.random_rows(rng, 40), normal(rng, (count, 2, 64))
+    key[..., 0], query[..., :32] = 30000, 0
+    check_paged_attention(memory, memory.place(query), *build_sequences(memory, rng, spec, [(key, value)], [count]))
+
+
+def test_values_that_start_like_narrower_keys_are_not_latent(memory, rng):
+    rows, query = memory.place(normal(rng, (1, 1, 20, 512), "float16")), normal(rng, (1, 2, 1, 64), "float16")
+    result, expected = on_both("attention", memory.place(query), rows[..., :64], rows)
+    assert_rows_close(memory.backend.get(result), expected, ACCURACY["float16"])
+
+
 @pytest.mark.parametrize("size", [1e-12, 1e12])
 def test_queries_beyond_the_range_of_float16(memory, rng, size):
     _, cache, batch = random_step(memory, rng, CacheSpec("float16", head_dim=64), [50], [1])

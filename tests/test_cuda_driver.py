@@ -176,7 +176,7 @@ def test_exported_memory_gathers_and_is_freed_once_the_device_is_idle(fake, nbyt
         for _ in range(count):
             assert fake.calls == []
             allocation(nbytes, exported=True)
-        assert fake.calls == [(0, "synchronize device"), *[(0, "free", 5)] * count]
+        assert fake.calls == [(0, "synchronize device"), *[(0, "free", 0)] * count]
         fake.calls.clear()
 
 
@@ -184,7 +184,7 @@ def test_exported_memory_is_freed_before_an_allocation_is_refused(fake):
     allocation(8, exported=True)
     with pytest.raises(numkv.OutOfMemoryError):
         allocation(2**31)
-    assert fake.calls == [(0, "synchronize device"), (0, "free", 5)]
+    assert fake.calls == [(0, "synchronize device"), (0, "free", 0)]
 
 
 def test_the_pool_keeps_spare_memory_beside_any_caches_and_gives_theirs_back(fake):
@@ -194,6 +194,20 @@ def test_the_pool_keeps_spare_memory_beside_any_caches_and_gives_theirs_back(fak
         assert 128 * MIB <= fake.thresholds[1] - count * 300 * MIB <= 512 * MIB
     caches.clear()
     assert fake.thresholds[1] <= 512 * MIB
+
+
+def test_first_allocations_that_race_share_one_pool(fake):
+    create, other = fake.api.cuMemPoolCreate, []
+
+    def create_after_another_thread(properties):
+        fake.api.cuMemPoolCreate = create
+        other.append(allocation(300 * MIB))
+        return create(properties)
+
+    fake.api.cuMemPoolCreate = create_after_another_thread
+    allocation(300 * MIB)
+    other.clear()
+    assert driver._pools[0].used == 0
 
 
 def test_a_pool_is_open_to_the_gpus_that_can_reach_it(fake):

@@ -176,7 +176,7 @@ def test_shuffles_stay_inside_their_warp(gpu):
 
 def test_votes(gpu):
     def votes(a, b, c, d):
-        return ptx.ballot(a), i32(ptx.any_lane(a != 0)), i32(ptx.all_lanes(a != 0)), 0
+        return ptx.ballot(a), i32(ptx.any_lane(a != 0)), i32(not ptx.any_lane(a == 0)), 0
 
     rows = np.zeros((96, 4), np.uint32)
     rows[[35, 63, *range(64, 96)], 0] = 1

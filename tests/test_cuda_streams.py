@@ -159,7 +159,7 @@ def test_exported_memory_may_go_to_any_stream_and_is_freed_once_the_device_is_id
     del capsule
     assert gpu.events == []
     zeros(2**25).__cuda_array_interface__  # noqa: B018
-    assert [event[:2] for event in gpu.logged("synchronize", "free")] == [("synchronize", None), *[("free", 5)] * 2]
+    assert [event[:2] for event in gpu.logged("synchronize", "free")] == [("synchronize", None), *[("free", 0)] * 2]
 
 
 def test_a_stream_that_is_being_captured_is_refused_before_any_work(gpu, interpreted, torch):

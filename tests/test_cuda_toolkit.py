@@ -7,6 +7,8 @@ import sys
 import pytest
 from ptx import assemble
 
+import numkv
+from numkv.cuda import toolkit
 from numkv.cuda.attention.merge import merge
 from numkv.cuda.driver import ARCHITECTURES
 
@@ -29,3 +31,9 @@ def test_ptx_asks_only_for_the_first_driver_of_its_toolkit(architecture):
     text = merge.ptx(ARCHITECTURES[architecture])
     assert re.search(r"\.version (\S+)", text)[1] in ("8.0", "9.0")
     assert assemble(text).registers > 0
+
+
+def test_a_missing_compiler_library_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(toolkit, "get_cudalib", lambda name: tmp_path / "libnvvm.so")
+    with pytest.raises(numkv.BackendUnavailableError, match=r"NVVM.*CUDA_HOME"):
+        toolkit.nvvm_path()

@@ -82,7 +82,7 @@ def test_spare_memory_outlasts_a_synchronisation_beside_a_large_cache_and_the_ca
         reserved, used = (
             int(
                 api.cuMemPoolGetAttribute(
-                    driver._pool(0).handle, getattr(api.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{each}_MEM_CURRENT")
+                    driver._pools[0].handle, getattr(api.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{each}_MEM_CURRENT")
                 )[1]
             )
             for each in ("RESERVED", "USED")

@@ -11,8 +11,8 @@ from numkv.errors import OutOfMemoryError
 _MOST_RETIRED_BYTES, _LEAST_COUNTED_BYTES = 64 << 20, 64 << 10
 
 
-class _Retired(list[tuple[int, int, int, int]]):
-    """The arguments of `driver.free`."""
+class _Retired(list[tuple[int, int, int]]):
+    """Addresses, sizes and devices."""
 
     nbytes = 0
 
@@ -24,7 +24,7 @@ def _free_when_idle(retired: _Retired | None) -> None:
     if retired:
         driver.synchronize_device()
         for arguments in retired:
-            driver.free(*arguments)
+            driver.free(*arguments, 0)  # Its own stream may have ended by now.
 
 
 def allocate(nbytes: int, device: int, stream: int) -> int:
@@ -60,7 +60,7 @@ class Allocation:
                 return
             # Taken out while it changes, so that no other thread frees it meanwhile.
             retired = _retired.pop(self.device, None) or _Retired()
-            retired.append((self.address, self.nbytes, self.device, self.stream))
+            retired.append((self.address, self.nbytes, self.device))
             retired.nbytes += max(self.nbytes, _LEAST_COUNTED_BYTES)
             if retired.nbytes >= _MOST_RETIRED_BYTES or _retired.setdefault(self.device, retired) is not retired:
                 _free_when_idle(retired)

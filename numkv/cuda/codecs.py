@@ -36,7 +36,6 @@ CODES = {
     np.dtype(np.uint32): INT4_GROUPS,
 }
 ITEM_BYTES = {code: dtype.itemsize for dtype, code in CODES.items()}
-MINUS_ZEROS = 0x80008000  # Two float16s that make a multiply-add a multiplication.
 _MINUS_INFINITY = f32("-inf")
 _E4M3_LIMIT, _E5M2_LIMIT = f32(formats.FLOAT8_E4M3.limit), f32(formats.FLOAT8_E5M2.limit)
 
@@ -86,7 +85,7 @@ def widen_e4m3(word: int, pair: int) -> int:
     high_bytes = widen_e5m2(word, pair)
     magnitudes = high_bytes >> 1 & 0x3F803F80
     small = ptx.and_or(high_bytes, 0x80008000, ptx.and_or(magnitudes + 0x00800080, 0x40004000, magnitudes))
-    return ptx.fma_f16x2(small, 0x5C005C00, MINUS_ZEROS)
+    return ptx.fma_f16x2(small, 0x5C005C00, 0x80008000)  # Times 256, plus -0.
 
 
 @device

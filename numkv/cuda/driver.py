@@ -68,6 +68,9 @@ class _Pool:
             _checked(api.cuMemPoolSetAttribute(self.handle, attribute, api.cuuint64_t(self.threshold)))
 
 
+_pools: dict[int, _Pool] = {}
+
+
 def require() -> None:
     """Raise `BackendUnavailableError` unless the package, a driver and a GPU are all there."""
     _api()
@@ -199,8 +202,7 @@ def _entered(context: Any) -> Iterator[None]:
         _checked(_api().cuCtxPopCurrent())
 
 
-@functools.cache
-def _pool(ordinal: int) -> _Pool:
+def _new_pool(ordinal: int) -> _Pool:
     api = _api()
     properties = api.CUmemPoolProps()
     properties.allocType = api.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -219,7 +221,7 @@ def _pool(ordinal: int) -> _Pool:
 
 def allocate(nbytes: int, ordinal: int, stream: int) -> int:
     """The address of uninitialised memory, aligned to 256 bytes, for work queued on `stream` from now on."""
-    pool = _pool(ordinal)
+    pool = _pools.get(ordinal) or _pools.setdefault(ordinal, _new_pool(ordinal))  # Of two threads, one wins.
     address = int(_checked(_api().cuMemAllocFromPoolAsync(nbytes or 1, pool.handle, stream)))
     pool.count(nbytes)
     return address
@@ -228,7 +230,7 @@ def allocate(nbytes: int, ordinal: int, stream: int) -> int:
 def free(address: int, nbytes: int, ordinal: int, stream: int) -> None:
     """After the work now queued on `stream`."""
     _checked(_api().cuMemFreeAsync(address, stream))
-    _pool(ordinal).count(-nbytes)
+    _pools[ordinal].count(-nbytes)
 
 
 def zero(address: int, nbytes: int, stream: int) -> None:

@@ -33,6 +33,7 @@ from numkv.cuda.toolkit import (
     iternext_impl,
     lower_builtin,
     models,
+    nvvm_path,
     register_model,
     type_callable,
     types,
@@ -197,9 +198,8 @@ _LIBRARIES = ("numba", "numpy", "llvmlite")
 @functools.cache
 def _toolchain() -> list[Any]:
     versions = [importlib.metadata.version(package) for package in ("numba", "numba-cuda")]
-    for nvvm in ("nvidia-nvvm", "nvidia-cuda-nvcc-cu12"):
-        versions += [found.version for found in importlib.metadata.distributions(name=nvvm)]
-    return [*versions, sys.version, _OWN_DIGEST]
+    nvvm = nvvm_path()  # It does not tell its release, but its size does.
+    return [*versions, nvvm.name, nvvm.stat().st_size, sys.version, _OWN_DIGEST]
 
 
 def _describe(value: Any, seen: list[Any]) -> Iterator[str]:

@@ -206,11 +206,6 @@ def any_lane(condition: bool) -> bool:
     return ballot(condition) != 0
 
 
-@device
-def all_lanes(condition: bool) -> bool:
-    return ballot(not condition) == 0
-
-
 # Lanes 8m to 8m + 7 give the addresses of the 16-byte rows of matrix m. With g, t = divmod(lane, 4), word m of
 # the result is that matrix's [g, 2t] and [g, 2t + 1]; transposed, its [2t, g] and [2t + 1, g].
 load_matrices = _asm("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {$0, $1, $2, $3}, [$4];", _WORD4, _INT)

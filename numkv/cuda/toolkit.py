@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -33,7 +34,19 @@ with _row_stack_supplied():
     from numba.cuda import cgutils, compile_ptx, types
     from numba.cuda.compiler import compile_cuda
     from numba.cuda.core.imputils import RefType, iternext_impl
+    from numba.cuda.cudadrv.libs import get_cudalib
     from numba.cuda.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+
+def nvvm_path() -> Path:
+    """The library that makes PTX: a wheel's, or the system toolkit's."""
+    try:
+        return Path(get_cudalib("nvvm")).resolve(strict=True)
+    except (OSError, RuntimeError, TypeError) as error:
+        raise BackendUnavailableError(
+            f"CUDA needs the toolkit's NVVM and NVRTC libraries ({error}): install the numkv[cuda] extra, or set CUDA_HOME"
+        ) from error
+
 
 __all__ = [
     "RefType",
@@ -44,6 +57,7 @@ __all__ = [
     "iternext_impl",
     "lower_builtin",
     "models",
+    "nvvm_path",
     "register_model",
     "type_callable",
     "types",

@@ -8,7 +8,17 @@ from .machine import DTYPES, Operands, decodes
 INTEGER = r"([su](?:8|16|32|64))"
 FLOAT = r"(f16|bf16|f32|f64)"
 
-_BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "min": np.fmin, "max": np.fmax}
+
+def _minimum(a, b):
+    """Unlike NumPy's, it puts -0 below +0."""
+    return np.where((a == b) & np.signbit(a), a, np.where(a == b, b, np.fmin(a, b)))
+
+
+def _maximum(a, b):
+    return np.where((a == b) & np.signbit(a), b, np.where(a == b, a, np.fmax(a, b)))
+
+
+_BINARY = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "min": _minimum, "max": _maximum}
 _UNARY = {
     "neg": np.negative,
     "abs": np.abs,

@@ -61,7 +61,8 @@ def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> K
     if keys.format.quantised and values.format.quantised:
         tall = None if wide else prefill.prefill(None, dims[0])
     elif keys.format is values.format and keys.format in prefill.FORMATS and query.dtype == keys.format.dtype:
-        tall = None if wide and key_side.rows != value_side.rows else prefill.prefill(keys.format, dims[0])
+        latent = key_side.rows == value_side.rows and value_side.dim <= key_side.dim
+        tall = None if wide and not latent else prefill.prefill(keys.format, dims[0])
     short = decode.decode(*pair, *dims) if pair in decode.pairs(dims[0]) else None
     return Kernels(short, tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None, wide)
 

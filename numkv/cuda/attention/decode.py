@@ -83,7 +83,7 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
     value_count, value_width, _, value_tokens, value_words, fetch_values, finish_values = value_slabs
     key_rows, value_rows, slabs = key_count * key_tokens, value_count * value_tokens, key_count + value_count
     lift = f32(2.0 ** (value.half.headroom - SLACK))
-    key_gain, drop = f32(key.gain), f32(value.gain / lift)
+    drop = ONE / lift
     pitch, blocks, table_bytes = value_dim * 4 + 8, value_dim // 16, WARP * table_pitch(group_count)
     units_at = query_bytes(key, dim)
     tables_at = units_at + ROWS * 4
@@ -125,7 +125,7 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
             fetch(job, following, following, slab, keys, values)
         stage_queries(job, piece, shared + units_at, shared)
         ptx.sync_block()
-        gain = ptx.shared_load_f32(shared + units_at + g * 4) * job.scale * key_gain
+        gain = ptx.shared_load_f32(shared + units_at + g * 4) * job.scale
         earliest, latest = position_of(job, piece, 0), position_of(job, piece, piece.rows - 1)
         plain = plain_keys(job, piece, earliest, latest, not needs_shaping(job))
 

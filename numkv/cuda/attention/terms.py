@@ -9,16 +9,12 @@ from typing import Any
 from numkv import formats
 from numkv.cuda import ptx
 from numkv.cuda.attention.softmax import max_of_lanes
-from numkv.cuda.codecs import MINUS_ZEROS, Words, widen_e4m3, widen_e5m2
+from numkv.cuda.codecs import Words, widen_e4m3, widen_e5m2
 from numkv.cuda.jit import Tile, device, f32, u32, unroll
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _EXPONENT = 0x7F800000
-_ONES, _SIXTEENTHS = 0x3C003C00, 0x2C002C00  # in float16
-# int4's steps are lifted to the top of float16's range, to meet codes of 2**-24. Values come out 2**9 times too small.
-_INT4_GAIN = 2.0**9
-_STEP_LIFT, _ZERO_LIFT = f32(2.0**24 / _INT4_GAIN), f32(1 / _INT4_GAIN)
-_LEAST_INT4_UNIT = f32(2.0**-112)  # Its inverse can be lifted.
+_ONES = 0x3C003C00  # in float16
 
 
 @dataclass(frozen=True)
@@ -36,8 +32,8 @@ class Operand:
     """A stored value has `terms` terms, and the float32 that it is multiplied by is cut to `precision` terms.
 
     In a tile of words with a row for each key, `along(words, key, pair)` gives the terms of channel `2 * pair` and
-    the next, and `across(words, key, channel)` those of one channel of `key` and of the next. The terms add up to
-    the value over `gain`. An int4 row ends with the group of each of its chunks, in float16 and in reverse order.
+    the next, and `across(words, key, channel)` those of one channel of `key` and of the next. An int4 row
+    ends with the group of each of its chunks, in float16 and in reverse order.
     """
 
     name: str
@@ -47,7 +43,6 @@ class Operand:
     precision: int
     along: Any
     across: Any
-    gain: float = 1.0
 
     @property
     def packed(self) -> bool:
@@ -139,21 +134,20 @@ def narrow_groups(groups: Tile, column: int, lane_bits: int) -> float:
     for i in unroll(len(groups[()])):
         step, zero = ptx.unpack_bf16(groups[i, column])
         largest = ptx.fmax(largest, ptx.fmax(ptx.fabs(step), ptx.fabs(zero)))
-    unit, inverse = unit_and_inverse(ptx.fmax(max_of_lanes(largest, lane_bits), _LEAST_INT4_UNIT))
+    unit, inverse = unit_and_inverse(max_of_lanes(largest, lane_bits))
     for i in unroll(len(groups[()])):
         step, zero = ptx.unpack_bf16(groups[i, column])
-        groups[i, column] = ptx.pack_f16(step * (inverse * _STEP_LIFT), zero * (inverse * _ZERO_LIFT))
+        groups[i, column] = ptx.pack_f16(step * inverse, zero * inverse)
     return unit
 
 
 @device
 def _widen_int4(word: int, high: int, first_group: int, second_group: int) -> Words:
-    """Masked where it lies, a low code is a subnormal float16 of 2**-24 times its value, and a high one of 2**-20."""
+    """A low code is added to 1024 by its place, and a high one to 64."""
+    mask, base = (0x00F000F0, 0x54005400) if high else (0x000F000F, 0x64006400)
+    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), _ONES, base | 0x80008000)
     steps = ptx.permute_bytes(first_group, second_group, _LOW_HALVES)
-    zeros = ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)
-    if high:
-        return (ptx.fma_f16x2(word & 0x00F000F0, ptx.fma_f16x2(steps, _SIXTEENTHS, MINUS_ZEROS), zeros),)
-    return (ptx.fma_f16x2(word & 0x000F000F, steps, zeros),)
+    return (ptx.fma_f16x2(codes, steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
 
 
 @device
@@ -187,5 +181,5 @@ OPERANDS = {
     formats.INT8: _byte_operand("int8", _widen_int8),
     formats.FLOAT8_E4M3: _byte_operand("float8_e4m3fn", widen_e4m3),
     formats.FLOAT8_E5M2: _byte_operand("float8_e5m2", widen_e5m2),
-    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4, _INT4_GAIN),
+    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4),
 }

@@ -78,11 +78,10 @@ def fetch_tile(job: Job, piece: Piece, slot: Slot, held: Tile) -> float:
 
 
 def _widener(operand: Operand) -> Any:
-    along, gain = operand.along, f32(operand.gain)
+    along = operand.along
 
     @device
-    def widen(held: Tile, target: int) -> float:
-        """Gives what the widened values must be multiplied by."""
+    def widen(held: Tile, target: int) -> None:
         row_bytes, words = len(held[()]) * _STRIDE * 2, tile(4, u32(0))
         for i in unroll(len(held[()])):
             for half in unroll(2):
@@ -90,7 +89,6 @@ def _widener(operand: Operand) -> Any:
                     words[word] = along(held, i, 4 * half + word)[0]
                 vector = 8 * i + 2 * (ptx.lane_index() & 3) + half
                 ptx.shared_store128(target + swizzled(own_key(), vector, row_bytes), words[()])
-        return gain
 
     return widen
 
@@ -108,15 +106,15 @@ def widen_tile(job: Job, held: Tile, scale: float, target: int) -> None:
     )
     if stored == INT4:
         scale *= narrow_groups(held, 4, 2)
-        gain = _widen_int4(held, rows)
+        _widen_int4(held, rows)
     elif stored == INT8:
-        gain = _widen_int8(held, rows)
+        _widen_int8(held, rows)
     elif stored == FLOAT8_E4M3:
-        gain = _widen_e4m3(held, rows)
+        _widen_e4m3(held, rows)
     else:
-        gain = _widen_e5m2(held, rows)
+        _widen_e5m2(held, rows)
     if ptx.lane_index() & 3 == 0:
-        ptx.shared_store_f32(target + 2 * tile_bytes + ptx.thread_index(), scale * gain)
+        ptx.shared_store_f32(target + 2 * tile_bytes + ptx.thread_index(), scale)
 
 
 @device
