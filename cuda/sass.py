@@ -1,7 +1,8 @@
 """Finds the instructions that a kernel executes for one turn of its work, in its disassembly.
 
 Kernels branch on their options. The *plain path* does all the work and nothing more: of the paths with the most
-tensor-core products, asynchronous copies and stored bytes, it is the shortest. So it has no mask or softcap, and no rare case.
+tensor-core products, asynchronous copies and stored bytes, it is the shortest. So it has no mask or softcap, and no
+rare case.
 """
 
 import re

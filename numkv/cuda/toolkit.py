@@ -43,9 +43,8 @@ def nvvm_path() -> Path:
     try:
         return Path(get_cudalib("nvvm")).resolve(strict=True)
     except (OSError, RuntimeError, TypeError) as error:
-        raise BackendUnavailableError(
-            f"CUDA needs the toolkit's NVVM and NVRTC libraries ({error}): install the numkv[cuda] extra, or set CUDA_HOME"
-        ) from error
+        remedy = "install the numkv[cuda] extra, or set CUDA_HOME"
+        raise BackendUnavailableError(f"CUDA needs the toolkit's NVVM and NVRTC ({error}): {remedy}") from error
 
 
 __all__ = [
