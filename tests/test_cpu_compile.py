@@ -11,7 +11,7 @@ from support import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
 
 import numkv
 from numkv.compat import onnx, paddle
-from numkv.cpu import jit
+from numkv.cpu import disk_cache, jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 VARIANTS = {
@@ -104,6 +104,17 @@ def test_a_change_to_a_helper_in_another_file_is_never_served_stale(copy):
     codecs.write_text(codecs.read_text().replace("-127, 127", "-100, 100"))
     assert run(READ_BACK, **copy) == "100 compiled"
     assert set(copy["package"].rglob("*.kernel")) == files
+
+
+def test_a_file_that_is_added_changed_or_moved_in_any_folder_changes_the_key(copy, monkeypatch):
+    monkeypatch.setattr(disk_cache, "_PACKAGE", copy["package"])
+    file = copy["package"] / "new" / "constants.py"
+    changes = file.parent.mkdir, file.touch, lambda: file.write_text("A = 1"), lambda: file.rename(file.with_stem("b"))
+    keys = set()
+    for change in changes:
+        change()
+        keys.add(disk_cache._build_key())
+    assert len(keys) == len(changes)
 
 
 def test_processes_fill_one_cache_together_and_damaged_files_are_replaced(copy, tmp_path):

@@ -31,12 +31,12 @@ kept: dict[str, Path] = {}  # the folder of each function that was loaded or sav
 
 def _build_key() -> bytes | None:
     """A digest of all that compiled code depends on; None without source files, as in a zipped install."""
-    sources = sorted([*_PACKAGE.glob("*.py"), *_PACKAGE.glob("cpu/**/*.py")])
+    sources = sorted(_PACKAGE.rglob("*.py"))  # all of it, so that no file can be moved out of sight
     settings = numba.config.OPT, numba.config.BOUNDSCHECK, numba.config.DEBUGINFO_DEFAULT
     versions = sys.version, numba.__version__, llvmlite.__version__, np.__version__
     digest = hashlib.sha256(repr((versions, settings)).encode())
     for source in sources:
-        digest.update(hashlib.sha256(source.read_bytes()).digest())
+        digest.update(hashlib.sha256(source.read_bytes()).digest() + source.relative_to(_PACKAGE).as_posix().encode())
     return digest.digest() if sources else None
 
 
