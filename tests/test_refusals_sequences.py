@@ -10,7 +10,7 @@ from test_sequences_files import TOKENS, assert_refused, contents, safetensors, 
 
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError, SnapKV
-from numkv.sequences import files, model_config
+from numkv.sequences import files, tensor_file, model_config
 
 
 def ones(*shape, dtype="float32"):
@@ -157,7 +157,7 @@ def test_the_limits_of_a_file_are_exact_and_the_same_for_saving_and_loading(path
 
 
 def test_a_header_one_byte_too_long_is_refused(path):
-    path.write_bytes((files._MOST_HEADER_BYTES + 1).to_bytes(8, "little"))
+    path.write_bytes((tensor_file._MOST_HEADER_BYTES + 1).to_bytes(8, "little"))
     assert_refused(make_cache(), path, "header of at most")
 
 

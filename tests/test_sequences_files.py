@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import os
 import sys
@@ -14,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import strategies as st
+from processes import run
 from sequence_support import (
     DIM,
     FORMATS,
@@ -32,6 +34,7 @@ from sequence_support import (
 
 import numkv
 from numkv import FormatError
+from numkv.sequences import files, tensor_file
 
 safetensors = pytest.importorskip("safetensors")
 safetensors_numpy = pytest.importorskip("safetensors.numpy")
@@ -329,12 +332,84 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch, error
     assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 
 
+@pytest.mark.parametrize(("module", "name"), [(files, "_check_tensors"), (tensor_file, "require")])
+def test_a_file_that_shrinks_while_it_is_read_is_refused(path, monkeypatch, module, name):
+    kv = numkv.KVCache(1, 1, 1024, num_blocks=8)
+    kv.add("a", range(64))
+    with kv.step({"a": range(64)}) as step:
+        step.attend(0, *np.ones((3, 64, 1, 1024), np.float32))
+    kv.save("a", path)
+    monkeypatch.setattr(module, name, lambda *args: os.truncate(path, 0))
+    assert_refused(kv, path, "follow its header|shortened")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [b"[]", b"3", b"[" * 60000, b"\xff", b'{"__metadata__": {"a": 1}}', b'{"__metadata__": [1]}', b'{"keys": 1}']
+    + [
+        b'{"keys": {"dtype": "U8", "shape": %s, "data_offsets": [0, 1]}}' % shape for shape in (b"1", b"[1.0]", b"[-1]")
+    ],
+    ids=lambda header: str(header[:50]),
+)
+def test_a_header_of_another_form_is_refused(path, header):
+    path.write_bytes(len(header).to_bytes(8, "little") + header)
+    assert_refused(make_cache(), path, "header is damaged")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_load_under_a_limit_on_memory_works_or_is_refused(path):
+    code = f"""
+        import re, resource, numpy as np, numkv
+        kv = numkv.KVCache(4, 1, 2**16, num_blocks=16, prefix_caching=False)
+        kv.add("a", range(64))
+        with kv.step({{"a": range(64)}}) as step:
+            for layer in range(4):
+                step.attend(layer, *np.zeros((3, 64, 1, 2**16), np.float16), sliding_window=1)
+        kv.save("a", {str(path)!r})
+        kv.load("warm", {str(path)!r})
+        for mebibytes in 16, 48, 80:
+            used = 1024 * int(re.search(r"VmSize:\\s+(\\d+)", open("/proc/self/status").read())[1])
+            resource.setrlimit(resource.RLIMIT_AS, (used + mebibytes * 2**20, -1))
+            try:
+                kv.load(mebibytes, {str(path)!r})
+                print("loaded")
+            except numkv.OutOfMemoryError:
+                print("refused")
+    """
+    assert run(code).split() == ["refused", "refused", "loaded"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_save_that_is_interrupted_after_any_call_leaves_no_descriptor_and_no_partial_file(path):
+    kv, before = save_tokens(path), len(os.listdir("/proc/self/fd"))
+    for stop in itertools.count():
+        calls = itertools.count()
+
+        def interrupt(frame, event, arg, stop=stop, calls=calls):
+            if event in ("c_return", "call") and next(calls) == stop:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            kv.save("a", path)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert (len(os.listdir("/proc/self/fd")), list(path.parent.iterdir())) == (before, [path])
+        if next(calls) <= stop:
+            break
+    assert stop > 100
+
+
 def test_a_missing_package_names_the_extra(path, monkeypatch):
     kv = save_tokens(path)
     monkeypatch.setitem(sys.modules, "safetensors.numpy", None)
-    for call, seq in (kv.save, "a"), (kv.load, "b"):
-        with pytest.raises(numkv.BackendUnavailableError, match=r"pip install '\.\[files\]'"):
-            call(seq, path)
+    with pytest.raises(numkv.BackendUnavailableError, match=r"pip install '\.\[files\]'"):
+        kv.save("a", path)
+    kv.load("b", path)
+    assert kv.length("b") == kv.length("a")
 
 
 def decode(metadata, tensors, side, dim):

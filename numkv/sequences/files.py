@@ -1,13 +1,13 @@
 """One sequence as a safetensors file. docs/sequences.md defines the format; every version stays readable."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
 import os
 import re
 import secrets
-import stat
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from numkv.arrays import on_host
 from numkv.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError, ShapeError
+from numkv.sequences import tensor_file
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Manager
 from numkv.sequences.prefixes import DIGEST_BYTES
@@ -23,7 +24,7 @@ from numkv.sequences.selection import Compression
 
 _FORMAT, _VERSION = "numkv.sequence", "1"
 # The pool bounds the keys and values that a file may ask memory for. These bound the rest.
-_MOST_HEADER_BYTES, _MOST_TOKENS, _MOST_QUERY_FLOATS = 2**16, 2**26, 2**28
+_MOST_TOKENS, _MOST_QUERY_FLOATS = 2**26, 2**28
 _COUNTS = "length", "held", "compacted_at", "unmasked", "prompt_end"
 
 
@@ -32,6 +33,9 @@ class Saved(NamedTuple):
 
     record: Record
     parts: dict[str, np.ndarray]
+
+
+_open_private = functools.partial(os.open, mode=0o600)  # No bytecode, so no interrupt, while a descriptor has no owner.
 
 
 def as_path(given: Any) -> Path:
@@ -45,7 +49,7 @@ def _safetensors() -> Any:
     try:
         import safetensors.numpy
     except ImportError:
-        raise BackendUnavailableError("saving and loading need safetensors: pip install '.[files]'") from None
+        raise BackendUnavailableError("saving needs safetensors: pip install '.[files]'") from None
     return safetensors
 
 
@@ -117,7 +121,7 @@ def write(path: Path, saved: Saved, layers: Layers) -> None:
         raise (IsADirectoryError if path.is_dir() else FileExistsError)(f"{path} exists, but is not a regular file")
     partial = path.with_name(f".numkv-{secrets.token_hex(8)}.partial")
     try:
-        partial.touch(0o600, exist_ok=False)
+        open(partial, "xb", opener=_open_private).close()
         safetensors.numpy.save_file(tensors, partial, metadata)
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
@@ -138,27 +142,17 @@ def write(path: Path, saved: Saved, layers: Layers) -> None:
 
 def read(path: Path, manager: Manager, compression: Compression | None) -> Saved:
     """It looks only at the manager's settings, so it needs no lock."""
-    safetensors = _safetensors()
     try:
-        _check_header_size(path)
-        with safetensors.safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
+        with tensor_file.opened(path) as file:
+            metadata = file.metadata
             counts = _check_metadata(metadata, manager)
-            _check_tensors(file, counts, manager.layers)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            _check_tensors(file.types, counts, manager.layers)
+            tensors = file.read()
         if metadata.get("checksum") != _checksum(metadata, tensors):
             raise FormatError("its checksum is wrong, so it was damaged or altered")
         return Saved(_as_record(metadata["salt"], counts, tensors, compression), tensors)
-    except (FormatError, safetensors.SafetensorError) as error:
+    except FormatError as error:
         raise FormatError(f"{path} cannot be loaded: {error}") from None
-
-
-def _check_header_size(path: Path) -> None:
-    if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
-        raise FormatError("it is not a regular file")
-    with path.open("rb") as file:
-        if int.from_bytes(file.read(8), "little") > _MOST_HEADER_BYTES:
-            raise FormatError(f"it does not begin with a safetensors header of at most {_MOST_HEADER_BYTES} bytes")
 
 
 def _field(metadata: dict[str, str], name: str, pattern: str) -> str:
@@ -193,10 +187,8 @@ def _check_metadata(metadata: dict[str, str], manager: Manager) -> dict[str, int
     return counts
 
 
-def _check_tensors(file: Any, counts: dict[str, int], layers: Layers) -> None:
+def _check_tensors(found: dict[str, tuple[str, tuple[int, ...]]], counts: dict[str, int], layers: Layers) -> None:
     """From the header alone."""
-    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-    found = {name: (each.get_dtype(), tuple(each.get_shape())) for name, each in slices.items()}
     expected = {name: ("U8", shape) for name, shape in _part_shapes(layers, counts["held"]).items()}
     in_prompt = found.get("tokens") == ("I64", (counts["prompt_end"],)) and counts["prompt_end"]
     expected["tokens"] = "I64", (in_prompt or counts["length"],)
