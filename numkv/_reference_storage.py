@@ -79,6 +79,7 @@ class Half(NamedTuple):
 
 def halves(cache: PagedCache) -> list[Half]:
     """Return the keys, and the values unless the cache is latent."""
+    cache._check_unmoved("cache")
     found = []
     for (array, stored, static, dynamic), dim in zip(cache._storage, (cache.head_dim, cache.value_dim), strict=True):
         if dynamic is not None and stored.name != "int4":

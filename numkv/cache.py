@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from numkv import torch_tensors
 from numkv.arrays import as_array, check_distinct_elements, check_writable, overlaps, starts_like
 from numkv.dispatch import HOST, Backend, backends, parse_device
 from numkv.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
@@ -22,10 +23,10 @@ _FASTEST_LAYOUT = "HND"
 class PagedCache:
     """The keys and values of one layer, in blocks of `block_size` tokens.
 
-    The constructor wraps the caller's arrays, or strided views of them, without a copy; they must not be resized
-    while wrapped. `num_kv_heads` is needed for the NZ layout. A static scale is a positive number, or one for each
-    KV head: an int8 array needs one, and a float8 array's is 1 by default. For latent attention, `value_cache` is a
-    slice of the leading channels of `key_cache`.
+    The constructor wraps the caller's arrays, or strided views of them, without a copy. A NumPy array must not be
+    resized while wrapped; a torch tensor that has moved is refused. `num_kv_heads` is needed for the NZ layout. A
+    static scale is a positive number, or one for each KV head: an int8 array needs one, and a float8 array's is 1 by
+    default. For latent attention, `value_cache` is a slice of the leading channels of `key_cache`.
 
     >>> storage = np.zeros((64, 2, 16, 8, 128), np.float16)
     >>> PagedCache(storage[:, 0], storage[:, 1]).block_size
@@ -46,6 +47,7 @@ class PagedCache:
         "_storage",
         "_value_dim",
         "_values",
+        "_watched",
     )
 
     def __init__(
@@ -101,6 +103,8 @@ class PagedCache:
         self._storage, self._layout, self._latent = storage, layout, latent
         self._geometry, self._value_dim = geometry, value_dim
         self._given = given
+        found = zip(("key_cache", "value_cache"), map(torch_tensors.whereabouts, given), strict=True)
+        self._watched = {arg: each for arg, each in found if each is not None}
         self._keys, self._values = planes = tuple(map(plane_of, storage, rows))
         # For replays: the arrays that a call may use or must find writable, and all else that tells caches apart.
         arrays = [each for plane in planes for each in (plane.rows, plane.scales, plane.groups) if each is not None]
@@ -159,6 +163,7 @@ class PagedCache:
         if self._device != HOST:
             reason = f"a cache on {self._device} cannot be pickled or copied: use copy_blocks with a target on the host"
             raise DeviceError("cache", reason)
+        self._check_unmoved("cache")
         # The private views would come back as copies that no longer share the storage.
         keys, values = self._storage
         return _assemble, (
@@ -170,7 +175,16 @@ class PagedCache:
             self._value_dim,
         )
 
+    def _check_unmoved(self, arg: str, *, writes: bool = False) -> None:
+        for name, tensor in self._watched.items():
+            if tensor.is_freed() or (writes and tensor.is_replaced()):
+                cause = "as by share_memory_(), resize_() or set_()"
+                raise InvalidArgumentError(
+                    arg, f"{arg}'s {name} has moved since it was wrapped, {cause}: wrap it again"
+                )
+
     def _check_writable(self, arg: str) -> None:
+        self._check_unmoved(arg, writes=True)
         if self._self_overlap:
             raise OverlapError(arg, self._self_overlap.reason)
         check_writable(arg, self._keys.rows)
@@ -322,3 +336,4 @@ def _assemble(
 def check_cache(arg: str, given: Any) -> None:
     if not isinstance(given, PagedCache):
         raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be a PagedCache")
+    given._check_unmoved(arg)

@@ -14,6 +14,8 @@ CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 _VERSION = (1, 1)  # the first with float8
 _READ_ONLY, _COPIED = 1, 2
 
+_IMMUTABLE = "jax", "jaxlib", "tensorflow"  # Their arrays never change, but their capsules do not say so.
+
 _HEADER = struct.Struct("IIPPQ")  # of a versioned tensor: major, minor, context, deleter, flags
 _TENSOR = struct.Struct("PiiiBBHPPQ")  # data, device type and id, ndim, code, bits, lanes, shape, strides, offset
 
@@ -112,7 +114,7 @@ def borrow(producer: Any, **options: Any) -> Tensor:
         sizes,
         tuple([step * (bits // 8) for step in _integers_at(strides, ndim)[:]]) if strides else None,
         dtype,
-        not flags & _READ_ONLY,
+        not flags & _READ_ONLY and type(producer).__module__.partition(".")[0] not in _IMMUTABLE,
         (device_type, device_id),
     )
 

@@ -40,6 +40,28 @@ def check_resolved(tensor: Any) -> None:
         raise BufferError("its memory is yet to be negated or conjugated: call resolve_neg() and resolve_conj()")
 
 
+class Whereabouts:
+    """Where a tensor's memory was when it was wrapped. Holding its storage does not stop torch from moving that."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._address, self._storage = tensor, tensor.data_ptr(), tensor.untyped_storage()
+        self._extent = self._storage.data_ptr(), self._storage.nbytes()
+
+    def is_freed(self) -> bool:
+        return (self._storage.data_ptr(), self._storage.nbytes()) != self._extent
+
+    def is_replaced(self) -> bool:
+        """The memory is still there, but the tensor has other memory now."""
+        return bool(self._tensor.data_ptr() != self._address)
+
+
+def whereabouts(given: Any) -> Whereabouts | None:
+    """Of a tensor, or of the one that a NumPy array views."""
+    while isinstance(given, np.ndarray):
+        given = given.base
+    return Whereabouts(given) if is_tensor(given) else None
+
+
 def stream_handle(ordinal: int) -> int:
     """torch's current stream on a GPU, or 0 if torch is not using CUDA."""
     torch = sys.modules.get("torch")

@@ -160,6 +160,60 @@ def test_a_tensor_stays_the_callers_to_resize_or_replace():
     assert storage.expired()
 
 
+def uses_of(cache):
+    """Whether each call writes the cache, and the call. The first two are of the kind that is replayed."""
+    rows, batch = np.ones((1, 1, 8), np.float32), numkv.Batch([[0]], [1], block_size=4)
+    other = numkv.PagedCache.allocate(2, 4, 1, 8, dtype="float32")
+    return [
+        (True, lambda: numkv.write_kv(rows, rows, cache, batch)),
+        (False, lambda: numkv.paged_attention(rows, cache, batch)),
+        (True, lambda: numkv.write_kv(rows, rows, cache, [1])),
+        (True, lambda: numkv.copy_blocks(other, [0], [1], target=cache)),
+        (False, lambda: numkv.copy_blocks(cache, [0], [1], target=other)),
+        (False, lambda: numkv.attention_mass(rows, cache, batch)),
+        (False, lambda: numkv.read_kv(cache, [0])),
+        (False, lambda: numkv.reference.read_kv(cache, [0])),
+        (False, lambda: pickle.dumps(cache)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "move", "frees"),
+    [
+        (lambda tensor: tensor, torch.Tensor.share_memory_, True),
+        (lambda tensor: tensor[1:], torch.Tensor.share_memory_, True),
+        (lambda tensor: tensor.numpy()[1:], torch.Tensor.share_memory_, True),
+        (lambda tensor: tensor, lambda tensor: tensor.resize_(2**16), True),
+        (lambda tensor: tensor, lambda tensor: tensor.untyped_storage().resize_(0), True),
+        (lambda tensor: tensor, lambda tensor: tensor.set_(torch.zeros(3, 4, 1, 8)), False),
+    ],
+    ids=["shared", "a view's base shared", "shared under NumPy", "grown", "emptied", "set"],
+)
+def test_a_cache_whose_tensor_has_moved_is_refused(wrap, move, frees):
+    key, value = torch.zeros(3, 4, 1, 8), torch.zeros(3, 4, 1, 8)
+    uses = uses_of(numkv.PagedCache(wrap(key), wrap(value)))
+    for _, use in uses:
+        use()
+    move(value)
+    key.fill_(7)
+    for writes, use in uses:
+        if writes or frees:
+            with pytest.raises(numkv.InvalidArgumentError, match="value_cache has moved since it was wrapped"):
+                use()
+        else:
+            use()
+    assert (key == 7).all()
+
+
+def test_an_array_that_its_library_never_changes_is_read_but_not_written():
+    like_jax = type("ArrayImpl", (Legacy,), {"__module__": "jaxlib._jax"})
+    rows, (k_cache, v_cache) = like_jax(np.ones((1, 1, 1, 4))), np.zeros((2, 1, 1, 1, 4))
+    with pytest.raises(numkv.InvalidArgumentError, match="v_cache is read-only"):
+        numkv.kv_cache_update(k_cache, like_jax(v_cache), rows, rows, 0)
+    numkv.kv_cache_update(k_cache, v_cache, rows, rows, 0)
+    assert v_cache.all()
+
+
 def with_storage_of(nbytes):
     """As a sharded model leaves the tensors that it has put away."""
     tensor = torch.ones(2, 1, 1, 4)[1:]

@@ -123,6 +123,8 @@ def paged_attention(
         and (sliding_window is None or type(sliding_window) is int)
         and (type(query) is np.ndarray or cache._device != HOST)
     ):
+        if cache._watched:
+            cache._check_unmoved("cache")
         kind = cache._form, scale, sliding_window, softcap
         if (replay := batch._replays.get(kind)) and (result := replay((out, query, *cache._arrays))) is not False:
             return result

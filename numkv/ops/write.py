@@ -173,6 +173,8 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
     A latent cache takes `value=None`.
     """
     if isinstance(cache, PagedCache):
+        if cache._watched:
+            cache._check_unmoved("cache", writes=True)
         arrays = (key, key if value is None else value, *cache._arrays)
         if isinstance(slots, Batch):
             if pad_slot is None and slots._replays[cache._form, value is None](arrays):
