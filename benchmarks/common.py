@@ -25,7 +25,7 @@ def normal(*shape, dtype="float32"):
 def on(device, array):
     if device == "cpu":
         return array
-    from numkv.cuda import memory
+    from numkv.cuda.runtime import memory
 
     return memory.from_host(np.ascontiguousarray(array), 0)
 

@@ -11,7 +11,7 @@ _BANDWIDTH_CALLS = 5
 
 
 def _awaited(call):
-    from numkv.cuda import driver, streams
+    from numkv.cuda.runtime import driver, streams
 
     def wait():
         call()

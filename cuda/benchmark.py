@@ -18,7 +18,7 @@ sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or no
 from ptx import interpreted_gpu  # noqa: E402
 from workloads import TINY, Sizes, Workload, workloads  # noqa: E402
 
-from numkv.cuda import driver  # noqa: E402
+from numkv.cuda.runtime import driver  # noqa: E402
 
 SHARE_OF_COPY, SHARE_OF_SDPA = 0.8, 0.5
 COPY_BYTES = 1 << 30

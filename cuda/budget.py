@@ -6,13 +6,14 @@ from typing import NamedTuple
 from ptx import assemble
 from sass import pinned, plain_path
 
-from numkv.cuda import codecs, convert
+from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, INT4, Format
 from numkv.cuda.attention import FAST_DIMS, decode, prefill
-from numkv.cuda.jit import WARP, Kernel
-from numkv.cuda.rows import VECTOR_BYTES
-from numkv.cuda.runs import RUN
-from numkv.cuda.transfer import TOKENS, copy_tokens
-from numkv.formats import CACHE_FORMATS, FLOAT16, GROUP, INT4, Format
+from numkv.cuda.compiler.jit import WARP, Kernel
+from numkv.cuda.formats import codecs
+from numkv.cuda.formats.rows import VECTOR_BYTES
+from numkv.cuda.formats.runs import RUN
+from numkv.cuda.kernels import convert
+from numkv.cuda.kernels.transfer import TOKENS, copy_tokens
 
 # An H100 SXM's 132 multiprocessors each issue 4 warps' instructions a cycle, at 1.98 GHz. Its memory gives 3.35 TB/s.
 BUDGET = 132 * 4 * WARP * 1.98e9 / (0.8 * 3.35e12)

@@ -22,7 +22,7 @@ sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or no
 from ptx import find_tool  # noqa: E402
 
 import numkv  # noqa: E402
-from numkv.cuda import driver  # noqa: E402
+from numkv.cuda.runtime import driver  # noqa: E402
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
 SANITIZERS = "memcheck", "racecheck", "synccheck", "initcheck"

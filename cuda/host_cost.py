@@ -21,7 +21,10 @@ from cuda_backend import has_gpu  # noqa: E402
 from cuda_bindings import FAKED, OK, fake_cuda  # noqa: E402
 
 import numkv  # noqa: E402
-from numkv.cuda import driver, memory  # noqa: E402
+from numkv.cuda.runtime import (
+    driver,
+    memory,
+)
 
 TARGET_MICROSECONDS = 25
 _LENGTH, _BLOCK_SIZE = 4096, 16  # Long enough to be split, which takes scratch and a second launch.

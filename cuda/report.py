@@ -18,8 +18,8 @@ sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or no
 from budget import BUDGET, Cost, costs  # noqa: E402
 from ptx import assemble, float64_arithmetic  # noqa: E402
 
-from numkv.cuda.driver import ARCHITECTURES  # noqa: E402
-from numkv.cuda.jit import Kernel  # noqa: E402
+from numkv.cuda.compiler.jit import Kernel  # noqa: E402
+from numkv.cuda.runtime.driver import ARCHITECTURES  # noqa: E402
 from numkv.cuda.variants import variants  # noqa: E402
 
 HEADER = f"{'kernel':<44} threads  registers  spill bytes  stack bytes  shared bytes"

@@ -8,7 +8,7 @@ rare case.
 import re
 from typing import NamedTuple
 
-from numkv.cuda.jit import Kernel
+from numkv.cuda.compiler.jit import Kernel
 
 _LINE = re.compile(r"^(?:(\.L_\w+):|\s+/\*[0-9a-f]+\*/\s+(@!?U?P\w+\s+)?([A-Z][\w.]*)([^;]*);)", re.MULTILINE)
 _STORED_BYTES = {"128": 16, "64": 8, "U16": 2, "U8": 1}

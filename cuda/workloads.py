@@ -10,7 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import numkv
-from numkv.cuda import memory
+from numkv.cuda.runtime import memory
 
 BLOCK_SIZE = 16
 # A row's relative error, between two results that are each rounded; for a quantised cache, on what it reads back.
@@ -87,7 +87,7 @@ def _random(device: str, dtype: str, *shape: int) -> torch.Tensor:
 
 
 def _on_gpu(tensor: torch.Tensor) -> Any:
-    return tensor if tensor.is_cuda else memory.from_host(numkv.dlpack.host_view(tensor.contiguous()), 0)
+    return tensor if tensor.is_cuda else memory.from_host(numkv.interop.dlpack.host_view(tensor.contiguous()), 0)
 
 
 def _as_tensor(array: Any, device: str) -> torch.Tensor:

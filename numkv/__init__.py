@@ -4,9 +4,8 @@ The public API is what `__all__` lists. Every other module is private and may ch
 """
 
 from numkv import reference
-from numkv.batch import Batch
-from numkv.cache import PagedCache
-from numkv.errors import (
+from numkv.compression.snapkv import SnapKV
+from numkv.core.errors import (
     BackendUnavailableError,
     BoundsError,
     DeviceError,
@@ -19,6 +18,7 @@ from numkv.errors import (
     OverlapError,
     ShapeError,
 )
+from numkv.models.planner import plan_cache
 from numkv.ops.attention import attention, attention_mass, paged_attention
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.merge import merge_attention
@@ -26,10 +26,10 @@ from numkv.ops.rope import apply_rope, rope_tables
 from numkv.ops.shard import shard_heads
 from numkv.ops.threads import get_num_threads, set_num_threads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
+from numkv.paged.batch import Batch
+from numkv.paged.cache import PagedCache
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
-from numkv.sequences.planner import plan_cache
-from numkv.sequences.snapkv import SnapKV
 
 __version__ = "0.1.0"
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from numkv import __version__
-from numkv.formats import CACHE_FORMATS
+from numkv.core.formats import CACHE_FORMATS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,10 +17,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     summary = "run a paged cache, check it against the reference, and time it beside plain NumPy"
     demo = commands.add_parser("demo", help=summary, description=summary)
-    demo.set_defaults(module="numkv.demo")
+    demo.set_defaults(module="numkv.cli.demo")
     summary = "name the most exact format, or the compression, that fits a model's cache in a memory budget"
     plan = commands.add_parser("plan", help=summary, description=summary)
-    plan.set_defaults(module="numkv.sequences.planner")
+    plan.set_defaults(module="numkv.models.planner")
     plan.add_argument("config", help="a Hugging Face config.json, or its folder")
     plan.add_argument("--memory", required=True, metavar="SIZE", help="for the cache alone, such as 8GiB or 500MB")
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
     summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
-    warmup.set_defaults(module="numkv.warmup")
+    warmup.set_defaults(module="numkv.cli.warmup")
     names = [stored.name for stored in CACHE_FORMATS.values()]
     meaning = f"of the caches: {', '.join(names)} (default: all)"
     warmup.add_argument("--formats", nargs="+", choices=names, metavar="FORMAT", help=meaning)

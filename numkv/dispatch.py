@@ -6,16 +6,16 @@ from typing import Any, Protocol, cast
 
 import numpy as np
 
-from numkv import forks
-from numkv.errors import DeviceError
-from numkv.operands import Array, Indices, Plane, Scoring, Sequences, Transform
-from numkv.replays import Recorder
+from numkv.core import forks
+from numkv.core.errors import DeviceError
+from numkv.core.operands import Array, Indices, Plane, Scoring, Sequences, Transform
+from numkv.core.replays import Recorder
 
 HOST = "cpu"
 
 
 class Backend(Protocol):
-    """What a back end offers. Arrays are rows, as `numkv.operands` describes; arguments are checked and not empty.
+    """What a back end offers. Arrays are rows, as `numkv.core.operands` describes; arguments are checked and not empty.
 
     A method may return a `Recorder`, with which its caller can repeat the call on other arrays.
     """
@@ -83,7 +83,7 @@ class _Backends(dict[str, Backend]):
         with forks.importing:
             if device == HOST:
                 from numkv import cpu
-                from numkv.cpu.target import check_runs_here
+                from numkv.cpu.compiler.target import check_runs_here
 
                 check_runs_here()
                 self[device] = cast(Backend, cpu)
@@ -103,7 +103,7 @@ def parse_device(device: Any) -> str:
         raise DeviceError("device", f"device is {device!r}, but must be 'cpu', 'cuda' or a GPU such as 'cuda:1'")
     if device != "cuda":
         return device
-    from numkv.cuda import driver
+    from numkv.cuda.runtime import driver
 
     driver.require()
     return f"cuda:{driver.current_device()}"

@@ -72,7 +72,7 @@ def cuda(request):
     """The CUDA back end, on a GPU if there is one and otherwise on the interpreter."""
     from cuda_backend import cuda_backend
 
-    from numkv.cuda.driver import ARCHITECTURES
+    from numkv.cuda.runtime.driver import ARCHITECTURES
 
     arch = request.config.getoption("--arch")
     with cuda_backend(capability=arch and ARCHITECTURES[arch]) as backend:

@@ -11,8 +11,8 @@ from numpy.lib.array_utils import byte_bounds
 from ptx import interpreted_gpu
 
 import numkv
-from numkv.cuda import driver, memory
-from numkv.cuda.array import DeviceArray
+from numkv.cuda.runtime import driver, memory
+from numkv.cuda.runtime.array import DeviceArray
 
 
 @functools.cache

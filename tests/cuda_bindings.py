@@ -12,7 +12,7 @@ from ptx.gpu import forget_uploads, own_allocations
 from ptx.memory import GlobalMemory
 from ptx.scheduler import Program
 
-from numkv.cuda import driver
+from numkv.cuda.runtime import driver
 
 Status = bindings.CUresult
 OK = Status.CUDA_SUCCESS

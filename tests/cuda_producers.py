@@ -3,7 +3,7 @@
 import sys
 import types
 
-from numkv import dlpack
+from numkv.interop import dlpack
 
 
 def _interface(array, version, **fields):

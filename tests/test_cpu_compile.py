@@ -11,7 +11,7 @@ from support import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
 
 import numkv
 from numkv.compat import onnx, paddle
-from numkv.cpu import disk_cache, jit
+from numkv.cpu.compiler import disk_cache, jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 VARIANTS = {
@@ -80,7 +80,7 @@ def test_attention_needs_no_memory_that_grows_with_the_context(queries):
 
 READ_BACK = """
     import numpy as np, numkv
-    from numkv.cpu import pipeline
+    from numkv.cpu.compiler import pipeline
     compiled, compile_ = [], pipeline._compile
     pipeline._compile = lambda *args, **options: compiled.append(args) or compile_(*args, **options)
     cache = numkv.PagedCache.allocate(1, 1, 1, 16, dtype="int8", k_scale=1.0, v_scale=1.0)
@@ -100,7 +100,7 @@ def copy(tmp_path):
 def test_a_change_to_a_helper_in_another_file_is_never_served_stale(copy):
     assert [run(READ_BACK, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
     files = set(copy["package"].rglob("*.kernel"))
-    codecs = copy["package"] / "cpu" / "codecs.py"
+    codecs = copy["package"] / "cpu/formats/codecs.py"
     codecs.write_text(codecs.read_text().replace("-127, 127", "-100, 100"))
     assert run(READ_BACK, **copy) == "100 compiled"
     assert set(copy["package"].rglob("*.kernel")) == files

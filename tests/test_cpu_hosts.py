@@ -8,7 +8,7 @@ import pytest
 from processes import run
 from workout import Workout
 
-from numkv.cpu.openblas import find_openblas
+from numkv.cpu.runtime.openblas import find_openblas
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals and /proc")
 needs_openblas = pytest.mark.skipif(
@@ -29,10 +29,10 @@ PRELUDE = """
     import faulthandler, os, signal, sys, threading, time
     faulthandler.dump_traceback_later(240, exit=True)
     import numpy as np, numkv
-    from numkv.cpu import threads
+    from numkv.cpu.runtime import thread_pool
     from workout import Decode
-    threads._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
-    decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], threads._Pool.run
+    thread_pool._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
+    decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Pool.run
 
     def spy(pool, team, *arguments):
         used.append("blas" if team is pool._borrowed else "numba" if team is pool._own else "new")
@@ -62,10 +62,10 @@ PRELUDE = """
         assert os.waitpid(child, 0)[1] == 0
 
     def always_borrow():
-        numkv.cpu.openblas.OpenBlas.is_spinning = lambda _: True  # a worker that waits for a core does not look so
-        threads._BLAS_SPIN_SECONDS = 0
+        numkv.cpu.runtime.openblas.OpenBlas.is_spinning = lambda _: True  # a worker that waits for a core does not look so
+        thread_pool._BLAS_SPIN_SECONDS = 0
 
-    threads._Pool.run = spy
+    thread_pool._Pool.run = spy
 """
 
 
@@ -77,21 +77,21 @@ def run_with_teams(code, **variables):
 def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_their_limit():
     run_with_teams("""
     until(team, "numba")
-    threads._BORROW_SECONDS = 0.3
+    thread_pool._BORROW_SECONDS = 0.3
     until(after_matmul, "blas")
     until(team, "numba")
 
     always_borrow()
     import ctypes
     linked = ctypes.CDLL(np._core._multiarray_umath.__file__)
-    names = [name.format("set_num_threads") for name in numkv.cpu.openblas._NAMES]
+    names = [name.format("set_num_threads") for name in numkv.cpu.runtime.openblas._NAMES]
     limit = next(linked[name] for name in names if hasattr(linked, name))  # as threadpoolctl does
     until(after_matmul, "blas")
     limit(1)
     assert "blas" not in {after_matmul() for _ in range(20)}
     limit(5)
     until(after_matmul, "blas")
-    assert threads._pool._borrowed[numkv.cpu.teams.SIZE] == 2
+    assert thread_pool._pool._borrowed[numkv.cpu.runtime.workers.SIZE] == 2
     numkv.set_num_threads(1)
     assert after_matmul() == "none"
     """)
@@ -105,7 +105,7 @@ def test_a_serial_openblas_is_never_borrowed():
 def test_borrowing_beside_blas_calls_of_other_threads_which_may_hold_the_gil():
     run_with_teams("""
     import ctypes
-    from numkv.cpu.openblas import find_openblas
+    from numkv.cpu.runtime.openblas import find_openblas
     holding_gil = ctypes.PyDLL(np._core._multiarray_umath.__file__)
     forever(lambda: holding_gil.gotoblas_pthread(2, holding_gil.getpid, None, 0))
     forever(lambda: (square @ square).sum())
@@ -125,7 +125,7 @@ def test_forks_and_subprocesses_while_another_thread_borrows():
     always_borrow()
     until(after_matmul, "blas")
     in_child(lambda: [team(), until(after_matmul, "blas")])
-    assert team() != "blas" and not threads._pool._blas.has_workers()  # numkv does not start them again
+    assert team() != "blas" and not thread_pool._pool._blas.has_workers()  # numkv does not start them again
     forever(decode.check)
     for _ in range(3):
         square @ square
@@ -225,14 +225,14 @@ def test_interrupts_anywhere_leave_the_threads_usable():
     code = """
     team()
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    threads.PARALLEL_NANOSECONDS, small = 0, Decode(length=16)
+    thread_pool.PARALLEL_NANOSECONDS, small = 0, Decode(length=16)
     for delay in np.random.default_rng(0).uniform(1e-6, 1e-4, 3000):
         try:
             signal.setitimer(signal.ITIMER_REAL, delay)
             while True:
                 small.run()
         except KeyboardInterrupt:
-            assert not threads._lock._is_owned()
+            assert not thread_pool._lock._is_owned()
 
     signal.signal(signal.SIGALRM, lambda *_: [small.check(), signal.setitimer(signal.ITIMER_REAL, 0.002)])
     signal.setitimer(signal.ITIMER_REAL, 0.002)

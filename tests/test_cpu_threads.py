@@ -12,9 +12,9 @@ from processes import run
 from workout import Workout
 
 import numkv
-from numkv.cpu import teams, threads
-from numkv.cpu.claims import Queue, claims, count_up
-from numkv.cpu.structs import Floats, Ints, MutableStruct
+from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct
+from numkv.cpu.runtime import thread_pool, workers
+from numkv.cpu.runtime.work_queue import Queue, claims, count_up
 
 LAYERS = ["default", "workqueue"]  # the default is TBB if that is installed, and else OpenMP
 LAYERS += ["omp"] * bool(ctypes.util.find_library("tbb"))
@@ -130,7 +130,7 @@ class Tally(MutableStruct):
     items: int
 
 
-@threads.Kernel
+@thread_pool.Kernel
 def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
     count_up(job.counts + job.items)
     for item in claims(queue, job.items, 1):
@@ -139,9 +139,9 @@ def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr(threads, "_pool", threads._Pool())
-    threads._pool._blas = None
-    return threads._pool
+    monkeypatch.setattr(thread_pool, "_pool", thread_pool._Pool())
+    thread_pool._pool._blas = None
+    return thread_pool._pool
 
 
 def workers_in_a_launch(nanoseconds):
@@ -153,34 +153,34 @@ def workers_in_a_launch(nanoseconds):
 
 def test_every_item_is_claimed_once_by_one_thread_or_by_all(pool):
     assert workers_in_a_launch(0) == 1
-    with threads._lock, ThreadPoolExecutor(1) as other:
+    with thread_pool._lock, ThreadPoolExecutor(1) as other:
         assert other.submit(workers_in_a_launch, 1e9).result() == 1
-    assert workers_in_a_launch(1e9) == threads.THREADS
+    assert workers_in_a_launch(1e9) == thread_pool.THREADS
 
 
 @pytest.mark.parametrize("is_safe", [True, False], ids=["Numba's threads", "new threads"])
 def test_set_num_threads_limits_every_later_call(pool, monkeypatch, is_safe):
-    monkeypatch.setattr(threads, "_threads", threads.THREADS)
-    monkeypatch.setattr(threads, "_LONGEST_REST_SECONDS", 0)
+    monkeypatch.setattr(thread_pool, "_threads", thread_pool.THREADS)
+    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 0)
     if not is_safe:
         pool._layer.is_safe = lambda: False
-    for count in {1, min(2, threads.THREADS), min(64, threads.THREADS)}:
+    for count in {1, min(2, thread_pool.THREADS), min(64, thread_pool.THREADS)}:
         numkv.set_num_threads(np.int8(count))
         with ThreadPoolExecutor(1) as other:
             assert other.submit(workers_in_a_launch, 1e9).result() == numkv.get_num_threads() == count
 
 
-@pytest.mark.parametrize("count", [0, -1, threads.THREADS + 1, 2**70, 1.0, True, None, "1"])
+@pytest.mark.parametrize("count", [0, -1, thread_pool.THREADS + 1, 2**70, 1.0, True, None, "1"])
 def test_a_refused_thread_count_changes_nothing(count):
     with pytest.raises(numkv.BoundsError if type(count) is int else numkv.DTypeError, match="count is"):
         numkv.set_num_threads(count)
-    assert numkv.get_num_threads() == threads.THREADS
+    assert numkv.get_num_threads() == thread_pool.THREADS
 
 
 def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool):
     def settle(seconds, busy_share):
-        team = np.zeros(teams.BUSY + 2, np.int64)
-        team[teams.SIZE], team[teams.ELAPSED], team[teams.BUSY :] = 2, 1000, 500 * busy_share
+        team = np.zeros(workers.BUSY + 2, np.int64)
+        team[workers.SIZE], team[workers.ELAPSED], team[workers.BUSY :] = 2, 1000, 500 * busy_share
         now = time.perf_counter()
         pool._settle(team, now - seconds, now)
 

@@ -10,11 +10,11 @@ from processes import PACKAGE, run
 from support import BFLOAT16, assert_same_bits
 
 import numkv
-from numkv.cpu.jit import compile_entry
-from numkv.cpu.lanewise import exp, tanh
-from numkv.cpu.simd import load, store
-from numkv.cpu.structs import Floats
-from numkv.cpu.target import LANES, VECTOR_UNIT
+from numkv.cpu.compiler.jit import compile_entry
+from numkv.cpu.compiler.structs import Floats
+from numkv.cpu.compiler.target import LANES, VECTOR_UNIT
+from numkv.cpu.simd.lanewise import exp, tanh
+from numkv.cpu.simd.tiles import load, store
 
 x86_only = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="names x86 processors")
 
@@ -71,7 +71,7 @@ def test_exp_and_tanh_are_accurate_to_a_few_roundings():
 # LLVM splits vectors that are wider than the processor's, so any tile shape runs anywhere.
 WITH_SHAPE = """
     import importlib.util, sys, pytest
-    spec = importlib.util.spec_from_file_location("numkv.cpu.target", {target!r})
+    spec = importlib.util.spec_from_file_location("numkv.cpu.compiler.target", {target!r})
     sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(target)
     target.LANES, target.REGISTERS = {shape} or (target.LANES, target.REGISTERS)
@@ -94,14 +94,17 @@ SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
 def test_the_kernels_are_right_with_other_vectors(shape, variables):
     names = "attention", "mass", "rope", "formats", "cpu_vectors", "cpu_integers"
     files = [str(Path(__file__).with_name(f"test_{name}.py")) for name in names]
-    code = WITH_SHAPE.format(target=str(PACKAGE / "cpu" / "target.py"), shape=shape, chosen=KERNEL_TESTS, files=files)
+    code = WITH_SHAPE.format(
+        target=str(PACKAGE / "cpu/compiler/target.py"), shape=shape, chosen=KERNEL_TESTS, files=files
+    )
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
 
 
 ASSEMBLY = """
-    from numkv.cpu import jit, target
+    from numkv.cpu.compiler import jit
+    from numkv.cpu.compiler import target
     from numkv.cpu.attention.sweeps import key_sweep, value_sweep
-    from numkv.formats import FLOAT16, INT8
+    from numkv.core.formats import FLOAT16, INT8
     key_sweep[FLOAT16], key_sweep[INT8], value_sweep[FLOAT16]
     print(target.VECTOR_UNIT, *(result.library.get_asm_str() for result in jit.compiled.values()))
 """
@@ -120,7 +123,7 @@ def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, 
 
 
 PREFILL_ASSEMBLY = """
-    from numkv.cpu import jit
+    from numkv.cpu.compiler import jit
     from numkv.cpu.attention.prefill import prefill
     jit.compile_address(prefill.worker)
     print(*(result.library.get_asm_str() for result in jit.compiled.values()))

@@ -15,10 +15,10 @@ from hypothesis.extra import numpy as shapes
 from support import LAYOUTS, assert_rows_close, assert_same_bits, normal, random_bits
 
 import numkv
-from numkv import dlpack
-from numkv.cuda import memory
-from numkv.cuda.array import DeviceArray
-from numkv.cuda.streams import Memory
+from numkv.cuda.runtime import memory
+from numkv.cuda.runtime.array import DeviceArray
+from numkv.cuda.runtime.streams import Memory
+from numkv.interop import dlpack
 
 pytestmark = pytest.mark.cuda
 
@@ -324,7 +324,7 @@ def test_a_failed_download_leaves_the_host_cache_as_it_was(interpreted, monkeypa
             raise MemoryError
         interpreted.gpu.download(*args)
 
-    monkeypatch.setattr("numkv.cuda.driver.download", fail_the_second)
+    monkeypatch.setattr("numkv.cuda.runtime.driver.download", fail_the_second)
     with pytest.raises(MemoryError):
         numkv.copy_blocks(device, [0], [0], target=host)
     assert_same_bits(host.key_cache, before)

@@ -29,9 +29,10 @@ from support import ACCURACY, FLOAT8S, LAYOUTS, assert_rows_close, assert_same_b
 
 import numkv
 from numkv import reference
-from numkv.cuda import attention, driver
+from numkv.core.formats import FLOAT16
+from numkv.cuda import attention
 from numkv.cuda.attention import decode, plan, prefill
-from numkv.formats import FLOAT16
+from numkv.cuda.runtime import driver
 
 pytestmark = pytest.mark.cuda
 

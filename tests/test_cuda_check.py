@@ -10,11 +10,12 @@ import pytest
 from test_cuda_report import SCRIPTS, script  # noqa: F401
 
 import numkv
-from numkv import demo
 from numkv.__main__ import main
-from numkv.cuda import driver, warmup
+from numkv.cli import demo
+from numkv.core.formats import FLOAT16
+from numkv.cuda import warmup
+from numkv.cuda.runtime import driver
 from numkv.cuda.variants import variants
-from numkv.formats import FLOAT16
 
 pytestmark = pytest.mark.cuda
 

@@ -12,11 +12,12 @@ from cuda_producers import Torch
 from ptx import launch
 
 import numkv
-from numkv.cuda import driver, ptx
-from numkv.cuda.allocations import Allocation
-from numkv.cuda.jit import Address, Float32, Int32, kernel
-from numkv.cuda.memory import from_host
-from numkv.errors import BackendUnavailableError
+from numkv.core.errors import BackendUnavailableError
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Address, Float32, Int32, kernel
+from numkv.cuda.runtime import driver
+from numkv.cuda.runtime.allocations import Allocation
+from numkv.cuda.runtime.memory import from_host
 
 pytestmark = pytest.mark.cuda
 
@@ -55,13 +56,13 @@ def refusal_in_new_process(setup="", **environment):
 
 def test_a_missing_package_is_named():
     refusal = refusal_in_new_process("sys.modules['numba_cuda'] = sys.modules['cuda'] = None")
-    assert refusal.startswith("numkv.errors.BackendUnavailableError: CUDA needs the numba-cuda package")
+    assert refusal.startswith("numkv.core.errors.BackendUnavailableError: CUDA needs the numba-cuda package")
     assert "pip install '.[cuda]'" in refusal
 
 
 def test_under_numbas_simulator_the_module_imports_and_says_why_it_cannot_run():
     refusal = refusal_in_new_process(NUMBA_ENABLE_CUDASIM="1")
-    assert refusal.startswith("numkv.errors.BackendUnavailableError: Numba's CUDA simulator")
+    assert refusal.startswith("numkv.core.errors.BackendUnavailableError: Numba's CUDA simulator")
 
 
 def test_a_missing_driver_is_named(fake):

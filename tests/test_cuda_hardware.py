@@ -10,9 +10,11 @@ from ml_dtypes import bfloat16
 from numpy.testing import assert_allclose, assert_array_equal
 from ptx import launch
 
-from numkv.cuda import codecs, driver, ptx
-from numkv.cuda.division import divide_each
-from numkv.cuda.jit import Address, Int32, device, f32, i32, i64, kernel, loop, tile, u32
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Address, Int32, device, f32, i32, i64, kernel, loop, tile, u32
+from numkv.cuda.formats import codecs
+from numkv.cuda.formats.division import divide_each
+from numkv.cuda.runtime import driver
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 

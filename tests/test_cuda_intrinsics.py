@@ -8,8 +8,9 @@ from cuda_backend import cuda_backend
 from ml_dtypes import bfloat16
 from ptx import assemble, float64_arithmetic, launch
 
-from numkv.cuda import driver, ptx
-from numkv.cuda.jit import Address, Int32, device, f32, i32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Address, Int32, device, f32, i32, kernel, loop, tile, unroll
+from numkv.cuda.runtime import driver
 
 pytestmark = pytest.mark.cuda
 

@@ -10,8 +10,8 @@ import pytest
 from numba.core.errors import TypingError
 from ptx import assemble, float64_arithmetic, interpreted_gpu, launch
 
-from numkv.cuda import jit, ptx
-from numkv.cuda.jit import Address, Float32, Int32, Int64, device, f32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import jit, ptx
+from numkv.cuda.compiler.jit import Address, Float32, Int32, Int64, device, f32, kernel, loop, tile, unroll
 
 pytestmark = pytest.mark.cuda
 

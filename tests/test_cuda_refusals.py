@@ -11,10 +11,11 @@ from test_cuda_driver import fake, scale  # noqa: F401
 
 import numkv
 from numkv import BackendUnavailableError, BoundsError, DeviceError, DTypeError
-from numkv.cuda import driver, jit
-from numkv.cuda.allocations import Allocation
 from numkv.cuda.attention import plan
 from numkv.cuda.backend import CudaBackend
+from numkv.cuda.compiler import jit
+from numkv.cuda.runtime import driver
+from numkv.cuda.runtime.allocations import Allocation
 
 pytestmark = pytest.mark.cuda
 
@@ -68,7 +69,7 @@ def test_a_negative_gpu_or_grid_is_refused():
 
 @pytest.mark.usefixtures("fake")
 def test_without_the_package_or_under_the_simulator_the_reason_is_given(monkeypatch):
-    monkeypatch.delitem(sys.modules, "numkv.cuda.toolkit")
+    monkeypatch.delitem(sys.modules, "numkv.cuda.compiler.toolkit")
     monkeypatch.setattr("numba.cuda.config.ENABLE_CUDASIM", 1)
     with pytest.raises(BackendUnavailableError, match="simulator"):
         driver.require()
@@ -83,7 +84,7 @@ def plan_for(length):
 
 
 def take(array, **fields):
-    return numkv.arrays.as_array("x", InterfaceArray(array, **fields))
+    return numkv.checks.arrays.as_array("x", InterfaceArray(array, **fields))
 
 
 REFUSALS = [

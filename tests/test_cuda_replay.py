@@ -7,7 +7,7 @@ from ptx.gpu import forget_uploads
 from support import assert_same_bits, normal
 
 import numkv
-from numkv.cuda.array import DeviceArray
+from numkv.cuda.runtime.array import DeviceArray
 from numkv.ops import attention, write
 
 pytestmark = pytest.mark.cuda
@@ -191,6 +191,6 @@ def test_a_replay_declines_arrays_of_another_gpu():
     with cuda_backend(interpreted=True, devices=2) as backend:
         function, arguments = CALLS["write"](Arena(backend))
         function(**arguments)
-        elsewhere = numkv.cuda.memory.zeros((3, 2, 8), np.dtype(np.float32), 1)
+        elsewhere = numkv.cuda.runtime.memory.zeros((3, 2, 8), np.dtype(np.float32), 1)
         with pytest.raises(numkv.DeviceError):
             function(**arguments | {"key": elsewhere})

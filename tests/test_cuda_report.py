@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from support import QUANTISED
 
-from numkv.cuda import ptx
-from numkv.cuda.driver import ARCHITECTURES
-from numkv.cuda.jit import Address, Int32, f32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Address, Int32, f32, kernel, loop, tile, unroll
+from numkv.cuda.runtime.driver import ARCHITECTURES
 from numkv.cuda.variants import variants
 
 pytestmark = pytest.mark.cuda

@@ -9,8 +9,8 @@ from cuda_producers import CuPy, DLPackArray, InterfaceArray, Torch, numba_array
 from support import assert_rows_close, normal
 
 import numkv
-from numkv.cuda import memory
-from numkv.cuda.calls import call
+from numkv.cuda.runtime import memory
+from numkv.cuda.runtime.queue import call
 
 pytestmark = pytest.mark.cuda
 

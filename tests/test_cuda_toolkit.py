@@ -8,9 +8,9 @@ import pytest
 from ptx import assemble
 
 import numkv
-from numkv.cuda import toolkit
 from numkv.cuda.attention.merge import merge
-from numkv.cuda.driver import ARCHITECTURES
+from numkv.cuda.compiler import toolkit
+from numkv.cuda.runtime.driver import ARCHITECTURES
 
 pytestmark = pytest.mark.cuda
 
@@ -19,7 +19,7 @@ def test_the_compiler_loads_beside_a_numpy_without_row_stack_and_leaves_it_so():
     script = """
 import numpy as np
 vars(np).pop("row_stack", None)
-import numkv.cuda.toolkit
+import numkv.cuda.compiler.toolkit
 print(hasattr(np, "row_stack"))
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -19,10 +19,10 @@ from support import (
 
 import numkv
 from numkv import reference
-from numkv.cuda import ptx
-from numkv.cuda.array import DeviceArray
-from numkv.cuda.grid import Divisor, divisor, split
-from numkv.cuda.jit import Address, kernel
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.grid import Divisor, divisor, split
+from numkv.cuda.compiler.jit import Address, kernel
+from numkv.cuda.runtime.array import DeviceArray
 
 pytestmark = pytest.mark.cuda
 

@@ -14,10 +14,10 @@ from support import ACCURACY, FLOATS, QUANTISED, assert_rows_close, normal
 
 import numkv
 from numkv.compat import onnx
-from numkv.cuda import driver
+from numkv.core.operands import Transform
+from numkv.cuda.runtime import driver
 from numkv.cuda.variants import variants
 from numkv.dispatch import backends
-from numkv.operands import Transform
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 

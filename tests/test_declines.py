@@ -6,8 +6,8 @@ from test_cpu_replay import Arena, attention_call, forget, scatter_call, step, u
 
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError
-from numkv.cpu import replay
-from numkv.cpu.forms import MOST_OPERANDS
+from numkv.cpu.runtime import replay
+from numkv.cpu.runtime.signatures import MOST_OPERANDS
 from numkv.ops import write
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import numkv
-from numkv import demo
 from numkv.__main__ import main
-from numkv.cpu.target import LANES, VECTOR_UNIT
-from numkv.cpu.threads import THREADS
+from numkv.cli import demo
+from numkv.cpu.compiler.target import LANES, VECTOR_UNIT
+from numkv.cpu.runtime.thread_pool import THREADS
 
 
 def run(*arguments):

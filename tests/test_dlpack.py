@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import numkv
-from numkv import dlpack
+from numkv.interop import dlpack
 
 DTYPES = ["bool", "int8", "uint16", "int64", "float16", "float64", "complex64", "bfloat16"]
 DTYPES += ["float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"]

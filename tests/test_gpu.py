@@ -5,7 +5,7 @@ import pytest
 from support import ACCURACY, assert_rows_close
 
 import numkv
-from numkv.cuda import driver, memory
+from numkv.cuda.runtime import driver, memory
 
 pytestmark = pytest.mark.gpu
 

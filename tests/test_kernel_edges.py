@@ -12,9 +12,9 @@ from support import FLOATS, INPUT_FLOATS, LAYOUTS, normal, one_of, property_test
 
 import numkv
 from numkv import cpu
-from numkv.cpu import transfer
-from numkv.formats import ALL_FORMATS
-from numkv.operands import UNBOUNDED, Plane, Scoring, Sequences
+from numkv.core.formats import ALL_FORMATS
+from numkv.core.operands import UNBOUNDED, Plane, Scoring, Sequences
+from numkv.cpu.kernels import transfer
 
 
 @pytest.fixture

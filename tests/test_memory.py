@@ -7,7 +7,7 @@ import pytest
 from processes import run
 
 import numkv
-from numkv import headroom
+from numkv.core import headroom
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems do not tell what is left")
 MIB = 2**20
@@ -15,7 +15,8 @@ MIB = 2**20
 CAPPED = """
     import resource
     import numpy as np, numkv
-    from numkv import Batch, PagedCache, headroom
+    from numkv.core import headroom
+    from numkv import Batch, PagedCache
 
     def cap(room):
         mapped = 1024 * headroom._figures(headroom._PROC / "self/status", "VmSize")[0]
@@ -96,9 +97,9 @@ def test_absurd_sizes_are_refused_before_they_take_memory(limit):
 
 def test_with_no_room_for_a_thread_a_call_runs_without_and_a_small_allocation_fails_by_type():
     code = """
-    from numkv.cpu import threads
+    from numkv.cpu.runtime import thread_pool
     from workout import Decode
-    threads._passing_team()
+    thread_pool._passing_team()
     decode = Decode()
     numkv.read_kv(decode.cache, [0])
     cap(2**22)

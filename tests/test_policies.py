@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from support import INPUT_FLOATS, normal, one_of, property_test, rngs
 
 import numkv
-from numkv.sequences.policies import Context, check_policy, check_selection
-from numkv.sequences.snapkv import SnapKV
+from numkv.compression.policies import Context, check_policy, check_selection
+from numkv.compression.snapkv import SnapKV
 
 
 def context_with(**options):

@@ -11,9 +11,10 @@ from ptx import launch as launch_kernel
 from ptx.gpu import REPLACED
 from ptx.scheduler import Program
 
-from numkv.cuda import driver, ptx
-from numkv.cuda.allocations import Allocation
-from numkv.cuda.jit import Address, Int32, device, kernel, loop
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Address, Int32, device, kernel, loop
+from numkv.cuda.runtime import driver
+from numkv.cuda.runtime.allocations import Allocation
 
 pytestmark = pytest.mark.cuda
 

@@ -10,7 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support import ROPE_SCALINGS
 
 import numkv
-from numkv import _reference_policies, _reference_storage, reference
+from numkv import reference
+from numkv.reference import _policies as _reference_policies
+from numkv.reference import _storage as _reference_storage
 
 
 @pytest.fixture

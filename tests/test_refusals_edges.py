@@ -20,13 +20,12 @@ from numkv import (
     OverlapError,
     PagedCache,
     ShapeError,
-    dlpack,
-    headroom,
-    torch_tensors,
 )
-from numkv.cpu.threads import THREADS
+from numkv.core import headroom
+from numkv.core.layouts import as_rows
+from numkv.cpu.runtime.thread_pool import THREADS
 from numkv.dispatch import backends
-from numkv.layouts import as_rows
+from numkv.interop import dlpack, torch_tensors
 from numkv.ops.attention import _LARGE_QUERY
 
 
@@ -220,9 +219,9 @@ def test_each_allocation_asks_whether_it_fits(monkeypatch, what, call):
 
 
 def test_kernels_for_a_newer_processor_are_refused_before_any_runs(monkeypatch):
-    monkeypatch.setattr("numkv.cpu.target.VECTOR_UNIT", "AVX2")
+    monkeypatch.setattr("numkv.cpu.compiler.target.VECTOR_UNIT", "AVX2")
     monkeypatch.setattr("numba.config.CPU_NAME", "haswell")
-    monkeypatch.setattr("numkv.cpu.target.llvm.get_host_cpu_features", dict)
+    monkeypatch.setattr("numkv.cpu.compiler.target.llvm.get_host_cpu_features", dict)
     with pytest.raises(numkv.BackendUnavailableError, match="this processor lacks"):
         type(backends)()["cpu"]
 

@@ -10,7 +10,8 @@ from test_sequences_files import TOKENS, assert_refused, contents, safetensors, 
 
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError, SnapKV
-from numkv.sequences import files, tensor_file, model_config
+from numkv.models import config as model_config
+from numkv.sequences import files, tensor_file
 
 
 def ones(*shape, dtype="float32"):

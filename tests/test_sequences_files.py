@@ -117,7 +117,7 @@ def test_any_other_salt_is_known_in_its_own_process_only(path):
     kv.save("a", path)
     other.load("a", path)
     assert hit_of(other, TOKENS, uuid.UUID(int=1)) == 12
-    numkv.sequences.prefixes._name_in_this_process.cache_clear()
+    numkv.sequences.blocks.prefixes._name_in_this_process.cache_clear()
     assert [hit_of(other, TOKENS, salt) for salt in (uuid.UUID(int=2), uuid.UUID(int=1))] == [0, 0]
 
 

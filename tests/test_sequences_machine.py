@@ -31,7 +31,7 @@ from sequence_support import (
 from support import QUANTISED_ACCURACY, assert_rows_close, rngs
 
 import numkv
-from numkv.sequences import prefixes
+from numkv.sequences.blocks import prefixes
 
 pytest.importorskip("safetensors")
 

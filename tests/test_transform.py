@@ -5,9 +5,9 @@ import pytest
 from guarded import DESTINATION_VIEWS, INPUT_VIEWS, Memory
 from support import FLOATS, INPUT_FLOATS, assert_rows_close, normal, one_of, property_test, rngs
 
+from numkv.core.formats import FLOAT32, UINT8
+from numkv.core.operands import UNBOUNDED, Indices, Plane, Scoring, Sequences, Transform
 from numkv.dispatch import backends
-from numkv.formats import FLOAT32, UINT8
-from numkv.operands import UNBOUNDED, Indices, Plane, Scoring, Sequences, Transform
 
 
 @property_test

@@ -8,21 +8,23 @@ import pytest
 from processes import PACKAGE, run
 
 from numkv.__main__ import main
-from numkv.cpu import disk_cache, target
+from numkv.cpu.compiler import disk_cache, target
 
 x86_only = pytest.mark.skipif(platform.machine().lower() not in ("x86_64", "amd64"), reason="names x86 processors")
 USE = """
     import itertools
     from numkv.__main__ import main
-    from numkv.cpu import jit, pipeline, threads
+    from numkv.cpu.compiler import jit
+    from numkv.cpu.compiler import pipeline
+    from numkv.cpu.runtime import thread_pool
     from test_cpu_compile import INDEX_DTYPES, INPUT_FLOATS, use_every_operation, use_other_systems_operators
     pipeline._compile = None
     main(["warmup", "--formats", *{formats}])
-    warmed, threads.PARALLEL_NANOSECONDS = set(jit.compiled), 1  # the cache on disk may hold more than these
+    warmed, thread_pool.PARALLEL_NANOSECONDS = set(jit.compiled), 1  # the cache on disk may hold more than these
     for dtype in itertools.product({formats}, repeat=2):
         for query_dtype, dim, index_dtype in zip(INPUT_FLOATS, (16, 24, 64, 256), INDEX_DTYPES):
             use_every_operation(dtype, query_dtype, "NHD", dim, index_dtype)
-    threads._pool = threads._Pool(forked=True)
+    thread_pool._pool = thread_pool._Pool(forked=True)
     use_other_systems_operators("float16")
     print("new:", *set(jit.compiled) - warmed)
 """
@@ -54,7 +56,7 @@ def test_an_unknown_format_is_refused(capsys):
 def test_the_portable_avx2_setting_gives_right_results_and_is_refused_where_it_would_crash():
     code = """
         import llvmlite.binding as llvm, numpy as np, numkv
-        from numkv.cpu import target
+        from numkv.cpu.compiler import target
         from workout import Decode
         features, llvm.get_host_cpu_features = llvm.get_host_cpu_features, lambda: {"avx": True}
         try:
@@ -76,12 +78,12 @@ def test_the_portable_avx2_setting_gives_right_results_and_is_refused_where_it_w
 FOR_ARM = """
     import importlib.util, sys
     import llvmlite.binding as llvm
-    spec = importlib.util.spec_from_file_location("numkv.cpu.target", {target!r})
+    spec = importlib.util.spec_from_file_location("numkv.cpu.compiler.target", {target!r})
     sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(target)
     target.LANES, target.REGISTERS = 4, 32
     from numkv.__main__ import main
-    from numkv.cpu import jit
+    from numkv.cpu.compiler import jit
     assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target.TRIPLE, target.CPU_NAME, target.FEATURES = "aarch64-unknown-linux-gnu", "generic", ""
@@ -101,7 +103,7 @@ def test_every_kernel_compiles_for_aarch64():
         llvm.Target.from_triple("aarch64-unknown-linux-gnu")
     except RuntimeError:
         pytest.skip("this llvmlite has no Arm back end")
-    assembly = run(FOR_ARM.format(target=str(PACKAGE / "cpu" / "target.py")))
+    assembly = run(FOR_ARM.format(target=str(PACKAGE / "cpu/compiler/target.py")))
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "fcvtl" in assembly
     assert "CNTVCT_EL0" in assembly  # not the cycle counter, which only the system may read

@@ -6,15 +6,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numkv.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
+from numkv.checks.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
+from numkv.checks.indices import as_integers
+from numkv.checks.scalars import as_integer
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
+from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
+from numkv.core.operands import Array, Indices, Plane, Scoring, Sequences
+from numkv.core.replays import Replays
 from numkv.dispatch import backends
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
-from numkv.indices import as_integers
-from numkv.operands import Array, Indices, Plane, Scoring, Sequences
-from numkv.replays import Replays
-from numkv.scalars import as_integer
-from numkv.storage import unit_scale
+from numkv.paged.storage import unit_scale
 
 Plan = TypeVar("Plan")
 Choice = TypeVar("Choice", int, str)

@@ -1,14 +1,14 @@
 """The CPU back end: `numkv.dispatch.Backend` on njit kernels."""
 
+from numkv.core.operands import UNBOUNDED as LONGEST
 from numkv.cpu.attention import attend, attention_mass
-from numkv.cpu.blocks import copy_blocks
-from numkv.cpu.memory import empty, from_host, zeros
-from numkv.cpu.merge import merge_attention
-from numkv.cpu.rope import apply_rope
-from numkv.cpu.scores import attention_scores
-from numkv.cpu.transform import transform
-from numkv.cpu.write import read_kv, scatter, write_kv
-from numkv.operands import UNBOUNDED as LONGEST
+from numkv.cpu.attention.scores import attention_scores
+from numkv.cpu.kernels.blocks import copy_blocks
+from numkv.cpu.kernels.merge import merge_attention
+from numkv.cpu.kernels.rope import apply_rope
+from numkv.cpu.kernels.transform import transform
+from numkv.cpu.kernels.write import read_kv, scatter, write_kv
+from numkv.cpu.runtime.memory import empty, from_host, zeros
 
 __all__ = [
     "LONGEST",

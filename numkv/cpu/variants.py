@@ -3,12 +3,14 @@
 import functools
 from collections.abc import Callable, Iterable
 
-from numkv.cpu import attention, merge, replay, threads
-from numkv.cpu.codecs import FULL_INT8
-from numkv.cpu.rows import narrow, widen
-from numkv.cpu.scales import rescaler
-from numkv.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
-from numkv.operands import Plane
+from numkv.core.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
+from numkv.core.operands import Plane
+from numkv.cpu import attention
+from numkv.cpu.formats.codecs import FULL_INT8
+from numkv.cpu.formats.rows import narrow, widen
+from numkv.cpu.formats.scales import rescaler
+from numkv.cpu.kernels import merge
+from numkv.cpu.runtime import replay, thread_pool
 
 
 def _conversions() -> None:
@@ -27,12 +29,12 @@ def _ways_in() -> None:
 
 def common_parts() -> dict[str, Callable[[], object]]:
     """What every cache format needs."""
-    ours = [kernel for kernel in threads.kernels if kernel.worker.__module__.startswith("numkv.")]
+    ours = [kernel for kernel in thread_pool.kernels if kernel.worker.__module__.startswith("numkv.")]
     return {
         **{f"kernel {kernel.worker.__name__}": kernel.compile for kernel in ours},
         "conversions": _conversions,
         "repeated calls": _ways_in,
-        "threads": threads.compile_teams,
+        "threads": thread_pool.compile_teams,
     }
 
 

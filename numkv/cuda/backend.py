@@ -4,20 +4,20 @@ import functools
 import importlib
 from typing import Any
 
-from numkv.cuda import driver, memory
+from numkv.cuda.runtime import driver, memory
 
 _MODULES = {
     "LONGEST": "attention",
-    "scatter": "write",
-    "write_kv": "write",
-    "read_kv": "write",
-    "copy_blocks": "blocks",
+    "scatter": "kernels.write",
+    "write_kv": "kernels.write",
+    "read_kv": "kernels.write",
+    "copy_blocks": "kernels.blocks",
     "attend": "attention",
     "attention_mass": "attention",
     "attention_scores": "attention",
-    "merge_attention": "merge",
-    "apply_rope": "rope",
-    "transform": "transform",
+    "merge_attention": "kernels.merge",
+    "apply_rope": "kernels.rope",
+    "transform": "kernels.transform",
 }
 
 

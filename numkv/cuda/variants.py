@@ -2,16 +2,16 @@
 
 from collections.abc import Collection
 
+from numkv.core.formats import CACHE_FORMATS, Format
 from numkv.cuda import attention
-from numkv.cuda.blocks import copy_planes
-from numkv.cuda.convert import converter
-from numkv.cuda.jit import Kernel
-from numkv.cuda.merge import merger
-from numkv.cuda.packs import PACKS
-from numkv.cuda.rope import rotator
-from numkv.cuda.transfer import copy_tokens
-from numkv.cuda.transform import transform_rows
-from numkv.formats import CACHE_FORMATS, Format
+from numkv.cuda.compiler.jit import Kernel
+from numkv.cuda.formats.packs import PACKS
+from numkv.cuda.kernels.blocks import copy_planes
+from numkv.cuda.kernels.convert import converter
+from numkv.cuda.kernels.merge import merger
+from numkv.cuda.kernels.rope import rotator
+from numkv.cuda.kernels.transfer import copy_tokens
+from numkv.cuda.kernels.transform import transform_rows
 
 
 def variants(capability: tuple[int, int], formats: Collection[Format] = CACHE_FORMATS.values()) -> list[Kernel]:

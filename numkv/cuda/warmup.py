@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from numkv.cuda import driver
+from numkv.core.formats import Format
+from numkv.cuda.runtime import driver
 from numkv.cuda.variants import variants
-from numkv.formats import Format
 
 _MOST_PROCESSES = 16  # Each takes some of the GPU's memory.
 

@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import arrays_among, as_array, as_out, check_axes, check_destination, check_shape
-from numkv.batch import Batch, check_batch
-from numkv.cache import PagedCache, check_cache
+from numkv.checks.arrays import arrays_among, as_array, as_out, check_axes, check_destination, check_shape
+from numkv.checks.indices import as_vector, check_range
+from numkv.checks.scalars import as_flag
+from numkv.core.errors import ShapeError
+from numkv.core.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
+from numkv.core.headroom import require
+from numkv.core.operands import Array, Plane, Sequences
+from numkv.core.replays import Replay
 from numkv.dispatch import HOST, backends
-from numkv.errors import ShapeError
-from numkv.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
-from numkv.headroom import require
-from numkv.indices import as_vector, check_range
-from numkv.operands import Array, Plane, Sequences
 from numkv.ops.scoring import check_scoring
-from numkv.replays import Replay
-from numkv.scalars import as_flag
-from numkv.storage import unit_scale
+from numkv.paged.batch import Batch, check_batch
+from numkv.paged.cache import PagedCache, check_cache
+from numkv.paged.storage import unit_scale
 
 _NONE_OR_FLOAT = type(None), float
 _LARGE_QUERY = 2**20

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import arrays_among, check_apart, on_host, starts_like
-from numkv.cache import PagedCache, check_cache
-from numkv.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.indices import as_vector, check_distinct, check_range, describe_range
-from numkv.operands import Array, Indices
+from numkv.checks.arrays import arrays_among, check_apart, on_host, starts_like
+from numkv.checks.indices import as_vector, check_distinct, check_range, describe_range
+from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.core.operands import Array, Indices
+from numkv.paged.cache import PagedCache, check_cache
 
 
 def _stored_arrays(cache: PagedCache) -> list[Array]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import Any
 
-from numkv.arrays import as_array, check_dtype, check_shape, is_array
+from numkv.checks.arrays import as_array, check_dtype, check_shape, is_array
+from numkv.core.errors import DTypeError, ShapeError
+from numkv.core.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
+from numkv.core.headroom import require
+from numkv.core.operands import Array
 from numkv.dispatch import HOST, Backend, backends
-from numkv.errors import DTypeError, ShapeError
-from numkv.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
-from numkv.headroom import require
-from numkv.operands import Array
 
 _BYTES_PER_PART = 1024  # its views and its description
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import (
+from numkv.checks.arrays import (
     arrays_among,
     as_array,
     check_axes,
@@ -15,13 +15,13 @@ from numkv.arrays import (
     check_shape,
     starts_like,
 )
+from numkv.checks.indices import as_vector, check_range, describe_range
+from numkv.checks.scalars import INT64_MAX, as_flag, as_float, as_size
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
+from numkv.core.formats import FLOAT_FORMATS, format_of, result_dtype
+from numkv.core.headroom import require
+from numkv.core.operands import Indices
 from numkv.dispatch import backends
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
-from numkv.headroom import require
-from numkv.indices import as_vector, check_range, describe_range
-from numkv.operands import Indices
-from numkv.scalars import INT64_MAX, as_flag, as_float, as_size
 
 _DEFAULT_THETA = 10000.0
 

@@ -1,7 +1,7 @@
 """Dividing attention heads among tensor-parallel ranks."""
 
-from numkv.errors import BoundsError, ShapeError
-from numkv.scalars import as_integer, as_size
+from numkv.checks.scalars import as_integer, as_size
+from numkv.core.errors import BoundsError, ShapeError
 
 
 def shard_heads(num_heads: int, num_kv_heads: int, rank: int, world_size: int) -> tuple[slice, slice]:

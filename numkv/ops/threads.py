@@ -3,14 +3,14 @@
 import importlib
 from types import ModuleType
 
-from numkv import forks
-from numkv.errors import BoundsError
-from numkv.scalars import as_size
+from numkv.checks.scalars import as_size
+from numkv.core import forks
+from numkv.core.errors import BoundsError
 
 
 def _launcher() -> ModuleType:
     with forks.importing:
-        return importlib.import_module("numkv.cpu.threads")
+        return importlib.import_module("numkv.cpu.runtime.thread_pool")
 
 
 def get_num_threads() -> int:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import (
+from numkv.checks.arrays import (
     arrays_among,
     as_array,
     check_apart,
@@ -14,17 +14,17 @@ from numkv.arrays import (
     check_shape,
     overlaps,
 )
-from numkv.batch import Batch
-from numkv.cache import PagedCache, check_cache
+from numkv.checks.indices import INDEX_BYTES, as_integers, as_slots, as_vector, check_distinct, check_range
+from numkv.checks.scalars import as_flag, as_integer
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.core.formats import FLOAT32, TOKEN_FORMATS, format_of
+from numkv.core.headroom import require
+from numkv.core.layouts import as_rows, check_layout, check_same_slots, geometry_of
+from numkv.core.operands import Array, Indices, Plane
+from numkv.core.replays import Replay, Replays, SlotRule, decline
 from numkv.dispatch import backends
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.formats import FLOAT32, TOKEN_FORMATS, format_of
-from numkv.headroom import require
-from numkv.indices import INDEX_BYTES, as_integers, as_slots, as_vector, check_distinct, check_range
-from numkv.layouts import as_rows, check_layout, check_same_slots, geometry_of
-from numkv.operands import Array, Indices, Plane
-from numkv.replays import Replay, Replays, SlotRule, decline
-from numkv.scalars import as_flag, as_integer
+from numkv.paged.batch import Batch
+from numkv.paged.cache import PagedCache, check_cache
 
 _TOKEN_AXES = "[tokens, kv_heads, head_dim]"
 _NONE_OR_INT = type(None), int

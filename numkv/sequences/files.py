@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import on_host
-from numkv.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError, ShapeError
+from numkv.checks.arrays import on_host
+from numkv.core.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError, ShapeError
 from numkv.sequences import tensor_file
+from numkv.sequences.blocks.prefixes import DIGEST_BYTES
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Manager
-from numkv.sequences.prefixes import DIGEST_BYTES
 from numkv.sequences.record import TOKEN, Record, blocks_for, window_start
 from numkv.sequences.selection import Compression
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from numkv.cache import PagedCache
+from numkv.checks.scalars import INT64_MAX, as_flag, as_integer, as_size
+from numkv.compression.policies import as_kept
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
+from numkv.core.headroom import require_for_later
 from numkv.dispatch import HOST, parse_device
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
-from numkv.headroom import require_for_later
 from numkv.ops.write import read_kv
-from numkv.scalars import INT64_MAX, as_flag, as_integer, as_size
+from numkv.paged.cache import PagedCache
 from numkv.sequences import display, files
+from numkv.sequences.blocks.prefixes import digest_of_salt
 from numkv.sequences.layers import LAYOUT, Layers
 from numkv.sequences.manager import Manager
-from numkv.sequences.policies import as_kept
-from numkv.sequences.prefixes import digest_of_salt
 from numkv.sequences.record import as_tokens
 from numkv.sequences.selection import as_compression
 from numkv.sequences.step import Step, as_layer

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from numkv.cache import PagedCache
-from numkv.operands import Array, Indices
+from numkv.core.operands import Array, Indices
 from numkv.ops.blocks import _stored_arrays
-from numkv.sequences.journal import Journal
+from numkv.paged.cache import PagedCache
+from numkv.sequences.blocks.journal import Journal
 
 LAYOUT = "HND"  # in which the rows of all heads, and their scales, are evenly spaced
 

@@ -7,12 +7,12 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
-from numkv.sequences.journal import Journal
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
+from numkv.sequences.blocks.journal import Journal
+from numkv.sequences.blocks.pool import BlockPool
+from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
 from numkv.sequences.layers import Layers
 from numkv.sequences.needs import Append, MostKept, as_append, plan_step
-from numkv.sequences.pool import BlockPool
-from numkv.sequences.prefixes import DIGEST_BYTES, chain
 from numkv.sequences.record import TOKEN_BYTES, Record, blocks_for, window_start
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.errors import InvalidArgumentError
-from numkv.sequences.pool import BlockPool
+from numkv.core.errors import InvalidArgumentError
+from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.record import TOKEN, TOKEN_BYTES, Record, blocks_for
 
 

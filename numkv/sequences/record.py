@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.errors import InvalidArgumentError
-from numkv.indices import as_vector, refuse_first
-from numkv.scalars import INT64_MAX
+from numkv.checks.indices import as_vector, refuse_first
+from numkv.checks.scalars import INT64_MAX
+from numkv.core.errors import InvalidArgumentError
 
 TOKEN = np.dtype("<i8")
 TOKEN_BYTES = TOKEN.itemsize

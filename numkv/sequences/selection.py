@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import as_array, on_host
-from numkv.batch import Batch
-from numkv.errors import ShapeError
-from numkv.formats import FLOAT_FORMATS, format_of
+from numkv.checks.arrays import as_array, on_host
+from numkv.compression.policies import Context, check_policy, check_selection
+from numkv.compression.snapkv import SnapKV
+from numkv.core.errors import ShapeError
+from numkv.core.formats import FLOAT_FORMATS, format_of
 from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
+from numkv.paged.batch import Batch
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Reservation
 from numkv.sequences.needs import Append
-from numkv.sequences.policies import Context, check_policy, check_selection
 from numkv.sequences.record import Record
-from numkv.sequences.snapkv import SnapKV
 
 _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
 

@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from numkv.arrays import as_array, check_apart
-from numkv.batch import Batch
-from numkv.errors import BoundsError, InvalidArgumentError
-from numkv.indices import describe_range
+from numkv.checks.arrays import as_array, check_apart
+from numkv.checks.indices import describe_range
+from numkv.checks.scalars import as_integer
+from numkv.core.errors import BoundsError, InvalidArgumentError
 from numkv.ops.attention import attention_mass, paged_attention
 from numkv.ops.write import write_kv
-from numkv.scalars import as_integer
+from numkv.paged.batch import Batch
 from numkv.sequences.manager import Manager, Reservation
 from numkv.sequences.record import blocks_for
 from numkv.sequences.selection import Compression, Selector

@@ -14,8 +14,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from numkv.errors import FormatError
-from numkv.headroom import refusal, require
+from numkv.core.errors import FormatError
+from numkv.core.headroom import refusal, require
 
 _MOST_HEADER_BYTES = 2**16
 _DTYPES: dict[str, np.dtype] = {"U8": np.dtype("u1"), "I64": np.dtype("<i8"), "F32": np.dtype("<f4")}

@@ -20,10 +20,11 @@ import numba
 import numpy as np
 
 from numkv import cpu
-from numkv.cpu import disk_cache, jit, memory, pipeline, replay, teams, threads
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Work
-from numkv.cpu.structs import address_of, ints_at, stack_ints
+from numkv.cpu.compiler import disk_cache, jit, pipeline
+from numkv.cpu.compiler.structs import address_of, ints_at, stack_ints
+from numkv.cpu.runtime import memory, replay, thread_pool, workers
 
 _MOST_AXES, _MOST_ARRAYS, _FRAME_BYTES, _STACK_BYTES = 6, 2048, 2**15, 2**23
 _GAP_FLOATS = 256
@@ -132,9 +133,9 @@ def _describe(array):
 
 
 def _scratch_parts(needs, job, scratch, team):
-    needs = teams.Needs(*needs[:4])
+    needs = workers.Needs(*needs[:4])
     shared = _shared_floats[-1] if _shared_floats else needs.shared_floats
-    pitch, members = teams.whole_pages(needs.scratch_floats), 1 if team is None else team[teams.SIZE]
+    pitch, members = workers.whole_pages(needs.scratch_floats), 1 if team is None else team[workers.SIZE]
     own = [scratch[needs.shared_floats + member * pitch :][: needs.scratch_floats] for member in range(members)]
     for part in scratch[:shared], *own:
         part.view(np.uint32)[:] = 0xFFFF_FFFF  # NaN, for whatever reads what it has not written
@@ -225,4 +226,4 @@ def install():
     _replace(compile_entry, functools.wraps(compile_entry)(lambda *args: _checked_entry(compile_entry(*args))))
     _replace(record, record_with_kept_arrays)
     cpu.merge_attention = _holding(_also_live, lambda *args: args, cpu.merge_attention)
-    threads.Kernel.launch = _holding(_shared_floats, shared_floats, threads.Kernel.launch)
+    thread_pool.Kernel.launch = _holding(_shared_floats, shared_floats, thread_pool.Kernel.launch)

@@ -79,21 +79,24 @@ def _check_bounds(lanes):
     """Return what prepares a round."""
     os.environ["NUMBA_CACHE_DIR"] = str(HERE.parents[1] / "build" / "checked-kernels")
     if lanes:  # Before any kernel module reads it.
-        spec = importlib.util.spec_from_file_location("numkv.cpu.target", HERE.parents[1] / "numkv/cpu/target.py")
+        spec = importlib.util.spec_from_file_location(
+            "numkv.cpu.compiler.target", HERE.parents[1] / "numkv/cpu/compiler/target.py"
+        )
         sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(target)
         target.LANES, target.REGISTERS = lanes, 16 if lanes == 8 else 32
     import bounds
 
-    from numkv.cpu import threads, transfer
     from numkv.cpu.attention import plan
+    from numkv.cpu.kernels import transfer
+    from numkv.cpu.runtime import thread_pool
 
     bounds.install()
-    parallel, streamed = threads.PARALLEL_NANOSECONDS, transfer._STREAMED_BYTES
+    parallel, streamed = thread_pool.PARALLEL_NANOSECONDS, transfer._STREAMED_BYTES
 
     def prepare(seed):
         transfer._STREAMED_BYTES = 0 if seed % 2 else streamed
-        threads.PARALLEL_NANOSECONDS = plan.PARALLEL_NANOSECONDS = 1 if seed % 3 == 2 else parallel
+        thread_pool.PARALLEL_NANOSECONDS = plan.PARALLEL_NANOSECONDS = 1 if seed % 3 == 2 else parallel
 
     return prepare
 

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import re
 
-_UNCHECKED = re.compile(r"_?reference|demo|cpu/(?!replay)")
+_UNCHECKED = re.compile(r"reference|cli/demo|cpu/(?!runtime/replay)")
 _CHECK = re.compile(r"_?(check|require|refuse|as_|format_of)")
 # Helpers that return one of their arguments once it has passed, and which one.
 _PASS_THROUGH = {"as_integer": 1, "as_size": 1, "as_flag": 1, "as_float": 1, "check_range": 1, "check_layout": 0}
@@ -162,7 +162,7 @@ def find_mutants(path, tree):
     """`path` is relative to the package."""
     if _UNCHECKED.match(path):
         return []
-    find, seen, found = _of_a_replay if path == "cpu/replay.py" else _of_a_check, collections.Counter(), []
+    find, seen, found = _of_a_replay if path == "cpu/runtime/replay.py" else _of_a_check, collections.Counter(), []
     for node, parent, function in _in_functions(tree):
         for what, *rest in find(node, parent, function):
             name = f"{path} {function.name}: {what}"

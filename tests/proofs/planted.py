@@ -6,10 +6,10 @@ import pytest
 from guarded import read_only
 
 import numkv
-from numkv.cpu import threads
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Regions
-from numkv.cpu.transfer import NO_MOVE, Move, transfer
+from numkv.cpu.kernels.transfer import NO_MOVE, Move, transfer
+from numkv.cpu.runtime import thread_pool
 
 
 def copy(source, target, slots):
@@ -44,9 +44,9 @@ def test_a_vector_load_of_one_key_too_many_is_caught(dtype):
 
 
 def test_asking_for_one_float_of_scratch_too_few_is_caught(monkeypatch):
-    launch, rows = threads.Kernel.launch, np.ones((1, 1, 32), np.float32)
+    launch, rows = thread_pool.Kernel.launch, np.ones((1, 1, 32), np.float32)
     monkeypatch.setattr(
-        threads.Kernel, "launch", lambda kernel, job, time, floats: launch(kernel, job, time, floats - 1)
+        thread_pool.Kernel, "launch", lambda kernel, job, time, floats: launch(kernel, job, time, floats - 1)
     )
     with pytest.raises(bounds.OutOfBounds, match="widen writes"):
         numkv.write_kv(rows, rows, numkv.PagedCache.allocate(1, 1, 1, 32), [0])

@@ -105,10 +105,11 @@ def activate(name):
 
 
 def _recompile_replay(name):
-    from numkv.cpu import disk_cache, jit, replay
+    from numkv.cpu.compiler import disk_cache, jit
+    from numkv.cpu.runtime import replay
 
-    tree = ast.parse(SOURCES["cpu/replay.py"])
-    [mutant] = (each for each in find_mutants("cpu/replay.py", tree) if each.name == name)
+    tree = ast.parse(SOURCES["cpu/runtime/replay.py"])
+    [mutant] = (each for each in find_mutants("cpu/runtime/replay.py", tree) if each.name == name)
     tree = _Rewriter(lambda node: mutant.replacement if node is mutant.node else node).visit(tree)
     kernels = [node for node in tree.body if isinstance(node, ast.FunctionDef) and is_compiled(node)]
     exec(ast.unparse(ast.Module(kernels, [])), vars(replay))

@@ -1,4 +1,4 @@
-"""A PTX interpreter in NumPy that stands in for `numkv.cuda.driver`, so that kernels are tested without a GPU.
+"""A PTX interpreter in NumPy that stands in for `numkv.cuda.runtime.driver`, so that kernels are tested without a GPU.
 
 It is one reading of the PTX manual. It does not see races in global memory or between streams, and its `ex2`, `lg2`,
 `rcp` and `mma` round better than the hardware's.

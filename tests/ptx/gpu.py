@@ -1,4 +1,4 @@
-"""The stand-in for `numkv.cuda.driver`. Work runs at once, whatever its stream, and is logged."""
+"""The stand-in for `numkv.cuda.runtime.driver`. Work runs at once, whatever its stream, and is logged."""
 
 import contextlib
 import functools
@@ -11,14 +11,14 @@ from unittest import mock
 import numpy as np
 
 from numkv.compat._shared import _plans
-from numkv.cuda import allocations, driver
-from numkv.cuda.allocations import Allocation
+from numkv.core.errors import BackendUnavailableError
+from numkv.cuda.runtime import allocations, driver
+from numkv.cuda.runtime.allocations import Allocation
 from numkv.dispatch import HOST, backends
-from numkv.errors import BackendUnavailableError
 from numkv.ops import write
 from numkv.ops.attention import _dense_sequences
 from numkv.ops.scoring import _ONLY_SLOT, _uploaded
-from numkv.storage import unit_scale
+from numkv.paged.storage import unit_scale
 
 from .fault import Fault
 from .memory import GlobalMemory
@@ -179,7 +179,7 @@ def launch(kernel, grid: int | tuple[int, ...], shared_bytes: int, stream: int, 
 
 @contextlib.contextmanager
 def interpreted_gpu(capability: tuple[int, int] = (8, 0), devices: int = 1) -> Iterator[InterpretedGPU]:
-    """Inside the block, `numkv.cuda.driver` runs on the interpreter."""
+    """Inside the block, `numkv.cuda.runtime.driver` runs on the interpreter."""
     gpu = InterpretedGPU(capability, devices)
     with mock.patch.multiple(driver, **{name: getattr(gpu, name) for name in REPLACED}), own_allocations():
         yield gpu

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
+from numkv.checks.scalars import as_flag, as_float, as_size
 from numkv.compat._shared import as_choice, not_implemented
 from numkv.compat.onnx._attention import as_softcap
-from numkv.errors import BoundsError, InvalidArgumentError, ShapeError
-from numkv.operands import UNBOUNDED
-from numkv.scalars import as_flag, as_float, as_size
+from numkv.core.errors import BoundsError, InvalidArgumentError, ShapeError
+from numkv.core.operands import UNBOUNDED
 
 NO_QK, BEFORE_SOFTMAX, AFTER_SOFTMAX = _QK_OUTPUTS = range(3)
 _QUANT_TYPES = "NONE", "PER_TENSOR", "PER_CHANNEL"

@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, check_dtype, check_shape
+from numkv.checks.arrays import as_array, check_axes, check_dtype, check_shape
+from numkv.checks.indices import check_range, describe_range
+from numkv.checks.scalars import as_size
 from numkv.compat._shared import (
     COMPUTE_FORMATS,
     as_index_array,
@@ -26,13 +28,11 @@ from numkv.compat.onnx._attention import as_bias
 from numkv.compat.onnx._attributes import AFTER_SOFTMAX, Attributes, check_attributes
 from numkv.compat.onnx._lengths import Request, Step, plan_step
 from numkv.compat.onnx._storage import Storage, check_storage
+from numkv.core.errors import BoundsError, InvalidArgumentError, ShapeError
+from numkv.core.formats import FLOAT32, format_of
+from numkv.core.operands import Array, Indices, Scoring
 from numkv.dispatch import backends
-from numkv.errors import BoundsError, InvalidArgumentError, ShapeError
-from numkv.formats import FLOAT32, format_of
-from numkv.indices import check_range, describe_range
-from numkv.operands import Array, Indices, Scoring
 from numkv.ops.scoring import check_scoring
-from numkv.scalars import as_size
 
 _MOVED_ROWS = 256  # at a time, when a cache evicts in place
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numkv.checks.scalars import as_floats, check_each
+from numkv.core.errors import InvalidArgumentError, ShapeError
+from numkv.core.formats import ALL_FORMATS, FLOAT8_E4M3, INT8, Format, format_of
+from numkv.core.operands import Array, Indices, Plane, Transform
 from numkv.dispatch import backends
-from numkv.errors import InvalidArgumentError, ShapeError
-from numkv.formats import ALL_FORMATS, FLOAT8_E4M3, INT8, Format, format_of
-from numkv.operands import Array, Indices, Plane, Transform
-from numkv.scalars import as_floats, check_each
-from numkv.storage import unit_scale
+from numkv.paged.storage import unit_scale
 
 _QUANTISED_FORMATS = {each.dtype: each for each in (INT8, FLOAT8_E4M3)}
 _SMALLEST = np.finfo(np.float32).tiny

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from numkv.arrays import as_array, check_axes, check_dtype, check_shape, on_host
+from numkv.checks.arrays import as_array, check_axes, check_dtype, check_shape, on_host
+from numkv.checks.scalars import as_flag, as_float, as_integer
 from numkv.compat._shared import (
     COMPUTE_FORMATS,
     as_choice,
@@ -19,9 +20,8 @@ from numkv.compat._shared import (
 from numkv.compat.paddle._bytes import SCALE_ARGS, Scales, check_scales
 from numkv.compat.paddle._phases import Call, Rope, run_decode, run_prefill
 from numkv.compat.paddle._step import Lengths, Step, check_step
-from numkv.dispatch import backends
-from numkv.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.formats import (
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
+from numkv.core.formats import (
     BFLOAT16,
     FLOAT8_E4M3,
     FLOAT16,
@@ -33,9 +33,9 @@ from numkv.formats import (
     UINT8,
     format_of,
 )
-from numkv.layouts import Geometry, as_rows
-from numkv.operands import Array, Transform
-from numkv.scalars import as_flag, as_float, as_integer
+from numkv.core.layouts import Geometry, as_rows
+from numkv.core.operands import Array, Transform
+from numkv.dispatch import backends
 
 _DEFAULT_THETA = 10000.0
 _COMPUTE_DTYPES = {"default": None, "fp16": FLOAT16.dtype, "bf16": BFLOAT16.dtype, "fp32": FLOAT32.dtype}

@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.arrays import as_array, check_dtype, check_shape, on_host
+from numkv.checks.arrays import as_array, check_dtype, check_shape, on_host
+from numkv.checks.indices import refuse_first
+from numkv.checks.scalars import as_floats
 from numkv.compat.paddle._step import Decode, Prefill, Step
+from numkv.core.errors import InvalidArgumentError
+from numkv.core.formats import FLOAT32, INT8, UINT8
+from numkv.core.operands import Array, Indices, Plane, Transform
 from numkv.dispatch import backends
-from numkv.errors import InvalidArgumentError
-from numkv.formats import FLOAT32, INT8, UINT8
-from numkv.indices import refuse_first
-from numkv.operands import Array, Indices, Plane, Transform
-from numkv.scalars import as_floats
 
 SCALE_ARGS = "cache_k_quant_scales", "cache_v_quant_scales", "cache_k_dequant_scales", "cache_v_dequant_scales"
 _LIMIT = np.float32(UINT8.limit)

@@ -7,9 +7,9 @@ import numpy as np
 from numkv.compat._shared import attend
 from numkv.compat.paddle._bytes import Scales, planes_of, store_decoded, store_prompts
 from numkv.compat.paddle._step import Decode, Prefill, Step
+from numkv.core.formats import ALL_FORMATS, FLOAT32
+from numkv.core.operands import UNBOUNDED, Array, Plane, Scoring, Transform
 from numkv.dispatch import backends
-from numkv.formats import ALL_FORMATS, FLOAT32
-from numkv.operands import UNBOUNDED, Array, Plane, Scoring, Transform
 
 
 class Rope(NamedTuple):

@@ -4,7 +4,7 @@ model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="numkv")
 model.generate(**inputs, past_key_values=NumKVCache(model.config, dtype="int8"))
 """
 
-from numkv.errors import BackendUnavailableError
+from numkv.core.errors import BackendUnavailableError
 
 try:
     import torch  # noqa: F401  (Transformers imports without it, and fails later)

@@ -7,7 +7,7 @@ import torch
 from numkv.compat.transformers._cache import NewTokens
 from numkv.compat.transformers._forward import detached, kernel_dtype
 from numkv.compat.transformers._masks import Visibility, as_dense
-from numkv.errors import InvalidArgumentError
+from numkv.core.errors import InvalidArgumentError
 from numkv.ops.attention import attention
 
 _UNSUPPORTED = {

@@ -7,16 +7,16 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.cache_utils import Cache, CacheLayerMixin
 
-from numkv.cache import PagedCache
+from numkv.checks.indices import as_vector, check_range, describe_range
+from numkv.checks.scalars import as_integer, as_size
 from numkv.compat.transformers._forward import Forward
 from numkv.compat.transformers._pages import Pages
 from numkv.compat.transformers._standin import StandIn
 from numkv.compat.transformers.settings import check_no_window, check_whole_prompt, stock_cache
-from numkv.errors import BoundsError, InvalidArgumentError
-from numkv.formats import parse_cache_formats
-from numkv.indices import as_vector, check_range, describe_range
-from numkv.scalars import as_integer, as_size
-from numkv.sequences.policies import check_policy
+from numkv.compression.policies import check_policy
+from numkv.core.errors import BoundsError, InvalidArgumentError
+from numkv.core.formats import parse_cache_formats
+from numkv.paged.cache import PagedCache
 
 
 class NumKVCache(Cache):

@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from numkv.arrays import as_array
-from numkv.batch import Batch
-from numkv.cache import PagedCache
+from numkv.checks.arrays import as_array
 from numkv.compat.transformers._masks import Visibility, as_dense, packed
 from numkv.compat.transformers._pages import BLOCK_SIZE, Pages
-from numkv.errors import InvalidArgumentError, ShapeError
-from numkv.formats import FLOAT_FORMATS, format_of, result_dtype
-from numkv.operands import Array
+from numkv.compression.policies import Context, check_selection
+from numkv.core.errors import InvalidArgumentError, ShapeError
+from numkv.core.formats import FLOAT_FORMATS, format_of, result_dtype
+from numkv.core.operands import Array
 from numkv.ops.attention import paged_attention
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.write import write_kv
-from numkv.sequences.policies import Context, check_selection
+from numkv.paged.batch import Batch
+from numkv.paged.cache import PagedCache
 
 
 def kernel_dtype(tensor: torch.Tensor) -> torch.dtype:

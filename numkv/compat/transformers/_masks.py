@@ -8,7 +8,7 @@ import torch
 from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
 from numkv.compat.transformers._standin import StandIn
-from numkv.errors import DTypeError, ShapeError
+from numkv.core.errors import DTypeError, ShapeError
 
 
 class Visibility(StandIn):

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from numkv.errors import BoundsError
+from numkv.core.errors import BoundsError
 
 BLOCK_SIZE = 32
 

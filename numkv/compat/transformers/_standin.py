@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from numkv.errors import InvalidArgumentError
+from numkv.core.errors import InvalidArgumentError
 
 
 class StandIn:

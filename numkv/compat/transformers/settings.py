@@ -8,7 +8,7 @@ import numpy as np
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from numkv.errors import DTypeError, InvalidArgumentError
+from numkv.core.errors import DTypeError, InvalidArgumentError
 
 
 def stock_cache(config: Any) -> DynamicCache:

@@ -5,22 +5,22 @@ from typing import Any
 
 import numpy as np
 
+from numkv.core.formats import ALL_FORMATS, BFLOAT16, FLOAT32, INT4, INT8, Format
+from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
+from numkv.core.replays import Recorder
 from numkv.cpu.attention.decode import decode, round_queries
 from numkv.cpu.attention.dots import takes_integers
+from numkv.cpu.attention.int4_scores import SPAN
+from numkv.cpu.attention.int16_dot import DECODES_IN_WORDS, HAS_WORDS
 from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Side
-from numkv.cpu.attention.nibbles import SPAN
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
-from numkv.cpu.attention.words import DECODES_IN_WORDS, HAS_WORDS
-from numkv.cpu.codecs import gain_of, loads_evens_first, swept_as
-from numkv.cpu.jit import PerCodec, compile_address
-from numkv.cpu.replay import record
-from numkv.cpu.rows import narrow, widen
-from numkv.cpu.scales import UNSCALED, channel_rows, scaling_of
-from numkv.formats import ALL_FORMATS, BFLOAT16, FLOAT32, INT4, INT8, Format
-from numkv.operands import CHUNK, Plane, Scoring, Sequences
-from numkv.replays import Recorder
+from numkv.cpu.compiler.jit import PerCodec, compile_address
+from numkv.cpu.formats.codecs import gain_of, loads_evens_first, swept_as
+from numkv.cpu.formats.rows import narrow, widen
+from numkv.cpu.formats.scales import UNSCALED, channel_rows, scaling_of
+from numkv.cpu.runtime.replay import record
 
 _NO_SIDE = Side(None, UNSCALED, 0, 0, 0, 1.0, 0, 0, 0)
 

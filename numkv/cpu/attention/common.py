@@ -4,16 +4,16 @@ import math
 
 import numpy as np
 
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.job import PEAK, TOTAL, Job, Options, Piece, Side
-from numkv.cpu.claims import Queue, count_up
-from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.lanewise import tanh, where
-from numkv.cpu.rows import add_scaled, fill, multiply, row_address, row_floats
-from numkv.cpu.scales import apply_groups, rotate, rotate_back
-from numkv.cpu.simd import Tile, gather, load, store
-from numkv.cpu.structs import Float32, Floats, Ints, Rows, address_of, floats_at
-from numkv.cpu.target import LANES
-from numkv.operands import CHUNK
+from numkv.cpu.compiler.jit import call, helper, inlined
+from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, address_of, floats_at
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.rows import add_scaled, fill, multiply, row_address, row_floats
+from numkv.cpu.formats.scales import apply_groups, rotate, rotate_back
+from numkv.cpu.runtime.work_queue import Queue, count_up
+from numkv.cpu.simd.lanewise import tanh, where
+from numkv.cpu.simd.tiles import Tile, gather, load, store
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min

@@ -1,5 +1,6 @@
 """Attention for a few rows on many keys: the keys lie along the vector lanes, and the cache is read in place."""
 
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
@@ -18,6 +19,7 @@ from numkv.cpu.attention.common import (
     state_pitch,
 )
 from numkv.cpu.attention.dots import REMAINDERS, largest_integer, make_integers, too_coarse
+from numkv.cpu.attention.int4_scores import round_query
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     INTEGER_DOTS,
@@ -33,17 +35,15 @@ from numkv.cpu.attention.job import (
     Sweep,
 )
 from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
-from numkv.cpu.attention.nibbles import round_query
-from numkv.cpu.claims import Queue, claims
-from numkv.cpu.jit import call, helper, inlined
-from numkv.cpu.lanewise import exp, fma, maximum
-from numkv.cpu.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
-from numkv.cpu.scales import Scaling, largest_magnitude
-from numkv.cpu.simd import lane_numbers, load, load_tile, max_lanes, splat, store, sum_lanes, zeros
-from numkv.cpu.structs import Float32, Floats, Rows, address_of, as_struct, ints_at, local
-from numkv.cpu.target import LANES
-from numkv.cpu.threads import Kernel
-from numkv.operands import CHUNK
+from numkv.cpu.compiler.jit import call, helper, inlined
+from numkv.cpu.compiler.structs import Float32, Floats, Rows, address_of, as_struct, ints_at, local
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
+from numkv.cpu.formats.scales import Scaling, largest_magnitude
+from numkv.cpu.runtime.thread_pool import Kernel
+from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.simd.lanewise import exp, fma, maximum
+from numkv.cpu.simd.tiles import lane_numbers, load, load_tile, max_lanes, splat, store, sum_lanes, zeros
 
 # exp is one long chain of dependent instructions, so softmax takes several vectors at a time.
 _BATCH_VECTORS = 4

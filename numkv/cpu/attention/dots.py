@@ -11,8 +11,8 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
-from numkv.cpu.attention.words import (
+from numkv.core.operands import CHUNK
+from numkv.cpu.attention.int16_dot import (
     DECODES_IN_WORDS,
     LARGEST_WORD,
     ROUNDER,
@@ -22,12 +22,15 @@ from numkv.cpu.attention.words import (
     load_as,
     store_words,
 )
-from numkv.cpu.codecs import CodecType
-from numkv.cpu.jit import helper, inlined
-from numkv.cpu.lanewise import rint
-from numkv.cpu.minifloats import bits_of
-from numkv.cpu.scales import largest_magnitude
-from numkv.cpu.simd import (
+from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
+from numkv.cpu.compiler.jit import helper, inlined
+from numkv.cpu.compiler.structs import I32, I64, Float32, Floats
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.codecs import CodecType
+from numkv.cpu.formats.minifloats import bits_of
+from numkv.cpu.formats.scales import largest_magnitude
+from numkv.cpu.simd.lanewise import rint
+from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
     VECTOR,
     TileType,
@@ -39,9 +42,6 @@ from numkv.cpu.simd import (
     store,
     zeros,
 )
-from numkv.cpu.structs import I32, I64, Float32, Floats
-from numkv.cpu.target import LANES
-from numkv.operands import CHUNK
 
 REMAINDERS = CHUNK // 2
 

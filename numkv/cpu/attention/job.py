@@ -6,11 +6,11 @@ the same keys, so a kernel loads each key once for several rows.
 
 from typing import Annotated, Any, NamedTuple
 
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.lookahead import Lookahead
-from numkv.cpu.scales import Scaling
-from numkv.cpu.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
-from numkv.cpu.target import LANES, REGISTERS
-from numkv.operands import CHUNK
+from numkv.cpu.compiler.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
+from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.formats.scales import Scaling
 
 # Both kernels sum a tile of keys from zero and then add it to the total: a running float32 sum drifts.
 DECODE_KEYS = 256
@@ -101,7 +101,7 @@ class Side(NamedTuple):
 
 
 class Options(NamedTuple):
-    """`numkv.operands.Scoring`, field for field."""
+    """`numkv.core.operands.Scoring`, field for field."""
 
     scale: Float32
     left: int

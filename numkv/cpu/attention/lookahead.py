@@ -5,12 +5,12 @@ keeps the hardware's stream prefetcher engaged, and reads half as fast again as 
 The run's two halves take turns, since two streams keep more reads in flight than one.
 """
 
-from numkv.cpu.jit import inlined
-from numkv.cpu.rows import row_address
-from numkv.cpu.scales import Scaling
-from numkv.cpu.simd import prefetch
-from numkv.cpu.structs import MutableStruct, Rows
-from numkv.operands import CHUNK
+from numkv.core.operands import CHUNK
+from numkv.cpu.compiler.jit import inlined
+from numkv.cpu.compiler.structs import MutableStruct, Rows
+from numkv.cpu.formats.rows import row_address
+from numkv.cpu.formats.scales import Scaling
+from numkv.cpu.simd.tiles import prefetch
 
 
 class Lookahead(MutableStruct):

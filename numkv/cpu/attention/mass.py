@@ -6,14 +6,14 @@
 from numkv.cpu.attention.common import NO_PEAK, ZERO, normaliser, position_of, row_in
 from numkv.cpu.attention.decode import absorb, begin, key_address, score_tile
 from numkv.cpu.attention.job import DECODE_KEYS, DECODE_ROWS, PEAK, SCORE_PITCH, TOTAL, Job, Piece, Sweep
-from numkv.cpu.claims import Queue, claims
-from numkv.cpu.jit import inlined
-from numkv.cpu.lanewise import exp, fma
-from numkv.cpu.rows import fill, row_address
-from numkv.cpu.simd import load, store
-from numkv.cpu.structs import Floats, floats_at, local
-from numkv.cpu.target import LANES
-from numkv.cpu.threads import Kernel
+from numkv.cpu.compiler.jit import inlined
+from numkv.cpu.compiler.structs import Floats, floats_at, local
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.rows import fill, row_address
+from numkv.cpu.runtime.thread_pool import Kernel
+from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.simd.lanewise import exp, fma
+from numkv.cpu.simd.tiles import load, store
 
 
 @inlined

@@ -10,7 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK, Sequences
 from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.int16_values import WEIGHT_FLOATS
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     DECODE_ROWS,
@@ -24,13 +27,10 @@ from numkv.cpu.attention.job import (
     Work,
 )
 from numkv.cpu.attention.mass import measure_rows, weigh_keys
-from numkv.cpu.attention.pairs import WEIGHT_FLOATS
 from numkv.cpu.attention.prefill import PANEL_RECORD, prefill
-from numkv.cpu.rows import padded
-from numkv.cpu.target import LANES
-from numkv.cpu.threads import PARALLEL_NANOSECONDS, THREADS, Kernel
-from numkv.formats import GROUP
-from numkv.operands import CHUNK, Sequences
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.rows import padded
+from numkv.cpu.runtime.thread_pool import PARALLEL_NANOSECONDS, THREADS, Kernel
 
 _SHORTEST_SPLIT = 512
 _MOST_SPLITS = 16  # keeps the partial results of any length within a fixed size

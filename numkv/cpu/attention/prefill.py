@@ -3,6 +3,7 @@
 A tile of keys and values is decoded once into scratch and then serves all of the piece's panels.
 """
 
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
@@ -19,6 +20,17 @@ from numkv.cpu.attention.common import (
     state_of,
     state_pitch,
 )
+from numkv.cpu.attention.int16_panels import (
+    are_fine_enough,
+    are_unspoilt,
+    lanes,
+    round_keys,
+    round_panel,
+    round_queries,
+    round_values,
+    score_words,
+    weigh_words,
+)
 from numkv.cpu.attention.job import (
     PANEL_HEIGHT,
     PANEL_ROWS,
@@ -30,26 +42,14 @@ from numkv.cpu.attention.job import (
     Piece,
     Side,
 )
-from numkv.cpu.attention.panel_words import (
-    are_fine_enough,
-    are_unspoilt,
-    lanes,
-    round_keys,
-    round_panel,
-    round_queries,
-    round_values,
-    score_words,
-    weigh_words,
-)
-from numkv.cpu.claims import Queue, claims
-from numkv.cpu.jit import helper, inlined
-from numkv.cpu.lanewise import exp, fma, maximum, where
-from numkv.cpu.rows import fill, multiply, row_floats
-from numkv.cpu.simd import Tile, add_outer, gather, load_tile, store, zeros
-from numkv.cpu.structs import Floats, address_of
-from numkv.cpu.target import LANES
-from numkv.cpu.threads import Kernel
-from numkv.operands import CHUNK
+from numkv.cpu.compiler.jit import helper, inlined
+from numkv.cpu.compiler.structs import Floats, address_of
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.rows import fill, multiply, row_floats
+from numkv.cpu.runtime.thread_pool import Kernel
+from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.simd.lanewise import exp, fma, maximum, where
+from numkv.cpu.simd.tiles import Tile, add_outer, gather, load_tile, store, zeros
 
 # What a panel keeps for each of its rows. A row's lead is its position less that of the panel's first row.
 _PEAKS, _TOTALS, _LEADS, _SLOPES, _UNITS, PANEL_RECORD = range(0, 6 * PANEL_ROWS, PANEL_ROWS)

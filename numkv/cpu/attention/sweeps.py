@@ -3,15 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.dots import add_dots, as_floats, sum_dots
+from numkv.cpu.attention.int4_scores import score_nibbles
+from numkv.cpu.attention.int16_values import restore_sums, round_weights, weigh_pairs
 from numkv.cpu.attention.job import DOTS_PITCH, PAIRS, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
-from numkv.cpu.attention.nibbles import score_nibbles
-from numkv.cpu.attention.pairs import restore_sums, round_weights, weigh_pairs
-from numkv.cpu.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
-from numkv.cpu.jit import PerCodec, inlined
-from numkv.cpu.rows import row_address
-from numkv.cpu.simd import (
+from numkv.cpu.compiler.jit import PerCodec, inlined
+from numkv.cpu.compiler.structs import Floats, address_of, local
+from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.formats.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
+from numkv.cpu.formats.rows import row_address
+from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
     Tile,
     add_outer,
@@ -21,10 +25,6 @@ from numkv.cpu.simd import (
     store_tile,
     zeros,
 )
-from numkv.cpu.structs import Floats, address_of, local
-from numkv.cpu.target import LANES, REGISTERS
-from numkv.formats import GROUP
-from numkv.operands import CHUNK
 
 _GROUP_CHUNKS = GROUP // CHUNK
 _SUMS = REGISTERS // 2

@@ -3,22 +3,22 @@
 import functools
 from collections.abc import Callable, Collection, Iterator
 
-from numkv.cuda import driver
+from numkv.core.formats import CACHE_FORMATS, INT4, INT8, UINT8, Format
+from numkv.core.operands import CHUNK, Array, Plane, Scoring, Sequences
+from numkv.core.replays import Recorder
 from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES, Job, Side
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.merge import merge
 from numkv.cuda.attention.plan import LONGEST, Kernels, Plan, Problem, plan_attention, plan_mass, plan_scores
 from numkv.cuda.attention.scores import store_scores
-from numkv.cuda.calls import Queue, call
-from numkv.cuda.codecs import FLOAT32
-from numkv.cuda.grid import divisor
-from numkv.cuda.jit import Kernel
-from numkv.cuda.replay import record
-from numkv.cuda.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
-from numkv.formats import CACHE_FORMATS, INT4, INT8, UINT8, Format
-from numkv.operands import CHUNK, Array, Plane, Scoring, Sequences
-from numkv.replays import Recorder
+from numkv.cuda.compiler.grid import divisor
+from numkv.cuda.compiler.jit import Kernel
+from numkv.cuda.formats.codecs import FLOAT32
+from numkv.cuda.formats.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
+from numkv.cuda.runtime import driver
+from numkv.cuda.runtime.queue import Queue, call
+from numkv.cuda.runtime.replay import record
 
 # The most channels of keys and of values. A smaller head is padded with zeros, which are not read from the cache.
 _LATENT_DIMS = 576, 512

@@ -7,7 +7,7 @@ Even the products of 8 rows need tensor cores: scalar ones would take all that a
 
 import functools
 
-from numkv.cuda import ptx
+from numkv.core.formats import GROUP, INT4, INT8, Format
 from numkv.cuda.attention.groups import fetch_groups, post_groups, table_pitch
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Slot, load_piece, load_scale, locate, look_up, position_of
 from numkv.cuda.attention.products import query_bytes, scale_sums, scorer, weigher
@@ -30,8 +30,8 @@ from numkv.cuda.attention.softmax import (
     sum_of_lanes,
 )
 from numkv.cuda.attention.terms import OPERANDS
-from numkv.cuda.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
-from numkv.formats import GROUP, INT4, INT8, Format
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
 
 ROWS = 8
 _WARPS, STEP = 4, 16

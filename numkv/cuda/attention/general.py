@@ -3,7 +3,7 @@
 To score, a warp takes 4 rows and a lane 2 keys. To weigh values, a thread takes a channel of every row.
 """
 
-from numkv.cuda import ptx
+from numkv.core.formats import GROUP
 from numkv.cuda.attention.job import (
     Job,
     Piece,
@@ -30,10 +30,10 @@ from numkv.cuda.attention.softmax import (
     store_group,
     sum_of_lanes,
 )
-from numkv.cuda.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
-from numkv.cuda.jit import WARP, Address, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
-from numkv.cuda.rows import channel_offset
-from numkv.formats import GROUP
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.formats.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
+from numkv.cuda.formats.rows import channel_offset
 
 THREADS, ROWS, KEYS = 128, 16, 64
 WARP_ROWS, LANE_KEYS = 4, 2

@@ -4,14 +4,14 @@ Each lane of `locate` loads those of its own token, and deals them out in float1
 which has a row for each lane.
 """
 
-from numkv.cuda import ptx
+from numkv.core.formats import GROUP
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, locate_groups, or_zeros
 from numkv.cuda.attention.terms import narrow_groups
-from numkv.cuda.codecs import Words
-from numkv.cuda.jit import Tile, device, i32, tile, u32, unroll
-from numkv.cuda.packs import halves_of_both_packs, transposed
-from numkv.cuda.rows import VECTOR_BYTES
-from numkv.formats import GROUP
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Tile, device, i32, tile, u32, unroll
+from numkv.cuda.formats.codecs import Words
+from numkv.cuda.formats.packs import halves_of_both_packs, transposed
+from numkv.cuda.formats.rows import VECTOR_BYTES
 
 
 def table_pitch(groups: int) -> int:

@@ -6,11 +6,11 @@ A thread block takes one *piece* (some rows of a sequence, and a range of its ke
 
 from typing import NamedTuple
 
-from numkv.cuda import ptx
-from numkv.cuda.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
-from numkv.cuda.grid import Divisor, split32
-from numkv.cuda.jit import Address, Float32, Int32, Int64, Tile, device, f32, i32, i64, loop, u32, unroll
-from numkv.cuda.rows import Rows, row_address
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.grid import Divisor, split32
+from numkv.cuda.compiler.jit import Address, Float32, Int32, Int64, Tile, device, f32, i32, i64, loop, u32, unroll
+from numkv.cuda.formats.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
+from numkv.cuda.formats.rows import Rows, row_address
 
 VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the others values.
 

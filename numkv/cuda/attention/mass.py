@@ -3,12 +3,12 @@
 A thread block owns 64 keys and goes through every row that sees them, so no sum needs an atomic.
 """
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.general import KEYS, LANE_KEYS, ROWS, SCORING_BYTES, THREADS, WARP_ROWS, score
 from numkv.cuda.attention.job import Job, load_piece, or_zeros, row_in, with_rows
 from numkv.cuda.attention.softmax import ZERO, exp
-from numkv.cuda.jit import WARP, Address, kernel, loop, tile, unroll
-from numkv.cuda.rows import row_address
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, kernel, loop, tile, unroll
+from numkv.cuda.formats.rows import row_address
 
 _WARPS = THREADS // WARP
 

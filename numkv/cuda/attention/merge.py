@@ -1,6 +1,5 @@
 """Joins the partial results of rows whose keys were split, always in the same order."""
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.job import Job, load_piece
 from numkv.cuda.attention.softmax import (
     NO_PEAK,
@@ -13,7 +12,8 @@ from numkv.cuda.attention.softmax import (
     store_channel,
     sum_of_lanes,
 )
-from numkv.cuda.jit import WARP, Address, Int32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, Int32, kernel, loop, tile, unroll
 
 _THREADS = 128
 _AT_ONCE = 8  # Splits whose loads a thread has in flight.

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.core.errors import BoundsError
+from numkv.core.operands import Sequences
 from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES
 from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.scores import store_scores
 from numkv.cuda.attention.softmax import partial_bytes
-from numkv.cuda.jit import Kernel
-from numkv.errors import BoundsError
-from numkv.operands import Sequences
+from numkv.cuda.compiler.jit import Kernel
 
 LONGEST = 2**29  # Positions are int32, and a bound of twice this is added to them.
 _MOST_PARTIAL_BYTES = 2**25  # They stay in the L2 cache. More are made and merged in several launches.

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from numkv.cuda import ptx
+from numkv.core.formats import BFLOAT16, FLOAT16, Format
 from numkv.cuda.attention import widening
 from numkv.cuda.attention.job import Job, Piece, load_piece, look_up, position_of
 from numkv.cuda.attention.softmax import (
@@ -32,9 +32,9 @@ from numkv.cuda.attention.softmax import (
 )
 from numkv.cuda.attention.staging import TileShape, copiers, moved, swizzled
 from numkv.cuda.attention.terms import OPERANDS, Half
-from numkv.cuda.codecs import store_value
-from numkv.cuda.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
-from numkv.formats import BFLOAT16, FLOAT16, Format
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.formats.codecs import store_value
 
 FORMATS = FLOAT16, BFLOAT16
 

@@ -10,16 +10,16 @@ The channels of a step are cut into *slabs*, as far as the registers that the su
 
 from typing import Any, NamedTuple
 
-from numkv.cuda import ptx
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, address_from, or_zeros
 from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
 from numkv.cuda.attention.softmax import ZERO
 from numkv.cuda.attention.terms import Operand, int4_channel
-from numkv.cuda.codecs import UINT8, Floats, Words
-from numkv.cuda.jit import WARP, Tile, device, i32, i64, tile, unroll
-from numkv.cuda.rows import VECTOR_BYTES, channel_offset
-from numkv.formats import GROUP
-from numkv.operands import CHUNK
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Tile, device, i32, i64, tile, unroll
+from numkv.cuda.formats.codecs import UINT8, Floats, Words
+from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 
 _FRAGMENT_BYTES = WARP * 16
 

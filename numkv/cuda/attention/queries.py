@@ -1,11 +1,11 @@
 """Queries of any dtype and size, made fit for 16-bit operands."""
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, query_address
 from numkv.cuda.attention.rotation import RUN, rotate
 from numkv.cuda.attention.softmax import ZERO, max_of_lanes
 from numkv.cuda.attention.terms import unit_and_inverse
-from numkv.cuda.jit import Tile, device, i32, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Tile, device, i32, unroll
 
 ROW_LANES = 16
 

@@ -2,9 +2,9 @@
 is the rotated sum, so only queries and results are ever turned.
 """
 
-from numkv.cuda import ptx
-from numkv.cuda.jit import Tile, device, f32, unroll
-from numkv.formats import GROUP, ROTATION_SIGNS
+from numkv.core.formats import GROUP, ROTATION_SIGNS
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Tile, device, f32, unroll
 
 RUN = 4
 _GROUP_BITS = GROUP.bit_length() - 1

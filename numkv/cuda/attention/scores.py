@@ -1,11 +1,11 @@
 """The whole matrix of scores, which the attention kernels never hold. A thread block takes 16 rows through all keys."""
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.general import KEYS, LANE_KEYS, SCORING_BYTES, THREADS, WARP_ROWS, score
 from numkv.cuda.attention.job import Job, load_piece, row_in
 from numkv.cuda.attention.softmax import NO_PEAK, ZERO, conclude, describe_row, exp, max_of_lanes, sees, sum_of_lanes
-from numkv.cuda.codecs import store_value
-from numkv.cuda.jit import WARP, Address, Float32, Int32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Address, Float32, Int32, kernel, loop, tile, unroll
+from numkv.cuda.formats.codecs import store_value
 
 
 @kernel(threads=THREADS, name="attention_scores", min_blocks=2, shared_bytes=SCORING_BYTES)

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, position_of, query_and_head, row_in
 from numkv.cuda.attention.rotation import rotate_back
-from numkv.cuda.codecs import FLOAT32, store_value
-from numkv.cuda.jit import Tile, device, f32, i32, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Tile, device, f32, i32, unroll
+from numkv.cuda.formats.codecs import FLOAT32, store_value
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min

@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from numkv.cuda import ptx
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, address_from, locate, or_zeros, query_address
-from numkv.cuda.codecs import load_bits
-from numkv.cuda.jit import WARP, device, i32, loop, unroll
-from numkv.cuda.rows import VECTOR_BYTES, channel_offset
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, device, i32, loop, unroll
+from numkv.cuda.formats.codecs import load_bits
+from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 
 
 class TileShape(NamedTuple):

@@ -6,11 +6,11 @@ A term is a word that holds two values. For keys they are adjacent channels, and
 from dataclasses import dataclass
 from typing import Any
 
-from numkv import formats
-from numkv.cuda import ptx
+from numkv.core import formats
 from numkv.cuda.attention.softmax import max_of_lanes
-from numkv.cuda.codecs import Words, widen_e4m3, widen_e5m2
-from numkv.cuda.jit import Tile, device, f32, u32, unroll
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import Tile, device, f32, u32, unroll
+from numkv.cuda.formats.codecs import Words, widen_e4m3, widen_e5m2
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _EXPONENT = 0x7F800000

@@ -7,8 +7,9 @@ registers while this one is worked on: for every fourth chunk, four words of cod
 
 from typing import Any
 
-from numkv import formats
-from numkv.cuda import ptx
+from numkv.core import formats
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK
 from numkv.cuda.attention.job import Job, Piece, Side, Slot, or_zeros
 from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
 from numkv.cuda.attention.softmax import (
@@ -24,11 +25,10 @@ from numkv.cuda.attention.softmax import (
 )
 from numkv.cuda.attention.staging import swizzled
 from numkv.cuda.attention.terms import OPERANDS, Operand, narrow_groups
-from numkv.cuda.codecs import FLOAT8_E4M3, INT4, INT8
-from numkv.cuda.jit import WARP, Tile, device, f32, i32, i64, loop, tile, u32, unroll
-from numkv.cuda.rows import channel_offset, row_address
-from numkv.formats import GROUP
-from numkv.operands import CHUNK
+from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.jit import WARP, Tile, device, f32, i32, i64, loop, tile, u32, unroll
+from numkv.cuda.formats.codecs import FLOAT8_E4M3, INT4, INT8
+from numkv.cuda.formats.rows import channel_offset, row_address
 
 WARPS, KEYS = 8, 32
 SCALE_BYTES = 2 * KEYS * 4  # They follow a tile's keys and values.

@@ -1,0 +1,1 @@
+"""Policies, which choose the tokens that a sequence keeps."""

@@ -1,0 +1,106 @@
+"""What a back end is given. Everything here has been checked, and no caller can change it.
+
+A back end sees every array as *rows* of channels, with axes in one order whatever the layout in memory:
+
+    [token, head, channel]                    the tokens of a step: one block
+    [block, token, head, channel]             a cache; with one block a sequence, a dense batch
+    [block, token, head, chunk, CHUNK]        a cache whose channels are stored in chunks (NZ)
+
+A layout is therefore only a set of strides. An axis of size 1 broadcasts. A token's *slot* is
+`block * block_size + token`.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numkv.core.formats import Format
+
+CHUNK = 16
+UNBOUNDED = 2**61  # farther than any key, with room to add a position
+
+Array = Any  # a NumPy array, or a back end's own with the same shape, dtype and view methods
+
+
+@dataclass(eq=False, slots=True)
+class Plane:
+    """The keys or the values of a cache. A stored value means itself times its scale.
+
+    `scales` is float32 `[block, token, head, sequence]`, or None for an unquantised format. A write computes
+    them if they are `dynamic`. A back end keeps in `memo` what it derives from the other fields.
+
+    int4 rows are padded to whole groups of 32 channels, and are uint64 `[block, token, head, chunk]`: byte i of a
+    chunk has the code of channel i in its low four bits, and of channel 8 + i in its high ones. The stored value is
+    `code * step + zero`. `groups` is uint32 `[block, token, head, group]`: the step in the low half and the zero in
+    the high one, both bfloat16. If they are `dynamic` there are no `scales`, and a group stores its channels x
+    rotated: `hadamard(32) @ (signs * x) / sqrt(32)`. Tokens, queries and results have no padding.
+    """
+
+    rows: Array
+    format: Format
+    scales: Array | None = None
+    dynamic: bool = False
+    groups: Array | None = None
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def rotated(self) -> bool:
+        return self.dynamic and self.groups is not None
+
+
+@dataclass(eq=False, slots=True)
+class Indices:
+    """Contiguous int64 on the host. Where they say where to write, a negative one skips its token."""
+
+    values: np.ndarray
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Sequences:
+    """Which keys and queries belong together: contiguous int64 on the host, with a row for each sequence.
+
+    Query i of sequence b is token `first_queries[b] + i` (of block b, if the query has blocks), and is at
+    position `query_offsets[b] + i`. Only the table entries that hold a sequence's keys are valid blocks.
+    """
+
+    block_tables: np.ndarray
+    seq_lens: np.ndarray
+    query_lens: np.ndarray
+    first_queries: np.ndarray
+    query_offsets: np.ndarray
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+
+class Scoring(NamedTuple):
+    """How a query at position p scores keys. It sees the range `p - left <= j <= p + right`.
+
+    `softcap` is 0 for none. `slopes` and `sinks` are contiguous float32 `[heads]`. `mask` is rows like the
+    query's, with a channel for each key.
+    """
+
+    scale: float
+    left: int = UNBOUNDED
+    right: int = 0
+    softcap: float = 0.0
+    slopes: Array | None = None
+    sinks: Array | None = None
+    mask: Array | None = None
+
+
+class Transform(NamedTuple):
+    """`clip((x * scale + bias) * gain * factor, low, high)` in float32. The arrays are float rows that broadcast to x.
+
+    An integer target takes the nearest of all its values: on a tie the even one, or with `ties_away` the farther
+    from 0. NaN is stored as 0 there.
+    """
+
+    scale: Array | None = None
+    bias: Array | None = None
+    gain: Array | None = None
+    factor: float = 1.0
+    low: float = -math.inf
+    high: float = math.inf
+    ties_away: bool = False

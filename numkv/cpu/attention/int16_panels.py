@@ -1,0 +1,171 @@
+"""Prefill's two products in int16, for calls whose query or cache has far fewer digits than that.
+
+Queries and keys are scaled to a length of 15 bits, so no dot product overflows; where that could move a score
+noticeably, the panel takes float32 for that tile. A value keeps 12 bits below its largest channel, and a row's weights
+as many as then fit; a tile with an outlier channel in an unquantised value takes float32 too. Each float of these
+arrays holds two words, which are neighbours along the axis that is summed.
+"""
+
+import math
+
+import numpy as np
+
+from numkv.core.operands import CHUNK
+from numkv.cpu.attention.common import ONE, ZERO
+from numkv.cpu.attention.int16_dot import (
+    LARGEST_WORD,
+    ROUNDER,
+    SCORE_ERROR,
+    add_outer_pairs,
+    as_pairs,
+    from_sums,
+    store_words,
+)
+from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS, Side
+from numkv.cpu.compiler.jit import helper, inlined
+from numkv.cpu.compiler.structs import Float32, Floats
+from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.formats.rows import fill
+from numkv.cpu.formats.scales import largest_magnitude
+from numkv.cpu.simd.lanewise import fma, maximum, minimum, sqrt
+from numkv.cpu.simd.tiles import CHUNK_VECTORS, Tile, load, load_column, load_tile, max_lanes, store, sum_lanes, zeros
+
+_HEIGHT = 8 if REGISTERS > 16 else 2  # a product needs a register of its own before it is added
+_LENGTH = np.float32(LARGEST_WORD - 7)  # with room for the rounding of a norm
+_LARGEST_VALUE = np.float32(127 * 32)  # int8 stays exact
+_MOST_WEIGHT = np.float32(2**31 / _LARGEST_VALUE - 256)  # the sum of a row's weights, before each is rounded
+_LEAST = np.float32(2.0**-108)  # dividing by less would overflow
+_LEAST_CHANNEL = _LEAST * np.float32(256)
+_WIDEST_RANGE = np.float32(32)  # of a value's largest channel over the mean of its others
+_FAINTEST = np.float32(2.0**-96)  # a smaller value's weights would lose bits
+_COARSEST = np.float32(SCORE_ERROR * math.sqrt(6) / _LENGTH)  # the product of a query's unit and a key's
+
+
+@inlined
+def lanes(floats: Floats) -> Tile:
+    """One number for each row of a panel."""
+    return load_tile(zeros(1, PANEL_VECTORS), floats, 0)
+
+
+@inlined
+def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -> Tile:
+    """Row r is the sum over k of matrix[r * pitch + k * step] . panel[k], for pairs of words."""
+    sums, stop = zeros(_HEIGHT, PANEL_VECTORS), panel + depth * PANEL_ROWS
+    for _ in range(depth // 2):
+        sums = add_outer_pairs(sums, matrix, pitch, lanes(panel))
+        sums = add_outer_pairs(sums, matrix + step, pitch, lanes(panel + PANEL_ROWS))
+        matrix, panel = matrix + 2 * step, panel + 2 * PANEL_ROWS
+    if depth & 1:
+        sums = add_outer_pairs(sums, matrix, pitch, lanes(stop + -PANEL_ROWS))
+    return from_sums(sums)
+
+
+@helper
+def round_queries(queries: Floats, dim: int, words: Floats, units: Floats) -> None:
+    """A panel `[channel, row]`. A row's unit, what 1 stands for, is NaN unless the row is finite."""
+    blank = zeros(1, PANEL_VECTORS)
+    largest, squares = blank + _LEAST_CHANNEL, blank + 1 / 4096
+    for channel in range(dim):
+        largest = maximum(abs(lanes(queries + channel * PANEL_ROWS)), largest)
+    for channel in range(dim):
+        part = lanes(queries + channel * PANEL_ROWS) / largest
+        squares = fma(part, part, squares)
+    unit = sqrt(squares) / _LENGTH * largest
+    store(units, unit)
+    for channel in range(0, dim, 2):
+        first = lanes(queries + channel * PANEL_ROWS)
+        second = lanes(queries + (channel + 1) * PANEL_ROWS) if channel + 1 < dim else blank
+        store(words + channel // 2 * PANEL_ROWS, as_pairs(first / unit + ROUNDER, second / unit + ROUNDER))
+
+
+@helper
+def round_keys(keys: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
+    """Staged rows, to rows of words that are half as far apart."""
+    blank, width = zeros(1, CHUNK_VECTORS), pitch - CHUNK
+    for key in range(count):
+        row = keys + key * pitch
+        largest, squares = largest_magnitude(row, width) + _LEAST_CHANNEL, blank
+        for at in range(0, width, CHUNK):
+            part = load_tile(blank, row + at, 0) * (ONE / largest)
+            squares = fma(part, part, squares)
+        units[key] = unit = np.float32(math.sqrt(sum_lanes(squares) + np.float32(1 / 4096))) / _LENGTH * largest
+        for at in range(0, width, CHUNK):
+            store_words(words + (key * pitch + at) // 2, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER))
+
+
+@inlined
+def _has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
+    total = zeros(1, 1)
+    for at in range(0, dim, LANES):
+        total += abs(load(row + at))
+    return bool(largest * np.float32(dim - 1) > _WIDEST_RANGE * (sum_lanes(total) - largest))
+
+
+@helper
+def round_values(side: Side, values: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
+    """Staged rows, to a row of pairs for every two keys. The unit of a row that words would spoil is 0."""
+    width = pitch - CHUNK
+    fill(values + count * pitch, width, ZERO)
+    for key in range(count + 1):
+        row = values + key * pitch
+        largest = largest_magnitude(row, width)
+        spoilt = 0 < largest < _FAINTEST or (side.scaling.limit == 0 and _has_outlier(row, side.rows.dim, largest))
+        units[key] = ZERO if spoilt else (largest + _LEAST) / _LARGEST_VALUE
+    for key in range(0, count, 2):
+        first, second = ONE / units[key], ONE / units[key + 1]
+        for at in range(key * pitch, key * pitch + width, LANES):
+            pairs = as_pairs(fma(load(values + at), first, ROUNDER), fma(load(values + (at + pitch)), second, ROUNDER))
+            store(words + (at - key // 2 * pitch), pairs)
+
+
+@inlined
+def are_fine_enough(query_units: Floats, key_units: Floats, count: int) -> bool:
+    coarsest = max_lanes(lanes(query_units))
+    fine = True
+    for key in range(count):
+        fine &= key_units[key] * coarsest < _COARSEST
+    return fine
+
+
+@inlined
+def are_unspoilt(value_units: Floats, count: int) -> bool:
+    unspoilt = True
+    for key in range(count):
+        unspoilt &= value_units[key] > 0  # nor NaN
+    return unspoilt
+
+
+@inlined
+def score_words(
+    keys: Floats, pitch: int, count: int, dim: int, key_units: Floats, queries: Floats, units: Floats, scores: Floats
+) -> None:
+    for key in range(0, count, _HEIGHT):
+        dots = _product(keys + key * pitch, pitch, 1, queries, (dim + 1) // 2)
+        store(scores + key * PANEL_ROWS, dots * lanes(units) * load_column(dots, key_units + key))
+
+
+@inlined
+def round_panel(weights: Floats, count: int, lead: int, value_units: Floats, words: Floats) -> Tile:
+    """Weights times their values' units, after `lead` (0 or 1) zeros. Returns what 1 stands for in each row."""
+    blank = zeros(1, PANEL_VECTORS)
+    largest, total = blank + _LEAST, blank
+    for key in range(count):
+        weight = lanes(weights + key * PANEL_ROWS) * value_units[key]
+        store(weights + key * PANEL_ROWS, weight)
+        largest, total = maximum(weight, largest), total + weight
+    factor = minimum(LARGEST_WORD / largest, _MOST_WEIGHT / maximum(_LEAST, total))  # NaN if the total is
+    for key in range(-lead, count, 2):
+        first = lanes(weights + key * PANEL_ROWS) if key >= 0 else blank
+        second = lanes(weights + (key + 1) * PANEL_ROWS) if key + 1 < count else blank
+        pairs = as_pairs(fma(first, factor, ROUNDER), fma(second, factor, ROUNDER))
+        store(words + (key + lead) // 2 * PANEL_ROWS, pairs)
+    return 1 / factor
+
+
+@inlined
+def weigh_words(
+    values: Floats, pitch: int, pairs: int, dim: int, weights: Floats, units: Tile, shrinks: Tile, sums: Floats
+) -> None:
+    for channel in range(0, dim, _HEIGHT):
+        newer, older = _product(values + channel, 1, pitch, weights, pairs) * units, sums + channel * PANEL_ROWS
+        store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))

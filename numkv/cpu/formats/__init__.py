@@ -1,0 +1,1 @@
+"""Each storage format to and from float32."""

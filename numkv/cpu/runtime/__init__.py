@@ -1,0 +1,1 @@
+"""Running a compiled kernel: threads, scratch memory, and repeated calls."""

@@ -1,0 +1,188 @@
+"""Running a checked call again on other arrays, in a microsecond where its checks in Python take five to twenty.
+
+The checks of a call see only its arrays' dtypes, shapes, strides, writability and overlap, and its slots. A replay
+compares all of those, in compiled code, with the call that passed. If anything differs it declines, having done
+nothing, and the caller checks in full: so there is one set of rules, and only it raises errors.
+"""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from numkv.core.replays import Replay, SlotRule
+from numkv.cpu.compiler.jit import compile_entry, inlined
+from numkv.cpu.compiler.structs import Floats, Ints, address_of, as_struct, int32s_at, ints_at, stack_ints, words_of
+from numkv.cpu.runtime import thread_pool, workers
+from numkv.cpu.runtime.signatures import (
+    ADDRESS,
+    DTYPE,
+    FORM_WORDS,
+    HIGH,
+    ITEMSIZE,
+    LOW,
+    MOST_OPERANDS,
+    SHAPE,
+    STRIDES,
+    WRITABLE,
+    Forms,
+    forms_address,
+)
+from numkv.cpu.runtime.workers import Needs
+
+MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
+_MOST_JOB_WORDS = 192
+
+# A record's words: the `Needs`; these; the job; for each word of it, whence it comes; and the operands' forms.
+_JOB_WORDS, _OPERANDS, _WRITTEN, _SLOTS, _PADS, _PAD, _LEARNT, _JOB = (len(Needs._fields) + word for word in range(8))
+_KEPT, _SOME_OPERAND, _CHECKED_SLOTS = -1, -2, -3  # whence, other than the number of an operand
+
+
+@inlined
+def _learn(record: Ints, forms: Ints) -> bool:
+    """Keep the operands' forms, and find the one that each of the job's arrays views."""
+    job, size = record + _JOB, record[_JOB_WORDS]
+    whence, known = job + size, job + 2 * size
+    for word in range(record[_OPERANDS] * FORM_WORDS):
+        known[word] = forms[word]
+    for word in range(size):
+        if whence[word] == _SOME_OPERAND and not job[word]:
+            whence[word] = _KEPT
+        for operand in range(record[_OPERANDS]):
+            if whence[word] == _SOME_OPERAND and job[word] == forms[operand * FORM_WORDS + ADDRESS]:
+                whence[word] = operand
+        if whence[word] == _SOME_OPERAND:
+            return False  # a temporary
+    record[_LEARNT] = 1
+    return True
+
+
+@inlined
+def _are_alike(known: Ints, forms: Ints, operands: int, written: int) -> bool:
+    differences = 0
+    for operand in range(operands):
+        old, new = known + operand * FORM_WORDS, forms + operand * FORM_WORDS
+        for word in range(DTYPE, FORM_WORDS):
+            differences |= old[word] ^ new[word]
+        if written >> operand & 1 and not new[WRITABLE]:
+            return False
+    return differences == 0
+
+
+@inlined
+def _are_as_apart(known: Ints, forms: Ints, operands: int, written: int) -> bool:
+    """Two arrays that are as far from each other as before overlap no more than they did."""
+    for first in range(operands):
+        old, new = known + first * FORM_WORDS, forms + first * FORM_WORDS
+        for second in range(first):
+            old_other, new_other = known + second * FORM_WORDS, forms + second * FORM_WORDS
+            distance = old[ADDRESS] - old_other[ADDRESS]
+            if new[ADDRESS] - new_other[ADDRESS] != distance:
+                if distance == 0:
+                    return False  # the job's words do not tell which of the two they view
+                if (written >> first | written >> second) & 1 and (
+                    new[LOW] < new_other[HIGH] and new_other[LOW] < new[HIGH]
+                ):
+                    return False
+    return True
+
+
+@inlined
+def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
+    """Make a private copy of the slots, if they are in range and distinct."""
+    for token in range(given[SHAPE]):
+        address = given[ADDRESS] + token * given[STRIDES]
+        slot = ints_at(address)[0] if given[ITEMSIZE] == 8 else np.int64(int32s_at(address)[0])
+        if record[_PADS] and slot == record[_PAD]:
+            slot = -1
+        elif slot < 0 or slot >= record[_SLOTS]:
+            return False
+        else:
+            for earlier in range(token):
+                if slots[earlier] == slot:
+                    return False
+        slots[token] = slot
+    return True
+
+
+def _replay(record: Ints, operands: Forms, scratch: Floats, team: Ints) -> bool:
+    """The first use of a record runs nothing: it is given the operands that were checked."""
+    forms, count, size = ints_at(forms_address(operands)), record[_OPERANDS], record[_JOB_WORDS]
+    if not record[_LEARNT]:
+        return bool(_learn(record, forms))
+    whence, known = record + (_JOB + size), record + (_JOB + 2 * size)
+    if not _are_alike(known, forms, count, record[_WRITTEN]):
+        return False
+    if not _are_as_apart(known, forms, count, record[_WRITTEN]):
+        return False
+    job, slots = stack_ints(_MOST_JOB_WORDS), stack_ints(MOST_SLOTS)
+    if record[_SLOTS] and not _take_slots(record, forms + (count - 1) * FORM_WORDS, slots):
+        return False
+    for word in range(size):
+        if whence[word] == _KEPT:
+            job[word] = record[_JOB + word]
+        elif whence[word] == _CHECKED_SLOTS:
+            job[word] = address_of(slots)
+        else:
+            job[word] = forms[whence[word] * FORM_WORDS + ADDRESS]
+    workers.start(as_struct(Needs, record), job, scratch, team)
+    return True
+
+
+@functools.cache
+def _entry() -> thread_pool.Enter:
+    return compile_entry(_replay)
+
+
+@functools.cache
+def _blank_record(struct: type, operands: int, checks_slots: bool) -> np.ndarray:
+    names = words_of(struct)
+    if len(names) > _MOST_JOB_WORDS:
+        raise TypeError(f"{struct.__name__} is too large to replay")
+    whence = [_SOME_OPERAND if name.endswith(".address") else _KEPT for name in names]
+    if checks_slots:
+        whence[names.index("target_slots")] = _CHECKED_SLOTS
+    return np.array([0] * (_JOB + len(names)) + whence + [0] * (operands * FORM_WORDS), np.int64)
+
+
+def _can_check(slots: Any, rule: SlotRule) -> bool:
+    return (
+        type(slots) is np.ndarray
+        and slots.dtype in (np.int64, np.int32)
+        and slots.shape == (rule.tokens,)
+        and rule.tokens <= MOST_SLOTS
+        and slots.flags.aligned
+        and rule.slots > 0
+        and (rule.pad_slot is None or abs(rule.pad_slot) < 2**63)
+    )
+
+
+def record(
+    launched: thread_pool.Launched,
+    pointed_at: Any,
+    operands: tuple[Any, ...],
+    written: range,
+    rule: SlotRule | None = None,
+) -> Replay | None:
+    """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the operands."""
+    if len(operands) > MOST_OPERANDS or (rule and not _can_check(operands[-1], rule)):
+        return None
+    kernel, job, needs, nanoseconds = launched
+    enter, count, size = _entry(), len(operands), len(words_of(kernel.struct))
+    words = _blank_record(kernel.struct, count, rule is not None).copy()
+    slot_words = (rule.slots, rule.pad_slot is not None, rule.pad_slot or 0) if rule else (0, 0, 0)
+    words[:_LEARNT] = (*needs, size, count, (1 << written.stop) - (1 << written.start), *slot_words)
+    kernel.pack(job, words[_JOB:])
+    if not enter(words, operands, None, None):
+        return None
+    alive = pointed_at, [operand.dtype for operand in operands]  # the record has only their addresses
+    is_bare = nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not needs.scratch_floats and not needs.shared_floats
+
+    def replay(operands: tuple[Any, ...], _: Any = alive) -> bool:
+        if len(operands) != count:
+            return False
+        if is_bare:
+            return enter(words, operands, None, None)
+        return thread_pool.run(enter, words, operands, needs, nanoseconds)
+
+    return replay

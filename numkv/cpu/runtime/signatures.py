@@ -1,0 +1,95 @@
+"""All that a check can know of an array without reading its elements, taken from any Python object in compiled code."""
+
+from typing import Annotated, Any
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import NativeValue, intrinsic, models, register_model, unbox
+
+from numkv.cpu.compiler.structs import BYTE_POINTER, I8, I32, I64, array_members
+
+MOST_OPERANDS = 12
+_MOST_AXES = 5
+_WRITEABLE = 0x400  # among an array's flags
+_ARRAY_TYPE = "numkv_ndarray_type"
+
+# A form's words. Two arrays are alike if their words from DTYPE on are equal. What is no array has only zeros.
+ADDRESS, LOW, HIGH, WRITABLE, DTYPE, ITEMSIZE, AXES, SHAPE = range(8)
+STRIDES = SHAPE + _MOST_AXES
+FORM_WORDS = STRIDES + _MOST_AXES
+
+llvm.add_symbol(_ARRAY_TYPE, id(np.ndarray))  # by name, so that code on disk holds no address
+
+
+class _FormsType(types.Type):
+    def __init__(self) -> None:
+        super().__init__("numkv.Forms")
+
+
+@register_model(_FormsType)
+class _FormsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _FormsType) -> None:
+        super().__init__(manager, kind, I64.as_pointer())
+
+
+# Python passes a tuple of at most MOST_OPERANDS objects. They are read while the GIL is held.
+Forms = Annotated[Any, _FormsType()]
+
+
+@intrinsic
+def forms_address(typing: Any, forms: _FormsType) -> Any:
+    """Where the forms lie one after the other."""
+    return types.int64(forms), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
+
+
+def _is_array(c: Any, given: Any) -> Any:
+    builder = c.builder
+    array_type = builder.module.globals.get(_ARRAY_TYPE) or ir.GlobalVariable(builder.module, I8, _ARRAY_TYPE)
+    kind = ir.FunctionType(I32, [BYTE_POINTER, BYTE_POINTER])
+    is_subtype = cgutils.get_or_insert_function(builder.module, kind, "PyType_IsSubtype")
+    answer = builder.call(is_subtype, [builder.bitcast(c.pyapi.get_type(given), BYTE_POINTER), array_type])
+    return builder.icmp_signed("!=", answer, I32(0))
+
+
+def _describe(builder: Any, given: Any, form: Any) -> None:
+    def word(index: Any) -> Any:
+        return builder.gep(form, [I64(index) if isinstance(index, int) else index])
+
+    array = array_members(builder, given)
+    axes = builder.sext(array.ndim, I64)
+    with builder.if_then(builder.icmp_signed("<=", axes, I64(_MOST_AXES))):
+        builder.store(array.address, word(ADDRESS))
+        builder.store(array.address, word(LOW))
+        builder.store(builder.add(array.address, array.itemsize), word(HIGH))
+        builder.store(builder.zext(builder.and_(array.flags, I32(_WRITEABLE)), I64), word(WRITABLE))
+        builder.store(builder.ptrtoint(array.dtype, I64), word(DTYPE))
+        builder.store(array.itemsize, word(ITEMSIZE))
+        builder.store(axes, word(AXES))
+        with cgutils.for_range(builder, axes) as axis:
+            size, stride = (builder.load(builder.gep(each, [axis.index])) for each in (array.shape, array.strides))
+            builder.store(size, word(builder.add(axis.index, I64(SHAPE))))
+            builder.store(stride, word(builder.add(axis.index, I64(STRIDES))))
+            reach = builder.mul(builder.sub(size, I64(1)), stride)
+            end = builder.select(builder.icmp_signed("<", reach, I64(0)), word(LOW), word(HIGH))
+            builder.store(builder.add(builder.load(end), reach), end)
+
+
+@unbox(_FormsType)
+def _unbox_forms(kind: _FormsType, operands: Any, c: Any) -> Any:
+    builder = c.builder
+    forms = cgutils.alloca_once(builder, I64, size=MOST_OPERANDS * FORM_WORDS)
+    get_item = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(c.pyapi.pyobj, [c.pyapi.pyobj, c.pyapi.py_ssize_t]), "PyTuple_GetItem"
+    )
+    with cgutils.for_range(builder, c.pyapi.tuple_size(operands)) as operand:
+        form, given = (
+            builder.gep(forms, [builder.mul(operand.index, I64(FORM_WORDS))]),
+            builder.call(get_item, [operands, operand.index]),
+        )
+        cgutils.memset(builder, form, I64(8 * FORM_WORDS), 0)
+        with builder.if_then(_is_array(c, given)):
+            _describe(builder, given, form)
+    return NativeValue(forms)

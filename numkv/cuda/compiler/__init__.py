@@ -1,0 +1,1 @@
+"""How Python functions become PTX, and the instructions that they can name."""

@@ -1,0 +1,78 @@
+"""How a kernel finds the channels of an array, whatever its layout."""
+
+from typing import NamedTuple
+
+from numkv.core.operands import CHUNK, Array
+from numkv.cuda.compiler.jit import Address, Int32, Int64, device, i64
+from numkv.cuda.formats.codecs import CODECS, CODES, ITEM_BYTES, UNALIGNED
+
+VECTOR_BYTES = 16
+_CHUNK_BITS = CHUNK.bit_length() - 1
+
+
+class Rows(NamedTuple):
+    """A strided array, as `numkv.core.operands` describes, with its format as a code of `numkv.cuda.formats.codecs`.
+
+    Strides are in bytes, and 0 along an axis of size 1, which therefore broadcasts.
+    """
+
+    address: Address
+    block_stride: Int64
+    token_stride: Int64
+    head_stride: Int64
+    chunk_stride: Int64
+    channel_stride: Int64
+    format: Int32
+
+
+NO_ROWS = Rows(0, 0, 0, 0, 0, 0, 0)
+
+
+def describe(array: Array | None) -> Rows:
+    """Rows of three, four or five axes. None has address 0, and a dtype that is no format has code 0."""
+    if array is None:
+        return NO_ROWS
+    strides = [0 if size == 1 else stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    if len(strides) == 3:
+        strides.insert(0, 0)
+    if len(strides) == 4:
+        strides.insert(3, CHUNK * strides[3])
+    block, token, head, chunk, channel = strides
+    misaligned = (array.address | block | token | head | chunk | channel) % array.itemsize
+    code = CODES.get(array.dtype, 0) | (UNALIGNED if misaligned else 0)
+    return Rows(array.address, block, token, head, chunk, channel, code)
+
+
+def channels_of(array: Array) -> int:
+    return int(array.shape[3] * CHUNK if array.ndim == 5 else array.shape[-1])
+
+
+def widest_access(rows: Rows, itemsize: int, channels: int) -> int:
+    """The most bytes, a power of two up to a vector's, that aligned accesses can move to cover `channels` of a row."""
+    run = channels * itemsize if rows.channel_stride == itemsize else itemsize | rows.channel_stride
+    chunk_stride = rows.chunk_stride if channels > CHUNK else 0
+    bits = VECTOR_BYTES | run | rows.address | rows.block_stride | rows.token_stride | rows.head_stride | chunk_stride
+    return bits & -bits
+
+
+def allows_vectors(array: Array) -> bool:
+    """Whether every row is a whole number of aligned 128-bit vectors of adjacent channels."""
+    return widest_access(describe(array), array.itemsize, channels_of(array)) == VECTOR_BYTES
+
+
+def in_vectors(channels: int, *arrays: Rows) -> bool:
+    """Whether the first `channels` of these arrays come in eights, and in aligned vectors that a codec takes."""
+    return channels % 8 == 0 and all(
+        rows.format in CODECS and widest_access(rows, ITEM_BYTES[rows.format], channels) == VECTOR_BYTES
+        for rows in arrays
+    )
+
+
+@device
+def row_address(rows: Rows, block: int, token: int, head: int) -> int:
+    return rows.address + i64(block) * rows.block_stride + i64(token) * rows.token_stride + i64(head) * rows.head_stride
+
+
+@device
+def channel_offset(rows: Rows, channel: int) -> int:
+    return i64(channel >> _CHUNK_BITS) * rows.chunk_stride + i64(channel & CHUNK - 1) * rows.channel_stride

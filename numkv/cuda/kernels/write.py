@@ -1,0 +1,111 @@
+"""Writing tokens to a cache and reading them back: keys, values and scales in one launch."""
+
+import functools
+from typing import NamedTuple
+
+from numkv.core.formats import FLOAT64, INT4
+from numkv.core.operands import Array, Indices, Plane
+from numkv.core.replays import Recorder
+from numkv.cuda.formats.packs import ROUND_TO_ODD
+from numkv.cuda.formats.rows import describe, in_vectors, widest_access
+from numkv.cuda.kernels.convert import (
+    DEQUANTISE,
+    MEASURE_AND_QUANTISE,
+    QUANTISE,
+    UNSCALED,
+    Conversion,
+    converter,
+    converting_move,
+)
+from numkv.cuda.kernels.transfer import NO_MOVE, Move, Side, bit_copy, copy_tokens, grid_for, resident, side
+from numkv.cuda.runtime.queue import Queue, call
+from numkv.cuda.runtime.replay import record
+
+
+class _Leg(NamedTuple):
+    """The keys or the values of a call. `tokens` is the array on the side that is not the cache."""
+
+    source: Side
+    target: Side
+    tokens: Array
+    plane: Plane
+    scaling: int
+
+    @property
+    def converts(self) -> bool:
+        return self.plane.format.quantised or bool(self.tokens.dtype != self.plane.format.dtype)
+
+    @property
+    def in_vectors(self) -> bool:
+        sides = [describe(self.tokens)] if self.plane.format is INT4 else [self.source.rows, self.target.rows]
+        return in_vectors(self.tokens.shape[2], *sides)
+
+
+def _scales_of(plane: Plane) -> Array | None:
+    return plane.groups if plane.rotated else plane.scales
+
+
+def _copy(source: Side, target: Side, tokens: Array) -> Move:
+    *blocks, count, heads, channels = tokens.shape
+    return bit_copy(source, target, count * blocks[0] if blocks else count, heads, channels, tokens.itemsize)
+
+
+def _conversion(leg: _Leg, vectors: bool) -> Conversion:
+    source, target, tokens, plane, scaling = leg
+    if not leg.converts:
+        return Conversion(_copy(source, target, tokens))
+    if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
+        source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
+    count, heads, channels = tokens.shape
+    move = converting_move(source, target, count, heads, channels)
+    if plane.format is INT4:
+        move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, plane.rows.shape[3]))
+    return Conversion(move, channels, vectors, scaling, describe(_scales_of(plane)), plane.format.limit)
+
+
+def _launch_copies(queue: Queue, moves: list[Move]) -> None:
+    keys, values, *_ = *(move for move in moves if move.tokens), NO_MOVE, NO_MOVE
+    queue.launch(copy_tokens, grid_for(keys, values), 0, keys, values)
+
+
+def _launch(queue: Queue, legs: list[_Leg]) -> None:
+    converted = [leg for leg in legs if leg.converts]
+    if not converted:
+        _launch_copies(queue, [_copy(leg.source, leg.target, leg.tokens) for leg in legs])
+        return
+    vectors = all(leg.in_vectors for leg in converted)
+    keys, values, *_ = *(_conversion(leg, vectors) for leg in legs), Conversion(NO_MOVE)
+    with_int4 = any(leg.plane.format is INT4 for leg in legs)
+    queue.launch(converter(with_int4), grid_for(keys.move, values.move), 0, keys, values)
+
+
+def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder:
+    with call(key, value, key_rows, value_rows) as queue:
+        address = resident(queue, slots)
+        pairs = (key, key_rows), (value, value_rows)
+        _launch_copies(queue, [_copy(side(tokens), side(rows, address), tokens) for tokens, rows in pairs])
+    return functools.partial(record, queue, slots)
+
+
+def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
+    scaling = UNSCALED if plane.scales is None else MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
+    return _Leg(side(tokens), side(plane.rows, slots), tokens, plane, scaling)
+
+
+def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
+    with call(key, value, keys.rows, values.rows, _scales_of(keys), _scales_of(values)) as queue:
+        address = resident(queue, slots)
+        pairs = (keys, key), (values, value)
+        _launch(queue, [_into(plane, tokens, address) for plane, tokens in pairs if tokens is not None])
+    return functools.partial(record, queue, slots)
+
+
+def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:
+    scaling = UNSCALED if plane.scales is None else DEQUANTISE
+    return _Leg(side(plane.rows, slots), side(tokens), tokens, plane, scaling)
+
+
+def read_kv(keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
+    with call(keys.rows, values.rows, _scales_of(keys), _scales_of(values), key, value) as queue:
+        address = resident(queue, slots)
+        _launch(queue, [_out_of(keys, key, address), _out_of(values, value, address)])

@@ -1,0 +1,1 @@
+"""Running a compiled kernel: the driver, memory, streams, arrays, and repeated calls."""

@@ -1,0 +1,1 @@
+"""Other libraries' arrays in, one kind of view out."""

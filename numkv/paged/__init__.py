@@ -1,0 +1,1 @@
+"""`PagedCache` and `Batch`: values that are checked once, and used by every layer."""

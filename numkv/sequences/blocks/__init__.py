@@ -1,0 +1,1 @@
+"""Block numbers and who holds them. Nothing here has arrays."""

@@ -1,0 +1,77 @@
+"""All-or-nothing changes to plain Python state, even if KeyboardInterrupt arrives between any two bytecodes."""
+
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from numkv.core.errors import NumKVError
+
+T = TypeVar("T")
+
+
+class Journal:
+    """Before each write, a change notes how to undo it.
+
+    An undo restores a value and never adjusts one, so it is right whether or not its write happened, and however
+    often it runs. A single store commits the change. A rollback that is itself interrupted is finished by the next run.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._undos: list[tuple[Any, ...]] | None = None
+
+    def run(self, change: Callable[[], T]) -> T:
+        with self.lock:
+            if self._undos is not None:
+                if self._is_nested():
+                    raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
+                self._roll_back()
+            try:
+                self._undos = []
+                result = change()
+                self._undos = None
+            except BaseException:
+                self._roll_back()
+                raise
+            return result
+
+    def _is_nested(self) -> bool:
+        """Whether the unfinished change is still running. A flag could not tell: clearing it can be interrupted."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
+        return any(frame.f_code is Journal.run.__code__ and frame.f_locals["self"] is self for frame in frames)
+
+    def _roll_back(self) -> None:
+        while self._undos:
+            undo, *args = self._undos[-1]
+            undo(*args)
+            self._undos.pop()
+        self._undos = None
+
+    def settle(self) -> None:
+        """Commit what the running change has done so far."""
+        self._undos = []
+
+    def note(self, *undo: Any) -> None:
+        """A function and its arguments."""
+        self._undos.append(undo)  # type: ignore[union-attr]
+
+    def put(self, table: dict[Any, Any], key: Any, value: Any) -> None:
+        if key in table:
+            self.note(table.__setitem__, key, table[key])
+        else:
+            self.note(table.pop, key, None)
+        table[key] = value
+
+    def remove(self, table: dict[Any, Any], key: Any) -> None:
+        self.note(table.__setitem__, key, table[key])
+        del table[key]
+
+    def assign(self, holder: object, name: str, value: Any) -> None:
+        self.note(setattr, holder, name, getattr(holder, name))
+        setattr(holder, name, value)
+
+    def replace_tail(self, stack: list[Any], start: int, tail: list[Any]) -> None:
+        self.note(stack.__setitem__, slice(start, None), stack[start:])
+        stack[start:] = tail
