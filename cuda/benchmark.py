@@ -15,7 +15,7 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or not.
 
-from ptx import interpreted_gpu  # noqa: E402
+from support.ptx import interpreted_gpu  # noqa: E402
 from workloads import TINY, Sizes, Workload, workloads  # noqa: E402
 
 from numkv.cuda.runtime import driver  # noqa: E402

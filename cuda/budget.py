@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ptx import assemble
 from sass import pinned, plain_path
+from support.ptx import assemble
 
 from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, INT4, Format
 from numkv.cuda.attention import FAST_DIMS, decode, prefill

@@ -19,7 +19,7 @@ from typing import NamedTuple, TextIO
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or not.
 
-from ptx import find_tool  # noqa: E402
+from support.ptx import find_tool  # noqa: E402
 
 import numkv  # noqa: E402
 from numkv.cuda.runtime import driver  # noqa: E402
@@ -46,9 +46,9 @@ def stages(rehearse: bool) -> dict[str, Stage]:
         return tiny if rehearse else whole
 
     warmup = [python, "-m", "numkv", "warmup", "--device", "cuda", *sized([], ["--arch", "sm_75"])]
-    intrinsics = ["tests/test_cuda_hardware.py", "tests/test_cuda_intrinsics.py", *sized([], ["-k", "votes or ballot"])]
-    kernels = ["tests/test_cuda_variants.py", *sized([], ["-k", "sm_75-copy_tokens"])]
-    suite = ["-m", "hardware", *sized([], ["tests/test_cuda_streams.py"])]
+    intrinsics = ["tests/cuda/test_hardware.py", "tests/cuda/test_intrinsics.py", *sized([], ["-k", "votes or ballot"])]
+    kernels = ["tests/cuda/test_variants.py", *sized([], ["-k", "sm_75-copy_tokens"])]
+    suite = ["-m", "hardware", *sized([], ["tests/cuda/test_streams.py"])]
     benchmarks = {name: [python, f"cuda/{name}.py", *sized([], ["--rehearse"])] for name in ("benchmark", "host_cost")}
     sanitizer = find_tool("compute-sanitizer")
     sanitized = {

@@ -17,14 +17,11 @@ import numpy as np
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or not.
 
-from cuda_backend import has_gpu  # noqa: E402
-from cuda_bindings import FAKED, OK, fake_cuda  # noqa: E402
+from support.cuda_backend import has_gpu  # noqa: E402
+from support.cuda_bindings import FAKED, OK, fake_cuda  # noqa: E402
 
 import numkv  # noqa: E402
-from numkv.cuda.runtime import (
-    driver,
-    memory,
-)
+from numkv.cuda.runtime import driver, memory  # noqa: E402
 
 TARGET_MICROSECONDS = 25
 _LENGTH, _BLOCK_SIZE = 4096, 16  # Long enough to be split, which takes scratch and a second launch.

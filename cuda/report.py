@@ -16,7 +16,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[1:1] = str(ROOT), str(ROOT / "tests")  # This checkout, installed or not.
 
 from budget import BUDGET, Cost, costs  # noqa: E402
-from ptx import assemble, float64_arithmetic  # noqa: E402
+from support.ptx import assemble, float64_arithmetic  # noqa: E402
 
 from numkv.cuda.compiler.jit import Kernel  # noqa: E402
 from numkv.cuda.runtime.driver import ARCHITECTURES  # noqa: E402

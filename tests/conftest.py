@@ -7,10 +7,10 @@ import pytest
 
 import numkv
 
-pytest.register_assert_rewrite("cuda_attention", "guarded", "scenarios", "sequence_support", "support")
+pytest.register_assert_rewrite("support")
 
 HAS_CUDA_EXTRA = importlib.util.find_spec("numba_cuda") is not None
-collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["test_cuda_*.py", "test_ptx_*.py"]
+collect_ignore_glob = [] if HAS_CUDA_EXTRA else ["cuda/*", "scripts/test_cuda_*.py"]
 
 
 def pytest_addoption(parser):
@@ -37,40 +37,17 @@ def pytest_runtest_setup(item):
             pytest.skip(str(error))
 
 
-class CpuBackend:
-    device = "cpu"
-    gpu = None  # The PTX interpreter, on the back end that runs on it.
-    examples = 60  # For each Hypothesis property.
-
-    def put(self, array):
-        """Return a host array on the device, with the same strides and writability.
-
-        Its whole base is uploaded, once: views of one base stay views of one base.
-        """
-        return array
-
-    def get(self, array):
-        """Return a host copy of a device array."""
-        assert isinstance(array, np.ndarray)
-        return array.copy()
-
-    def size(self, large, small):
-        """Choose between a size for a fast back end and one for a slow back end."""
-        return large
-
-    def allocate(self, *args, **options):
-        return numkv.PagedCache.allocate(*args, device=self.device, **options)
-
-
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def backend(request):
+    from support.cpu_backend import CpuBackend
+
     return CpuBackend() if request.param == "cpu" else request.getfixturevalue("cuda")
 
 
 @pytest.fixture
 def cuda(request):
     """The CUDA back end, on a GPU if there is one and otherwise on the interpreter."""
-    from cuda_backend import cuda_backend
+    from support.cuda_backend import cuda_backend
 
     from numkv.cuda.runtime.driver import ARCHITECTURES
 
@@ -82,7 +59,7 @@ def cuda(request):
 @pytest.fixture
 def interpreted():
     """The CUDA back end on the interpreter, whose `gpu` logs and profiles launches, even where there is a GPU."""
-    from cuda_backend import cuda_backend
+    from support.cuda_backend import cuda_backend
 
     with cuda_backend(interpreted=True) as backend:
         yield backend
@@ -91,7 +68,7 @@ def interpreted():
 @pytest.fixture
 def memory(backend):
     """Guarded arrays on the back end."""
-    from guarded import Memory  # Imported late, so that its assertions are rewritten.
+    from support.guarded import Memory  # Imported late, so that its assertions are rewritten.
 
     return Memory(backend)
 

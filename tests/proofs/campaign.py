@@ -19,8 +19,8 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 HERE = Path(__file__).parent
-KERNELS = "write blocks formats rope merge transform attention mass cpu_integers cpu_replay kernel_edges"
-USERS = "dynamic policies onnx onnx_group_query paddle sequences_compaction"
+KERNELS = "write blocks formats rope merge transform attention mass integers replay kernel_edges"
+USERS = "dynamic policies onnx onnx_group_query paddle compaction"
 # What the checker's own bookkeeping would upset: tests of memory use and lifetimes, and of gigabytes.
 _UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31)"
 
@@ -111,10 +111,11 @@ def main():
     parser.add_argument("-k", default="test", metavar="EXPRESSION", help="choose tests, as pytest does")
     options = parser.parse_args()
     if options.files:
-        prepare, files = lambda seed: None, [HERE.parent / "test_sequences_files.py"]
+        prepare, files = lambda seed: None, [HERE.parent / "sequences/test_files.py"]
     else:
         prepare, files = _check_bounds(options.lanes), [HERE / "planted.py"]
-        files += [HERE.parent / f"test_{name}.py" for name in f"{KERNELS} {USERS}".split()]
+        files += [path for name in f"{KERNELS} {USERS}".split() for path in HERE.parent.glob(f"*/test_{name}.py")]
+        files = [path for path in files if path.parent.name != "cuda"]
     seeds = itertools.islice(itertools.count(options.seed), options.rounds)
     campaign = Campaign(seeds, 60 * options.minutes, prepare)
     flags = ["-qq", "--tb=short", "-p", "no:cacheprovider", "--disable-warnings", "-m", "not cuda and not model"]

@@ -3,7 +3,7 @@
 import bounds
 import numpy as np
 import pytest
-from guarded import read_only
+from support.guarded import read_only
 
 import numkv
 from numkv.cpu.attention import plan

@@ -1,0 +1,442 @@
+import copy
+import functools
+import subprocess
+import sys
+import types
+import weakref
+
+import pytest
+from hypothesis import strategies as st
+from support.values import one_of, property_test, rngs
+
+import numkv
+from numkv import SnapKV
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+from numkv.compat.transformers import NumKVCache  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # for `cache`; both are accepted
+
+SMALL = {
+    "vocab_size": 97,
+    "hidden_size": 64,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "initializer_range": 0.2,
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 7},
+    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
+    "gpt_oss": {"sliding_window": 7, **EXPERTS},
+    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, **EXPERTS},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "sliding_window": 7,
+        "vocab_size_per_layer_input": 97,
+        "hidden_size_per_layer_input": 8,
+        "global_head_dim": 32,
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Its threads spin, which starves the other test processes.
+    with torch.no_grad():
+        yield
+    torch.set_num_threads(threads)
+
+
+def build(kind, attention, dtype=torch.float32, **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL | MODELS.get(kind, {}) | settings)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype).eval()
+
+
+@functools.cache
+def pair(kind="llama", dtype=torch.float32):
+    """A small random model with the stock attention, and the same with numkv's."""
+    return build(kind, "eager", dtype), build(kind, "numkv", dtype)
+
+
+def prompts(*lengths):
+    """A batch that is padded on the left."""
+    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    ids = torch.randint(1, 97, mask.shape, generator=torch.Generator().manual_seed(sum(lengths)))
+    return {"input_ids": ids * mask, "attention_mask": mask.long()}
+
+
+def generate(model, inputs, cache=None, **options):
+    torch.manual_seed(1)
+    options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, **options}
+    return model.generate(**inputs, past_key_values=cache, return_dict_in_generate=True, **options)
+
+
+def assert_same_generation(actual, expected):
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+def logits(model, ids, cache, mask=None):
+    return model(ids, attention_mask=mask, past_key_values=cache).logits
+
+
+@pytest.mark.model
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_models_give_the_stock_tokens(name):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    texts = ["The capital of France is", "Early one morning, before the baker had lit his oven, a stranger came to"]
+    inputs = tokenizer(texts, return_tensors="pt", padding=True)
+    searches = {"max_new_tokens": 16}, {"num_beams": 3, "max_new_tokens": 8}
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="sdpa")
+    expected = [generate(model, inputs, **search).sequences.tolist() for search in searches]
+    model.set_attn_implementation("numkv")
+    for search, tokens in zip(searches, expected, strict=True):
+        assert generate(model, inputs, NumKVCache(model.config), **search).sequences.tolist() == tokens
+
+
+@pytest.mark.parametrize("cache", ["numkv", "stock", "static", "none"])
+@pytest.mark.parametrize("kind", MODELS)
+def test_windows_softcaps_sinks_chunks_and_shared_layers(kind, cache):
+    stock, ours = pair(kind)
+    options = {"numkv": {"cache": NumKVCache(ours.config)}, "none": {"use_cache": False}, "stock": {}}
+    inputs = prompts(29, 3, 18)
+    actual = generate(ours, inputs, **options.get(cache, {"cache_implementation": "static"}))
+    assert_same_generation(actual, generate(stock, inputs))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 4, "max_new_tokens": 40},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"prefill_chunk_size": 8},
+    ],
+    ids=["beams", "sampling", "chunked prefill"],
+)
+def test_ways_to_generate(options):
+    stock, ours = pair()
+    inputs = prompts(30, 11)
+    assert_same_generation(
+        generate(ours, inputs, NumKVCache(ours.config), **options), generate(stock, inputs, **options)
+    )
+
+
+def test_assisted_decoding_crops_rejected_drafts():
+    (stock, ours), inputs = pair(), prompts(28)
+    assistant, cache = build("llama", "sdpa", num_hidden_layers=1), NumKVCache(ours.config)
+    assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
+    assert_same_generation(generate(ours, inputs, cache, assistant_model=assistant), generate(stock, inputs))
+    assert cache.held() == [28 + 7]
+    cache = NumKVCache(ours.config, compression=SnapKV(16, 8))
+    generate(ours, inputs, cache, assistant_model=assistant)
+    assert (cache.get_seq_length(), cache.held()) == (28 + 7, [16 - 4 + 7])  # The first drafts came with the prompt.
+
+
+def test_a_dropped_cache_is_freed_at_once():
+    _, ours = pair()
+    cache = NumKVCache(ours.config)
+    with torch.inference_mode():
+        generate(ours, prompts(5), cache)
+    alive = weakref.ref(cache)
+    del cache
+    assert alive() is None
+
+
+def test_a_mask_that_was_made_in_advance_is_passed_on():
+    (stock, ours), inputs = pair(), prompts(9, 4)
+    mask = transformers.masking_utils.create_causal_mask(
+        ours.config, torch.empty(2, 9, 0), inputs["attention_mask"], None
+    )
+    actual = logits(ours, inputs["input_ids"], NumKVCache(ours.config), mask)
+    torch.testing.assert_close(actual[:, 5:], stock(**inputs).logits[:, 5:], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_a_second_turn_reuses_the_cache_and_a_copy_of_it(kind):
+    (stock, ours), first, question = pair(kind), prompts(20, 9), prompts(2, 6)
+    cache = NumKVCache(ours.config)
+    answer = generate(ours, first, cache).sequences
+    masks = first["attention_mask"], torch.ones(2, 8, dtype=torch.long), question["attention_mask"]
+    second = {"input_ids": torch.hstack([answer, question["input_ids"]]), "attention_mask": torch.hstack(masks)}
+    for reused in copy.deepcopy(cache), cache:
+        assert_same_generation(generate(ours, second, reused), generate(stock, second))
+    assert (cache.get_seq_length(), cache.held()) == (20 + 8 + 6 + 7, [20 + 8 + 2 + 7, 9 + 8 + 6 + 7])
+
+
+@pytest.mark.parametrize("backend", [types.SimpleNamespace(examples=25)], ids=["cpu"])
+@property_test
+def test_any_order_of_passes_crops_and_reorders_matches_the_stock_cache(backend, draw):
+    (stock, ours), rng = pair(), draw(rngs)
+    expected, cache, mask = transformers.DynamicCache(), NumKVCache(ours.config), torch.ones(2, 0, dtype=torch.bool)
+    for action in ["pass", *draw(st.lists(one_of("pass", "pass", "crop", "reorder", "repeat"), max_size=9)), "pass"]:
+        if action == "pass":
+            shape = len(mask), draw(one_of(1, 2, 31, 40))
+            ids, real = torch.from_numpy(rng.integers(0, 97, shape)), torch.from_numpy(rng.random(shape) < 0.8)
+            mask = torch.hstack([mask, real])
+            actual, wanted = logits(ours, ids, cache, mask), logits(stock, ids, expected, mask)
+            torch.testing.assert_close(actual[real], wanted[real], atol=2e-4, rtol=0)
+        elif action == "crop":
+            mask = mask[:, : draw(st.integers(1, mask.shape[1]))]
+            for each in cache, expected:
+                each.crop(mask.shape[1] - each.get_seq_length())
+        elif action == "reorder":
+            rows = torch.from_numpy(rng.integers(0, len(mask), 3))
+            mask = mask[rows]
+            for each in cache, expected:
+                each.reorder_cache(rows)
+        elif len(mask) < 4:
+            mask = mask.repeat_interleave(2, dim=0)
+            for each in cache, expected:
+                each.batch_repeat_interleave(2)
+        assert cache.held() == mask.sum(dim=1).tolist()
+
+
+def test_beams_share_the_prompts_blocks_and_reuse_freed_ones():
+    _, ours = pair()
+    cache = NumKVCache(ours.config)
+    logits(ours, prompts(640)["input_ids"], cache)
+    alone = cache.nbytes
+    cache.batch_repeat_interleave(4)
+    for _ in range(30):
+        logits(ours, torch.ones(4, 1, dtype=torch.long), cache)
+        cache.reorder_cache(torch.tensor([0, 0, 1, 1]))
+    assert cache.nbytes < 1.75 * alone
+    cache.reset()
+    assert (cache.nbytes, cache.get_seq_length(), cache.held()) == (0, 0, [])
+
+
+def test_a_callers_own_masks():
+    (stock, ours), ids = pair(), prompts(12, 12)["input_ids"]
+    hidden = torch.ones(2, 12, dtype=torch.long).index_fill(1, torch.tensor([2, 3]), 0)
+    bias = torch.randn(2, 4, 3, 12, generator=torch.Generator().manual_seed(0))
+    for mask in hidden, bias:
+        results = []
+        for model, cache in (stock, None), (ours, None), (ours, NumKVCache(ours.config)):
+            cache = model(ids[:, :9], past_key_values=cache).past_key_values
+            results.append(logits(model, ids[:, 9:], cache, mask))
+        torch.testing.assert_close(results[1:], results[:1] * 2, atol=2e-4, rtol=0)
+
+
+def test_packed_sequences_do_not_see_each_other():
+    inputs = {"input_ids": prompts(9)["input_ids"], "position_ids": torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]])}
+    expected, actual = (model(**inputs, use_cache=False).logits for model in pair())
+    torch.testing.assert_close(actual, expected, atol=2e-4, rtol=0)
+
+
+def test_an_encoder():
+    inputs, results = prompts(9, 4), []
+    for attention in "eager", "numkv":
+        torch.manual_seed(0)
+        model = transformers.AutoModel.from_config(transformers.BertConfig(**SMALL), attn_implementation=attention)
+        results.append(model.eval()(**inputs).last_hidden_state)
+    torch.testing.assert_close(*results, atol=2e-4, rtol=0)
+
+
+def relative_error(model, cache):
+    """Of the logits of a prompt and a token, against the stock model in float32."""
+    ids = prompts(41)["input_ids"]
+    actual, expected = torch.hstack([logits(model, part, cache) for part in ids.split(40, 1)]), pair()[0](ids).logits
+    assert actual.dtype == model.dtype
+    return float((actual - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_a_model_in_another_dtype_is_as_accurate_as_with_the_stock_attention(dtype):
+    stock, ours = (copy.deepcopy(model).to(dtype) for model in pair())
+    cache = NumKVCache(ours.config)
+    allowed = 1.2 * relative_error(stock, transformers.DynamicCache()) + 1e-5
+    assert relative_error(ours, cache) < allowed
+    assert relative_error(ours, transformers.DynamicCache()) < allowed
+    assert cache.nbytes == 2 * 2 * 2 * 96 * 16 * min(dtype.itemsize, 4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "row_bytes", "allowed"),
+    [(torch.float16, 64, 3e-3), ("int8", 40, 0.05), ("float8_e4m3fn", 40, 0.2), (("int8", "int4"), 40, 0.15)],
+    ids=str,
+)
+def test_a_cache_in_another_format(dtype, row_bytes, allowed):
+    _, ours = pair()
+    cache = NumKVCache(ours.config, dtype=dtype)
+    assert allowed / 20 < relative_error(ours, cache) < allowed
+    assert cache.nbytes == 2 * 2 * 96 * row_bytes
+
+
+class Recorded:
+    """A policy that remembers what it kept."""
+
+    def __init__(self, policy):
+        self.policy, self.window, self.kept = policy, policy.window, {}
+
+    def select(self, query, key, context):
+        self.kept[context.layer, context.seq] = kept = self.policy.select(query, key, context)
+        settings = self.policy.budget, self.window, self.policy.kernel_size
+        assert kept.tolist() == numkv.reference.SnapKV(*settings).select(query, key, context).tolist()
+        return kept
+
+
+def test_compression_equals_dropping_the_same_tokens_from_a_stock_cache():
+    (stock, ours), lengths, policy = pair(), (300, 7, 50), Recorded(SnapKV(12, 4, 3))
+    cache, inputs = NumKVCache(ours.config, compression=policy), prompts(*lengths)
+    actual = generate(ours, inputs, cache, max_new_tokens=3)
+    assert (cache.get_seq_length(), cache.held()) == (302, [14, 9, 14])
+    assert cache.nbytes == 2 * 2 * 2 * 6 * 32 * 16 * 4
+    for seq, length in enumerate(lengths):
+        ids, expected = actual.sequences[seq : seq + 1, 300 - length : -1], transformers.DynamicCache()
+        wanted = [logits(stock, ids[:, :length], expected)[0, -1:]]
+        for index, layer in enumerate(expected.layers):
+            kept = torch.from_numpy(policy.kept[index, seq])[None, :, :, None]
+            layer.keys, layer.values = layer.keys.take_along_dim(kept, 2), layer.values.take_along_dim(kept, 2)
+        positions = torch.arange(length, length + 2)[None]
+        wanted.append(stock(ids[:, length:], past_key_values=expected, position_ids=positions).logits[0])
+        torch.testing.assert_close(torch.stack(actual.logits)[:, seq], torch.cat(wanted), atol=2e-4, rtol=0)
+
+
+def test_a_compressed_prompt_can_lose_only_its_whole_tail():
+    (_, ours), ids = pair(), prompts(60)["input_ids"]
+    policy = types.SimpleNamespace(window=0, select=lambda *_: [[0, 9, 56, 57, 58, 59], [0, 8, 9, 57, 58, 59]])
+    cache = NumKVCache(ours.config, compression=policy)
+    logits(ours, ids, cache)
+    with pytest.raises(numkv.BoundsError, match=r"only 3 can be removed.*compressed"):
+        cache.crop(-4)
+    with pytest.raises(numkv.InvalidArgumentError, match="compressed tokens"):
+        logits(ours, ids[:, :1], cache, torch.zeros(1, 1, 1, 61))
+    cache.crop(-3)
+    assert (cache.get_seq_length(), cache.held()) == (57, [3])
+
+
+def test_a_prompt_shorter_than_the_window_is_kept_whole():
+    _, ours = pair()
+    policy = types.SimpleNamespace(window=8, select=lambda query, key, context: [range(len(query) - 5)] * 2)
+    cache, inputs = NumKVCache(ours.config, compression=policy), prompts(20, 7)
+    logits(ours, inputs["input_ids"], cache, inputs["attention_mask"])
+    assert cache.held() == [3, 7]
+
+
+def test_a_policy_must_keep_equally_many_in_every_layer():
+    _, ours = pair()
+    policy = types.SimpleNamespace(window=0, select=lambda query, key, context: [range(len(key) - context.layer)] * 2)
+    cache = NumKVCache(ours.config, compression=policy)
+    with pytest.raises(numkv.ShapeError, match="must keep 9"):
+        logits(ours, prompts(9)["input_ids"], cache)
+    assert cache.get_seq_length() == 0
+
+
+def test_compression_refuses_a_prompt_that_generate_cuts_into_chunks():
+    (_, ours), inputs = pair(), prompts(40)
+    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 4)) for _ in range(2))
+    with pytest.raises(numkv.InvalidArgumentError, match="prefill_chunk_size is 16"):
+        generate(ours, inputs, cache, prefill_chunk_size=16)
+    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
+    assert_same_generation(generate(ours, inputs, cache, prefill_chunk_size=64), generate(ours, inputs, whole))
+    assert cache.held() == [12 + 7]
+
+
+@pytest.mark.parametrize("compression", [None, SnapKV(6, 2)], ids=["whole", "compressed"])
+def test_a_pass_that_is_interrupted_between_layers_is_forgotten(compression):
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    (_, ours), inputs = pair(), prompts(9, 4)
+    cache, untouched = (NumKVCache(ours.config, compression=compression) for _ in range(2))
+    for ids, mask in (inputs["input_ids"], inputs["attention_mask"]), (TOKEN, MASK):
+        longer = [torch.nn.functional.pad(each, (0, 70), value=1) for each in (ids, mask)]
+        with ours.model.layers[1].register_forward_pre_hook(stop), pytest.raises(KeyboardInterrupt):
+            logits(ours, longer[0], cache, longer[1])
+        assert torch.equal(logits(ours, ids, cache, mask), logits(ours, ids, untouched, mask))
+
+
+@pytest.mark.parametrize(("layers", "attended"), [(2, [0, 1]), (3, [0, 2])], ids=["another's config", "a gap"])
+def test_a_model_that_never_attends_in_some_layer_is_not_taken_for_an_interrupted_one(layers, attended):
+    model = build("llama", "numkv", num_hidden_layers=layers)
+    model.model.layers = torch.nn.ModuleList(model.model.layers[layer] for layer in attended)
+    with pytest.raises(numkv.InvalidArgumentError, match="only 2 of 3 layers"):
+        generate(model, prompts(5), NumKVCache(transformers.LlamaConfig(num_hidden_layers=3)))
+
+
+TOKEN, MASK = torch.ones(2, 1, dtype=torch.long), prompts(10, 5)["attention_mask"]
+REFUSALS = {
+    "attn_implementation": lambda model, cache: logits(pair()[0], TOKEN, cache, MASK),
+    "batch_repeat_interleave": lambda model, cache: logits(model, TOKEN[:1], cache),
+    "marked as padding": lambda model, cache: logits(model, TOKEN, cache),
+    "must fit": lambda model, cache: logits(model, TOKEN, cache, torch.zeros(2, 1, 1, 9)),
+    "output_attentions": lambda model, cache: model(TOKEN, MASK, past_key_values=cache, output_attentions=True),
+    "model.eval": lambda model, cache: logits(build("llama", "numkv", attention_dropout=0.1).train(), TOKEN, cache),
+    "only 9 can be removed": lambda model, cache: cache.crop(-10),
+    "negative or 0": lambda model, cache: cache.crop(3),
+    r"beam_idx\[1\] is 2": lambda model, cache: cache.reorder_cache(torch.tensor([1, 2])),
+    "config with 2 layers": lambda model, cache: cache.update(None, None, 2),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refused_call_changes_nothing(message):
+    _, ours = pair()
+    cache = NumKVCache(ours.config)
+    ours(**prompts(9, 4), past_key_values=cache)
+    untouched = copy.deepcopy(cache)
+    with pytest.raises(numkv.InvalidArgumentError, match=message):
+        REFUSALS[message](ours, cache)
+    assert torch.equal(logits(ours, TOKEN, cache, MASK), logits(ours, TOKEN, untouched, MASK))
+
+
+@pytest.mark.parametrize(
+    ("config", "options", "message"),
+    [
+        ("llama", {"dtype": "int3"}, "dtype is 'int3'"),
+        ("llama", {"dtype": torch.int32}, "dtype is 'int32'"),
+        ("llama", {"compression": SnapKV}, "compression is"),
+        ("gemma2", {"compression": SnapKV()}, "window of 4096"),
+        ("t5", {}, "decoder-only"),
+        ("jamba", {}, "only keys and values"),
+        (None, {}, "must be a model's `config`"),
+    ],
+)
+def test_what_the_cache_cannot_serve_is_refused_at_once(config, options, message):
+    with pytest.raises(numkv.InvalidArgumentError, match=message):
+        NumKVCache(config and transformers.AutoConfig.for_model(config), **options)
+
+
+def test_latent_attention_needs_the_stock_cache():
+    ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    stock, ours = (build("deepseek_v3", name, num_key_value_heads=4, **ranks) for name in ("eager", "numkv"))
+    assert_same_generation(generate(ours, prompts(9, 4)), generate(stock, prompts(9, 4)))
+    with pytest.raises(numkv.InvalidArgumentError, match="needs the stock cache"):
+        generate(ours, prompts(9), NumKVCache(ours.config))
+
+
+def test_a_model_with_attention_of_its_own_is_refused():
+    with pytest.raises(numkv.InvalidArgumentError, match="computes with its mask itself"):
+        build("bloom", "numkv")(**prompts(5))
+
+
+def test_a_forward_pass_needs_no_no_grad_but_a_backward_pass_is_refused():
+    stock, ours = pair("gpt_oss")
+    for cache in None, NumKVCache(ours.config):
+        with torch.enable_grad():
+            result = ours(**prompts(5), past_key_values=cache).logits
+            torch.testing.assert_close(result, stock(**prompts(5)).logits, atol=2e-4, rtol=0)
+            with pytest.raises(numkv.InvalidArgumentError, match="no gradient"):
+                result.sum().backward()
+
+
+def test_without_torch_the_import_says_what_to_install():
+    program = "import sys; sys.modules['torch'] = None; import numkv.compat.transformers"
+    error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False).stderr
+    assert "BackendUnavailableError" in error
+    assert "pip install torch '.[transformers]'" in error

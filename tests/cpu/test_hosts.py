@@ -1,0 +1,311 @@
+"""numkv as a guest: beside BLAS, torch and multiprocessing, through signals, forks and the interpreter's exit."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+from support.processes import run
+from support.workout import Workout
+
+from numkv.cpu.runtime.openblas import find_openblas
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals and /proc")
+needs_openblas = pytest.mark.skipif(
+    find_openblas() is None or len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2,
+    reason="needs NumPy's own OpenBLAS, and two cores for it",
+)
+TWO_THREADS = {"NUMBA_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 2}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def expected():
+    """It also leaves the kernels on disk for the subprocesses."""
+    return Workout().digest()
+
+
+# `team()` makes a parallel call, checks its bits, and names the threads that ran it. A hang prints its stacks.
+PRELUDE = """
+    import faulthandler, os, signal, sys, threading, time
+    faulthandler.dump_traceback_later(240, exit=True)
+    import numpy as np, numkv
+    from numkv.cpu.runtime import thread_pool
+    from support.workout import Decode
+    thread_pool._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
+    decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Pool.run
+
+    def spy(pool, team, *arguments):
+        used.append("blas" if team is pool._borrowed else "numba" if team is pool._own else "new")
+        return run_on(pool, team, *arguments)
+
+    def team():
+        used.clear()
+        decode.check()
+        return used[-1] if used else "none"
+
+    def after_matmul():
+        assert (square @ square == 256).all()
+        return team()
+
+    def until(call, wanted):
+        while call() != wanted:
+            pass
+
+    def forever(call):
+        threading.Thread(target=until, args=(call, "never"), daemon=True).start()
+
+    def in_child(call):
+        if (child := os.fork()) == 0:
+            signal.alarm(240)
+            call()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+
+    def always_borrow():
+        # A worker that waits for a core does not look as if it spins.
+        numkv.cpu.runtime.openblas.OpenBlas.is_spinning = lambda _: True
+        thread_pool._BLAS_SPIN_SECONDS = 0
+
+    thread_pool._Pool.run = spy
+"""
+
+
+def run_with_teams(code, **variables):
+    return run(PRELUDE + code, quiet=True, **TWO_THREADS | variables)
+
+
+@needs_openblas
+def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_their_limit():
+    run_with_teams("""
+    until(team, "numba")
+    thread_pool._BORROW_SECONDS = 0.3
+    until(after_matmul, "blas")
+    until(team, "numba")
+
+    always_borrow()
+    import ctypes
+    linked = ctypes.CDLL(np._core._multiarray_umath.__file__)
+    names = [name.format("set_num_threads") for name in numkv.cpu.runtime.openblas._NAMES]
+    limit = next(linked[name] for name in names if hasattr(linked, name))  # as threadpoolctl does
+    until(after_matmul, "blas")
+    limit(1)
+    assert "blas" not in {after_matmul() for _ in range(20)}
+    limit(5)
+    until(after_matmul, "blas")
+    assert thread_pool._pool._borrowed[numkv.cpu.runtime.workers.SIZE] == 2
+    numkv.set_num_threads(1)
+    assert after_matmul() == "none"
+    """)
+
+
+def test_a_serial_openblas_is_never_borrowed():
+    run_with_teams('    assert {after_matmul() for _ in range(20)} == {"numba"}', OPENBLAS_NUM_THREADS=1)
+
+
+@needs_openblas
+def test_borrowing_beside_blas_calls_of_other_threads_which_may_hold_the_gil():
+    run_with_teams("""
+    import ctypes
+    from numkv.cpu.runtime.openblas import find_openblas
+    holding_gil = ctypes.PyDLL(np._core._multiarray_umath.__file__)
+    forever(lambda: holding_gil.gotoblas_pthread(2, holding_gil.getpid, None, 0))
+    forever(lambda: (square @ square).sum())
+    blas = find_openblas()
+    always_borrow()
+    for _ in range(5):
+        blas.watch()
+        until(team, "blas")
+    os._exit(0)  # NumPy itself can hang at exit during a matmul
+    """)
+
+
+@needs_openblas
+def test_forks_and_subprocesses_while_another_thread_borrows():
+    run_with_teams("""
+    import subprocess
+    always_borrow()
+    until(after_matmul, "blas")
+    in_child(lambda: [team(), until(after_matmul, "blas")])
+    assert team() != "blas" and not thread_pool._pool._blas.has_workers()  # numkv does not start them again
+    forever(decode.check)
+    for _ in range(3):
+        square @ square
+        used.clear()
+        while "blas" not in used:
+            time.sleep(0.001)
+        subprocess.run(["true"], check=True)
+        in_child(team)
+    """)
+
+
+@pytest.mark.parametrize("threads", ["numba", pytest.param("blas", marks=needs_openblas)])
+def test_exit_while_daemon_threads_are_in_kernels(threads):
+    code = f"""
+    {"always_borrow()" * (threads == "blas")}
+    until({"team" if threads == "numba" else "after_matmul"}, "{threads}")
+    forever(decode.check), forever(decode.check)
+    time.sleep(0.05)
+    """
+    run_with_teams(code)
+
+
+def test_a_forked_child_of_any_thread_starts_threads_of_its_own():
+    code = """
+    until(team, "numba")
+    in_child(lambda: [until(team, "new"), in_child(lambda: until(team, "new"))])
+    from concurrent.futures import ThreadPoolExecutor
+    ThreadPoolExecutor().submit(in_child, lambda: until(team, "new")).result()
+    until(team, "numba")
+    """
+    run_with_teams(code, NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS=1)
+
+
+def test_a_fork_while_another_thread_imports_the_back_end_or_compiles(expected):
+    code = """
+        import os, signal, sys, threading, time
+        import numkv
+        from support.workout import Workout
+
+        def fork():
+            if (child := os.fork()) == 0:
+                signal.alarm(240)
+                print(Workout().digest(), flush=True)
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+
+        threading.Thread(target=numkv.PagedCache.allocate, args=(1, 1, 1, 1)).start()
+        while "numba" not in sys.modules:
+            time.sleep(0.001)
+        fork()
+
+        from numba.core.compiler_lock import global_compiler_lock
+        compiling = threading.Event()
+        threading.Thread(target=global_compiler_lock(lambda: [compiling.set(), time.sleep(0.2)])).start()
+        compiling.wait()
+        fork()
+    """
+    assert run(code, quiet=True, **TWO_THREADS).split() == [expected] * 2
+
+
+def test_multiprocessing_in_each_start_method_after_use(expected):
+    code = """
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        from support.workout import Workout
+        workout = Workout()
+        workout.digest()
+        multiprocessing.set_start_method("spawn")  # raises if something has settled it
+        for method in multiprocessing.get_all_start_methods():
+            with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
+                print(pool.submit(workout.digest).result(240))
+    """
+    assert run(code, quiet=True, **TWO_THREADS).split() == [expected] * 3
+
+
+def test_the_work_queue_is_left_to_a_prange_that_another_thread_may_be_in():
+    code = """
+    import numba
+    assert team() == "numba"
+
+    @numba.njit(parallel=True, nogil=True)
+    def busy(count):
+        total = 0.0
+        for index in numba.prange(count):
+            total += index**0.5
+        return total
+
+    busy(1)
+    forever(lambda: busy(10**6))
+    assert {team() for _ in range(30)} == {"new"}
+    os._exit(0)
+    """
+    run_with_teams(code, NUMBA_THREADING_LAYER="workqueue", OPENBLAS_NUM_THREADS=1)
+
+
+def test_interrupts_anywhere_leave_the_threads_usable():
+    code = """
+    team()
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    thread_pool.PARALLEL_NANOSECONDS, small = 0, Decode(length=16)
+    for delay in np.random.default_rng(0).uniform(1e-6, 1e-4, 3000):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while True:
+                small.run()
+        except KeyboardInterrupt:
+            assert not thread_pool._lock._is_owned()
+
+    signal.signal(signal.SIGALRM, lambda *_: [small.check(), signal.setitimer(signal.ITIMER_REAL, 0.002)])
+    signal.setitimer(signal.ITIMER_REAL, 0.002)
+    assert {team() for _ in range(30)} == {"numba"}
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    """
+    run_with_teams(code, OPENBLAS_NUM_THREADS=1)
+
+
+def test_compiling_survives_interrupts_a_small_stack_and_a_disabled_jit(tmp_path):
+    code = """
+        import signal, threading
+        import numpy as np, numkv
+        cache, key = numkv.PagedCache.allocate(1, 1, 1, 16), np.ones((1, 1, 16), np.float16)
+        threading.stack_size(2**16)
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        interrupts = 0
+        while not cache.value_cache.all():
+            try:
+                signal.setitimer(signal.ITIMER_REAL, 0.1)
+                numkv.write_kv(key, key, cache, [0])
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            except KeyboardInterrupt:
+                interrupts += 1
+        numkv.write_kv(key, key, cache, [0])  # waits for whatever is still being compiled
+        import gc, numba
+        print(interrupts > 0, threading.stack_size(), gc.isenabled(), numba.config.DISABLE_JIT)
+    """
+    assert run(code, quiet=True, NUMBA_CACHE_DIR=tmp_path, NUMBA_DISABLE_JIT=1) == "True 65536 True 1"
+
+
+def test_kernels_release_the_gil():
+    run_with_teams("""
+    numkv.set_num_threads(1)
+    sys.setswitchinterval(1000)  # so only a thread that gives the GIL up lets another run
+    cache, batch = numkv.PagedCache.allocate(1, 2**20, 1, 16), numkv.Batch([[0]], [2**20], block_size=2**20)
+    query = np.ones((1, 4, 16), np.float32)
+    out, calls = numkv.paged_attention(query, cache, batch), []
+    worker = threading.Thread(
+        target=lambda: [calls.append(numkv.paged_attention(query, cache, batch, out=out)) for _ in range(20)]
+    )
+    worker.start()
+    assert len(calls) < 20
+    """)
+
+
+def test_small_thread_stacks(expected):
+    code = """
+        import threading
+        from support.workout import Workout
+        Workout().digest()
+        threading.stack_size(2**16)
+        threading.Thread(target=lambda: print(Workout().digest())).start()
+    """
+    assert run(code, quiet=True, OMP_STACKSIZE="32K", **TWO_THREADS) == expected
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+@pytest.mark.parametrize("first", ["import torch; torch.ones(10**6).sum()", "Workout().digest()"])
+def test_beside_the_openmp_of_torch_whose_thread_count_stays(expected, first):
+    code = f"""
+        import os
+        from support.workout import Workout
+        {first}
+        import torch
+        before, digests = torch.get_num_threads(), set()
+        for _ in range(3):
+            assert torch.ones(10**6).sum() == 10**6
+            digests.add(Workout().digest())
+        assert torch.get_num_threads() == before <= 2
+        if (child := os.fork()) == 0:
+            os._exit(Workout().digest() not in digests)
+        print(*digests, os.waitpid(child, 0)[1])
+    """
+    assert run(code, quiet=True, NUMBA_NUM_THREADS=3, OMP_NUM_THREADS=2).split() == [expected, "0"]

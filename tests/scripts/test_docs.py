@@ -1,0 +1,56 @@
+"""The manual's Python blocks and the docstrings' examples run as written."""
+
+import doctest
+import re
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import numkv
+
+ROOT = Path(__file__).parents[2]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text("utf-8")
+]
+WITH_EXAMPLES = [name for name in numkv.__all__ if ">>>" in getattr(numkv, name).__doc__]
+
+
+def run_blocks(page):
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    assert names["numkv"] is numkv
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "cuda.md"], ids=lambda page: page.name)
+def test_a_page_runs(page):
+    run_blocks(page)
+
+
+@pytest.mark.cuda
+def test_the_cuda_page_runs(cuda):
+    run_blocks(ROOT / "docs" / "cuda.md")
+
+
+def test_the_reference_is_what_the_docstrings_make():
+    script = runpy.run_path(str(ROOT / "docs" / "make_api.py"))
+    assert script["PAGE"].read_text("utf-8") == script["page"](), "run: python docs/make_api.py"
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
+    for path, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_a_docstring_runs(name):
+    test = doctest.DocTestParser().get_doctest(getattr(numkv, name).__doc__, {"np": np, **vars(numkv)}, name, None, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0

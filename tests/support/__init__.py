@@ -1,0 +1,1 @@
+"""Tools that tests share: the PTX interpreter, mocks, scenarios and guarded memory."""
