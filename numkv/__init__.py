@@ -3,7 +3,7 @@
 The public API is what `__all__` lists. Every other module is private and may change.
 """
 
-from numkv import reference
+from numkv import _moved, reference  # noqa: F401
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import (
     BackendUnavailableError,

@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     demo.set_defaults(module="numkv.cli.demo")
     summary = "name the most exact format, or the compression, that fits a model's cache in a memory budget"
     plan = commands.add_parser("plan", help=summary, description=summary)
-    plan.set_defaults(module="numkv.models.planner")
+    plan.set_defaults(module="numkv.cli.plan")
     plan.add_argument("config", help="a Hugging Face config.json, or its folder")
     plan.add_argument("--memory", required=True, metavar="SIZE", help="for the cache alone, such as 8GiB or 500MB")
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")

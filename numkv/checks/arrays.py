@@ -1,4 +1,4 @@
-"""Callers' arrays in, private checked views out."""
+"""Checks of arrays: their axes, shapes and dtypes, and that a destination overlaps nothing."""
 
 import math
 from collections.abc import Mapping
@@ -6,58 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from numkv.core.errors import DeviceError, DTypeError, InvalidArgumentError, NumKVError, OverlapError, ShapeError
+from numkv.core.backend import HOST
+from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.operands import Array
-from numkv.dispatch import HOST
-from numkv.interop import dlpack
+from numkv.interop.views import as_array, is_array, is_on_gpu
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions; deciding overlap exactly is NP-complete
-
-
-def as_array(arg: str, given: Any, device: str | None = None) -> Array:
-    """A view of `given` whose shape and strides nobody else can change. It must live on `device`, if one is named."""
-    if type(given) is np.ndarray and (device is HOST or device is None):
-        return given.view()
-    array = given.view(np.ndarray) if isinstance(given, np.ndarray) else _foreign(arg, given, device)
-    if device is not None and array.device != device:
-        raise DeviceError(arg, f"{arg} is on {array.device}, but the call's other arrays are on {device}")
-    return array
-
-
-def is_array(given: Any) -> bool:
-    return hasattr(given, "__dlpack__") or hasattr(given, "__cuda_array_interface__")
-
-
-def is_on_gpu(given: Any) -> bool:
-    if (is_cuda := getattr(given, "is_cuda", None)) is not None:  # torch's, and much quicker than its DLPack device
-        return bool(is_cuda)
-    if hasattr(given, "__dlpack_device__"):
-        return given.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
-    return hasattr(given, "__cuda_array_interface__")
-
-
-def _foreign(arg: str, given: Any, device: str | None) -> Array:
-    if getattr(given, "requires_grad", False):
-        raise DTypeError(arg, f"{arg} requires a gradient, which numkv does not compute: pass {arg}.detach()")
-    try:
-        if is_on_gpu(given):
-            if device == HOST:
-                raise DeviceError(arg, f"{arg} is on a GPU, but the call's other arrays are on {HOST}")
-            from numkv.cuda.runtime.interop import as_device_array
-
-            return as_device_array(arg, given, device)
-        if hasattr(given, "__dlpack__"):
-            return dlpack.host_view(given)
-    except NumKVError:
-        raise
-    except (BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise DTypeError(arg, f"{arg} cannot be shared without a copy: {error}") from error
-    raise DTypeError(arg, f"{arg} is a {type(given).__name__}, but must be an array")
-
-
-def on_host(array: Array) -> np.ndarray:
-    """A checked array itself, or a copy of it from its GPU, which waits for the work that produces it."""
-    return array if type(array) is np.ndarray else array.copy_to_host()
 
 
 def check_axes(arg: str, array: Array, axes: str, count: int) -> None:

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, count_of, is_array, on_host
+from numkv.checks.arrays import count_of
 from numkv.checks.scalars import as_integer
 from numkv.core.errors import BoundsError, DTypeError, OverlapError, ShapeError
 from numkv.core.headroom import require
+from numkv.interop.views import as_array, is_array, on_host
 
 _FEW = 32  # up to here, Python's min, max and set beat NumPy's
 INDEX_BYTES = 32  # for each index: its private copy, and what checking it takes

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, count_of, is_array, on_host
+from numkv.checks.arrays import count_of
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError
 from numkv.core.headroom import require
+from numkv.interop.views import as_array, is_array, on_host
 
 INT64_MAX = 2**63 - 1
 _FLOAT32 = np.finfo(np.float32)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 import numkv
-from numkv.checks.arrays import on_host
+from numkv.core.backend import HOST
 from numkv.core.operands import Array
 from numkv.cpu.compiler.target import LANES, VECTOR_UNIT
-from numkv.dispatch import HOST, backends, parse_device
+from numkv.dispatch import backends, parse_device
+from numkv.interop.views import on_host
 
 HEADS, KV_HEADS, HEAD_DIM, BLOCK_SIZE = 16, 4, 128, 16
 PROMPT_LENS = (1000, 700, 333, 45)

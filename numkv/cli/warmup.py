@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 
 import numba
 
+from numkv.core.backend import HOST
 from numkv.core.errors import NumKVError
 from numkv.core.formats import CACHE_FORMATS, INT8, UINT8, Format
 from numkv.core.operands import Plane
 from numkv.cpu import variants
 from numkv.cpu.compiler import disk_cache, jit, target
-from numkv.dispatch import HOST, parse_device
+from numkv.dispatch import parse_device
 from numkv.paged.cache import PagedCache
 
 _HEAD_SIZES = 8, 32, 128  # decode stages the first, and takes short and long rows in place

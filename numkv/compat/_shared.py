@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, as_array, check_axes, check_destination, check_dtype, check_shape
+from numkv.checks.arrays import arrays_among, check_axes, check_destination, check_dtype, check_shape
 from numkv.checks.indices import as_integers
 from numkv.checks.scalars import as_integer
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
@@ -14,6 +14,7 @@ from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
 from numkv.core.operands import Array, Indices, Plane, Scoring, Sequences
 from numkv.core.replays import Replays
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 from numkv.paged.storage import unit_scale
 
 Plan = TypeVar("Plan")

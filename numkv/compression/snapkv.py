@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from numkv.checks.arrays import as_array, check_axes, is_on_gpu, on_host
+from numkv.checks.arrays import check_axes
 from numkv.checks.scalars import as_floats, as_size
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of
 from numkv.core.operands import Array
+from numkv.interop.views import as_array, is_on_gpu, on_host
 from numkv.ops.attention import attention_mass
 from numkv.ops.write import write_kv
 from numkv.paged.batch import Batch

@@ -59,3 +59,7 @@ class BackendUnavailableError(NumKVError):
 
 class FormatError(NumKVError):
     """A saved cache is damaged, or does not fit this cache."""
+
+
+class DriverError(NumKVError):
+    """The CUDA driver refused a call."""

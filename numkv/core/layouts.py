@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from numkv.checks.arrays import check_axes
 from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.operands import CHUNK, Array
 
@@ -36,7 +35,8 @@ def storage_shape(layout: str, geometry: Geometry, chunk: int) -> tuple[int, int
 
 def as_rows(arg: str, storage: Array, layout: str, heads: int | None) -> Array:
     """A view `[block, token, head, channel]`, or for NZ, which needs `heads`, `[block, token, head, chunk, 16]`."""
-    check_axes(arg, storage, AXES[layout], 4)
+    if storage.ndim != 4:
+        raise ShapeError(arg, f"{arg} has shape {storage.shape}, but must have 4 axes: {AXES[layout]}")
     if 0 in storage.shape[1:]:
         raise ShapeError(arg, f"{arg} has shape {storage.shape}, but only the number of blocks may be 0")
     if layout != "NZ":

@@ -1,4 +1,4 @@
-"""`numkv.dispatch.Backend` for one GPU."""
+"""`numkv.core.backend.Backend` for one GPU."""
 
 import functools
 import importlib

@@ -2,7 +2,6 @@
 
 import math
 import re
-import sys
 import textwrap
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -199,14 +198,3 @@ def _advise_on_speed(request: _Request) -> str:
         f"as measured with H/G = {request.measured_group} and heads of 128 on two AVX2 cores.",
         80,
     )
-
-
-def main(**arguments: Any) -> int:
-    """`python -m numkv plan`. The status is 1 if nothing fits, and 2 for a bad argument."""
-    try:
-        plan = plan_cache(**arguments)
-    except InvalidArgumentError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
-    print(plan)
-    return int(plan.dtype is None)

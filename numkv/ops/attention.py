@@ -6,15 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, as_array, as_out, check_axes, check_destination, check_shape
+from numkv.checks.arrays import arrays_among, as_out, check_axes, check_destination, check_shape
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag
+from numkv.core.backend import HOST
 from numkv.core.errors import ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.headroom import require
 from numkv.core.operands import Array, Plane, Sequences
 from numkv.core.replays import Replay
-from numkv.dispatch import HOST, backends
+from numkv.dispatch import backends
+from numkv.interop.views import as_array
 from numkv.ops.scoring import check_scoring
 from numkv.paged.batch import Batch, check_batch
 from numkv.paged.cache import PagedCache, check_cache

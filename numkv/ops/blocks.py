@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, check_apart, on_host, starts_like
+from numkv.checks.arrays import arrays_among, check_apart, starts_like
 from numkv.checks.indices import as_vector, check_distinct, check_range, describe_range
 from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.operands import Array, Indices
+from numkv.interop.views import on_host
 from numkv.paged.cache import PagedCache, check_cache
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
-from numkv.checks.arrays import as_array, check_dtype, check_shape, is_array
+from numkv.checks.arrays import check_dtype, check_shape
+from numkv.core.backend import HOST, Backend
 from numkv.core.errors import DTypeError, ShapeError
 from numkv.core.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.headroom import require
 from numkv.core.operands import Array
-from numkv.dispatch import HOST, Backend, backends
+from numkv.dispatch import backends
+from numkv.interop.views import as_array, is_array
 
 _BYTES_PER_PART = 1024  # its views and its description
 

@@ -6,15 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import (
-    arrays_among,
-    as_array,
-    check_axes,
-    check_destination,
-    check_dtype,
-    check_shape,
-    starts_like,
-)
+from numkv.checks.arrays import arrays_among, check_axes, check_destination, check_dtype, check_shape, starts_like
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import INT64_MAX, as_flag, as_float, as_size
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
@@ -22,6 +14,7 @@ from numkv.core.formats import FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.headroom import require
 from numkv.core.operands import Indices
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 
 _DEFAULT_THETA = 10000.0
 

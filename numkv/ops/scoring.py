@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, is_on_gpu
 from numkv.checks.scalars import as_flag, as_float, as_floats, as_integer, as_size, check_each
+from numkv.core.backend import HOST
 from numkv.core.errors import ShapeError
 from numkv.core.formats import FLOAT32, FLOAT_FORMATS, MASK_FORMATS, format_of
 from numkv.core.operands import UNBOUNDED, Array, Indices, Plane, Scoring
-from numkv.dispatch import HOST, backends
+from numkv.dispatch import backends
+from numkv.interop.views import as_array, is_on_gpu
 
 _ONLY_SLOT = Indices(np.zeros(1, np.int64))
 

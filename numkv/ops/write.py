@@ -6,7 +6,6 @@ import numpy as np
 
 from numkv.checks.arrays import (
     arrays_among,
-    as_array,
     check_apart,
     check_axes,
     check_destination,
@@ -23,6 +22,7 @@ from numkv.core.layouts import as_rows, check_layout, check_same_slots, geometry
 from numkv.core.operands import Array, Indices, Plane
 from numkv.core.replays import Replay, Replays, SlotRule, decline
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache, check_cache
 

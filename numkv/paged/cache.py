@@ -6,15 +6,17 @@ from typing import Any, Self
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_distinct_elements, check_writable, overlaps, starts_like
+from numkv.checks.arrays import check_distinct_elements, check_writable, overlaps, starts_like
 from numkv.checks.scalars import INT64_MAX, as_flag, as_size
+from numkv.core.backend import HOST, Backend
 from numkv.core.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.formats import FLOAT32, GROUP, INT4, INT8, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
 from numkv.core.headroom import require, require_for_later
 from numkv.core.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of
 from numkv.core.operands import CHUNK, Array
-from numkv.dispatch import HOST, Backend, backends, parse_device
+from numkv.dispatch import backends, parse_device
 from numkv.interop import torch_tensors
+from numkv.interop.views import as_array
 from numkv.paged.storage import Storage, allocate_storage, plane_of, rows_of, static_scales
 
 _FASTEST_LAYOUT = "HND"

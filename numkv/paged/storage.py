@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array
 from numkv.checks.scalars import as_floats, check_each
 from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT32, GROUP, INT4, Format
 from numkv.core.layouts import Geometry, as_rows, storage_shape
 from numkv.core.operands import CHUNK, Array, Plane
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 
 # Under a static scale an int4 group has step 1 and zero -8, so code 8 stands for 0.
 _STATIC_GROUP = np.full((1, 1, 1, 1), 0xC100_3F80, np.uint32)

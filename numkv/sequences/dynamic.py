@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_apart, check_axes, check_shape
+from numkv.checks.arrays import check_apart, check_axes, check_shape
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_size
 from numkv.compression.policies import Context, check_policy, check_selection
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of, parse_cache_formats, result_dtype
 from numkv.core.operands import Array
+from numkv.interop.views import as_array
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.write import read_kv, write_kv
 from numkv.paged.cache import PagedCache

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import on_host
 from numkv.core.errors import BackendUnavailableError, BoundsError, DTypeError, FormatError, ShapeError
+from numkv.interop.views import on_host
 from numkv.sequences import tensor_file
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
 from numkv.sequences.layers import Layers

@@ -8,9 +8,10 @@ import numpy as np
 
 from numkv.checks.scalars import INT64_MAX, as_flag, as_integer, as_size
 from numkv.compression.policies import as_kept
+from numkv.core.backend import HOST
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError
 from numkv.core.headroom import require_for_later
-from numkv.dispatch import HOST, parse_device
+from numkv.dispatch import parse_device
 from numkv.ops.write import read_kv
 from numkv.paged.cache import PagedCache
 from numkv.sequences import display, files

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, on_host
 from numkv.compression.policies import Context, check_policy, check_selection
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import ShapeError
 from numkv.core.formats import FLOAT_FORMATS, format_of
+from numkv.interop.views import as_array, on_host
 from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv

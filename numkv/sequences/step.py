@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_apart
+from numkv.checks.arrays import check_apart
 from numkv.checks.indices import describe_range
 from numkv.checks.scalars import as_integer
 from numkv.core.errors import BoundsError, InvalidArgumentError
+from numkv.interop.views import as_array
 from numkv.ops.attention import attention_mass, paged_attention
 from numkv.ops.write import write_kv
 from numkv.paged.batch import Batch

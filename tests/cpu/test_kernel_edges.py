@@ -28,9 +28,9 @@ from support.values import (
 )
 
 import numkv
-from numkv import cpu
 from numkv.core.formats import ALL_FORMATS
 from numkv.core.operands import UNBOUNDED, Plane, Scoring, Sequences
+from numkv.cpu import backend as cpu
 from numkv.cpu.kernels import transfer
 
 

@@ -84,7 +84,7 @@ def plan_for(length):
 
 
 def take(array, **fields):
-    return numkv.checks.arrays.as_array("x", InterfaceArray(array, **fields))
+    return numkv.interop.views.as_array("x", InterfaceArray(array, **fields))
 
 
 REFUSALS = [

@@ -19,7 +19,7 @@ import llvmlite.binding as llvm
 import numba
 import numpy as np
 
-from numkv import cpu
+from numkv.cpu import backend as cpu
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Work
 from numkv.cpu.compiler import disk_cache, jit, pipeline

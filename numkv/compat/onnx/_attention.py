@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_axes, check_dtype, check_shape
+from numkv.checks.arrays import check_axes, check_dtype, check_shape
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag, as_float, as_size
 from numkv.compat._shared import (
@@ -23,6 +23,7 @@ from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, MASK_FORMATS, format_of, result_dtype
 from numkv.core.operands import UNBOUNDED, Array, Scoring
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 
 _SCALED, _CAPPED, _MASKED, _SOFTMAXED = _QK_MODES = range(4)
 _FLOAT_TYPES = 1, 10, 11, 16  # as ONNX numbers them

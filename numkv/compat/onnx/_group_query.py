@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_axes, check_dtype, check_shape
+from numkv.checks.arrays import check_axes, check_dtype, check_shape
 from numkv.checks.indices import check_range, describe_range
 from numkv.checks.scalars import as_size
 from numkv.compat._shared import (
@@ -32,6 +32,7 @@ from numkv.core.errors import BoundsError, InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT32, format_of
 from numkv.core.operands import Array, Indices, Scoring
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 from numkv.ops.scoring import check_scoring
 
 _MOVED_ROWS = 256  # at a time, when a cache evicts in place

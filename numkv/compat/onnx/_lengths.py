@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_axes, check_shape, is_array, on_host
+from numkv.checks.arrays import check_axes, check_shape
 from numkv.checks.indices import refuse_first
 from numkv.checks.scalars import is_real_dtype
 from numkv.compat._shared import Frozen, dense_sequences, runs, thawed
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.operands import UNBOUNDED, Indices, Sequences
+from numkv.interop.views import as_array, is_array, on_host
 
 
 def lengths_from_mask(attention_mask: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_shape
+from numkv.checks.arrays import check_shape
 from numkv.checks.indices import check_range, describe_range
 from numkv.checks.scalars import as_flag, as_size
 from numkv.compat._shared import as_index_array, as_tables, split_heads, tokens_first
@@ -12,6 +12,7 @@ from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.operands import Array, Indices, Transform
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 
 
 def _by_token(table: Array) -> Array:

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, as_array, check_destination, check_dtype, check_shape
+from numkv.checks.arrays import arrays_among, check_destination, check_dtype, check_shape
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag, as_integer
 from numkv.compat._shared import as_choice, remembered
 from numkv.core.errors import BoundsError, DTypeError, ShapeError
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
+from numkv.interop.views import as_array
 
 
 def _slots(starts: tuple[int, ...], tokens: int, capacity: int) -> Indices:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_axes, check_dtype, check_shape, on_host
+from numkv.checks.arrays import check_axes, check_dtype, check_shape
 from numkv.checks.scalars import as_flag, as_float, as_integer
 from numkv.compat._shared import (
     COMPUTE_FORMATS,
@@ -36,6 +36,7 @@ from numkv.core.formats import (
 from numkv.core.layouts import Geometry, as_rows
 from numkv.core.operands import Array, Transform
 from numkv.dispatch import backends
+from numkv.interop.views import as_array, on_host
 
 _DEFAULT_THETA = 10000.0
 _COMPUTE_DTYPES = {"default": None, "fp16": FLOAT16.dtype, "bf16": BFLOAT16.dtype, "fp32": FLOAT32.dtype}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, check_dtype, check_shape, on_host
+from numkv.checks.arrays import check_dtype, check_shape
 from numkv.checks.indices import refuse_first
 from numkv.checks.scalars import as_floats
 from numkv.compat.paddle._step import Decode, Prefill, Step
@@ -13,6 +13,7 @@ from numkv.core.errors import InvalidArgumentError
 from numkv.core.formats import FLOAT32, INT8, UINT8
 from numkv.core.operands import Array, Indices, Plane, Transform
 from numkv.dispatch import backends
+from numkv.interop.views import as_array, on_host
 
 SCALE_ARGS = "cache_k_quant_scales", "cache_v_quant_scales", "cache_k_dequant_scales", "cache_v_dequant_scales"
 _LIMIT = np.float32(UINT8.limit)

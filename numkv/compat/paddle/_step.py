@@ -4,13 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import as_array, is_array
 from numkv.checks.indices import check_range, describe_range, find_repeat, refuse_first
 from numkv.checks.scalars import as_size
 from numkv.compat._shared import Frozen, as_one_integer, frozen, remembered, runs, sequences_of, thawed
 from numkv.core.errors import BoundsError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.layouts import Geometry
 from numkv.core.operands import Indices, Sequences
+from numkv.interop.views import as_array, is_array
 
 _LIMIT = 2**31  # Paddle's indices are int32
 

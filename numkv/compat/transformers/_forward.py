@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from numkv.checks.arrays import as_array
 from numkv.compat.transformers._masks import Visibility, as_dense, packed
 from numkv.compat.transformers._pages import BLOCK_SIZE, Pages
 from numkv.compression.policies import Context, check_selection
 from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.operands import Array
+from numkv.interop.views import as_array
 from numkv.ops.attention import paged_attention
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.write import write_kv

@@ -16,8 +16,8 @@ from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Side
 from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
-from numkv.cpu.compiler.jit import PerCodec, compile_address
-from numkv.cpu.formats.codecs import gain_of, loads_evens_first, swept_as
+from numkv.cpu.compiler.jit import compile_address
+from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, swept_as
 from numkv.cpu.formats.rows import narrow, widen
 from numkv.cpu.formats.scales import UNSCALED, channel_rows, scaling_of
 from numkv.cpu.runtime.replay import record

@@ -10,10 +10,10 @@ from numkv.cpu.attention.int4_scores import score_nibbles
 from numkv.cpu.attention.int16_values import restore_sums, round_weights, weigh_pairs
 from numkv.cpu.attention.job import DOTS_PITCH, PAIRS, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
-from numkv.cpu.compiler.jit import PerCodec, inlined
+from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
 from numkv.cpu.compiler.target import LANES, REGISTERS
-from numkv.cpu.formats.codecs import Codec, dequantised, load_chunks_quickly, prefetch_chunks
+from numkv.cpu.formats.codecs import Codec, PerCodec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.formats.rows import row_address
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,

@@ -1,8 +1,4 @@
-"""The compile policy: every kernel is compiled in nopython mode for the one signature that its annotations give.
-
-Code that depends on a format is a `PerCodec` function. Kernels call it through its address, so the number
-of compiled variants is the sum, not the product, of kernels and formats.
-"""
+"""The compile policy: every kernel is compiled in nopython mode for the one signature that its annotations give."""
 
 import functools
 from collections.abc import Callable
@@ -13,12 +9,10 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from numkv.core.formats import Format
 from numkv.core.headroom import require
 from numkv.cpu.compiler import disk_cache, pipeline, settings
 from numkv.cpu.compiler.compiler_thread import with_compiler
 from numkv.cpu.compiler.structs import I64, numba_type
-from numkv.cpu.formats.codecs import Codec, CodecType
 
 compiled: dict[str, Any] = {}  # by variant name; also keeps the machine code alive
 
@@ -81,6 +75,11 @@ def compile_address(function: Callable[..., None], *, parallel: bool = False) ->
     return _address(_compile(function, pipeline.compile_parallel if parallel else pipeline.compile_kernel))
 
 
+def compile_variant(function: Callable[..., None], variant: str, given: dict[Any, Any]) -> int:
+    """The same, with the Numba types `given` in the place of some annotations. `variant` names that choice."""
+    return _address(_compile(function, pipeline.compile_kernel, variant, given))
+
+
 def compile_callback(function: Callable[..., None]) -> int:
     """The address of `function`, for C to call."""
     result = _compile(function, pipeline.compile_for_c, "c")
@@ -95,18 +94,6 @@ def compile_entry(function: Callable[..., Any], struct: type | None = None) -> C
     choice = (struct.__name__, {Any: numba_type(struct)}) if struct else ()
     entry: Callable[..., Any] = _compile(function, pipeline.compile_for_python, *choice).entry_point
     return entry
-
-
-class PerCodec(dict[Format, int]):
-    """Decorates a function whose first parameter is a `Codec`; maps a format to the address of its variant."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        self._function = function
-
-    def __missing__(self, stored: Format) -> int:
-        codec = {Codec: CodecType(stored.name)}
-        self[stored] = _address(_compile(self._function, pipeline.compile_kernel, stored.name, codec))
-        return self[stored]
 
 
 @intrinsic

@@ -14,6 +14,7 @@ from numba.extending import intrinsic, models, register_model
 
 from numkv.core.formats import FLOAT8_E4M3, INT8, Format
 from numkv.core.operands import CHUNK, Plane
+from numkv.cpu.compiler.jit import compile_variant
 from numkv.cpu.compiler.structs import I8, I32, I64
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats import minifloats
@@ -52,6 +53,20 @@ class CodecType(types.Type):
 class _CodecModel(models.StructModel):
     def __init__(self, manager: Any, codec: CodecType) -> None:
         super().__init__(manager, codec, [])
+
+
+class PerCodec(dict[Format, int]):
+    """Decorates a function whose first parameter is a `Codec`; maps a format to the address of its variant.
+
+    Kernels call it through that address, so compiled variants are the sum, not the product, of kernels and formats.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __missing__(self, stored: Format) -> int:
+        self[stored] = compile_variant(self._function, stored.name, {Codec: CodecType(stored.name)})
+        return self[stored]
 
 
 class _Conversions(NamedTuple):

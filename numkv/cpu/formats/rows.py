@@ -1,10 +1,18 @@
 """Rows of channels between an array, in any format and strides, and float32 scratch."""
 
 from numkv.core.operands import CHUNK
-from numkv.cpu.compiler.jit import PerCodec, inlined
+from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Rows
 from numkv.cpu.compiler.target import LANES
-from numkv.cpu.formats.codecs import Codec, load_channel, load_chunk, prefetch_chunks, store_channel, store_chunk
+from numkv.cpu.formats.codecs import (
+    Codec,
+    PerCodec,
+    load_channel,
+    load_chunk,
+    prefetch_chunks,
+    store_channel,
+    store_chunk,
+)
 from numkv.cpu.simd.lanewise import fma
 from numkv.cpu.simd.tiles import CHUNK_VECTORS, load, reordering, store, zeros
 

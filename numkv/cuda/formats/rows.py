@@ -5,8 +5,8 @@ from typing import NamedTuple
 from numkv.core.operands import CHUNK, Array
 from numkv.cuda.compiler.jit import Address, Int32, Int64, device, i64
 from numkv.cuda.formats.codecs import CODECS, CODES, ITEM_BYTES, UNALIGNED
+from numkv.cuda.runtime.array import VECTOR_BYTES
 
-VECTOR_BYTES = 16
 _CHUNK_BITS = CHUNK.bit_length() - 1
 
 

@@ -9,10 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from numkv.cuda.runtime.streams import Memory
+from numkv.cuda.runtime import driver
+from numkv.cuda.runtime.allocations import Allocation
+from numkv.cuda.runtime.queue import call
+from numkv.cuda.runtime.streams import Memory, Stream, current_stream
 from numkv.interop import dlpack
 
 Shape = tuple[int, ...]
+
+VECTOR_BYTES = 16  # The widest access. An array that is aligned to it takes the fast kernels.
+_UNORDERED = -1  # As a DLPack stream: the consumer orders its own work.
 
 
 class Flags(NamedTuple):
@@ -201,22 +207,51 @@ class DeviceArray:
 
     def copy_to_host(self) -> np.ndarray:
         """A contiguous NumPy copy. It waits for the work that produces the array."""
-        from numkv.cuda.runtime.memory import to_host
+        if not self.size:
+            return np.empty(self.shape, self.dtype)
+        low, high = self.byte_bounds()
+        span = np.empty(high - low, np.uint8)  # With a strided array's gaps, so that no kernel is needed.
+        with call(self) as queue:
+            driver.download(span, low, queue.stream)
+        view: np.ndarray = np.ndarray(self.shape, self.dtype, span, self.address - low, self.strides)
+        return view if view.flags.c_contiguous else view.copy()
 
-        return to_host(self)
+    def _share(self, consumer: Stream | None = None) -> Stream:
+        """Make the array ready on the caller's stream, which is returned, and on `consumer`."""
+        memory = self.memory
+        if memory.peer is None:
+            memory.peer, memory.borrowable = current_stream, True
+        if isinstance(memory.owner, Allocation):
+            memory.owner.exported = True
+        with call(self) as queue:
+            if consumer is not None and consumer != _UNORDERED:
+                driver.wait_for(consumer, queue.stream)
+        return queue.stream
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        from numkv.cuda.runtime.interop import to_interface
-
-        return to_interface(self)
+        is_numpys = self.dtype.type.__module__ != "ml_dtypes"
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "strides": None if self.flags.c_contiguous else self.strides,
+            "typestr": self.dtype.str if is_numpys else f"<V{self.itemsize}",
+            "data": (self.address if self.size else 0, not self._writeable),
+            "stream": self._share().exported,
+        }
 
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
-        from numkv.cuda.runtime.interop import to_capsule
-
-        return to_capsule(self, stream, max_version, dl_device, copy)
+        device = self.__dlpack_device__()
+        if copy or (dl_device is not None and tuple(dl_device) != device):
+            raise BufferError(f"the array is on {self.device}, and is exported without a copy: see copy_to_host()")
+        if stream is not None and stream < _UNORDERED:
+            raise ValueError(f"stream is {stream}, but must be a CUDA stream's handle, or -1")
+        tensor = dlpack.Tensor(self.memory, self.address, self.shape, self.strides, self.dtype, self._writeable, device)
+        capsule = dlpack.export(tensor, max_version)
+        self._share(Stream(stream or 0))
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self.memory.ordinal

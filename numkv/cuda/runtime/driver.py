@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from numkv.core.errors import BackendUnavailableError, NumKVError, OutOfMemoryError
+from numkv.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from numkv.cuda.compiler.jit import Kernel
@@ -39,10 +39,6 @@ _NO_DRIVER = (
     "install version 580 or newer for the numkv[cuda] extra, or 525 or newer for numkv[cuda12]"
 )
 _NO_GPU = "CUDA needs a GPU, and the NVIDIA driver sees none: attach one, or check CUDA_VISIBLE_DEVICES"
-
-
-class DriverError(NumKVError):
-    """The CUDA driver refused a call."""
 
 
 @dataclasses.dataclass

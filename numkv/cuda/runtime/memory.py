@@ -1,4 +1,4 @@
-"""New device arrays, and copies to and from the host. `ordinal` defaults to the current device's."""
+"""New device arrays. `ordinal` defaults to the current device's."""
 
 import math
 
@@ -35,15 +35,3 @@ def from_host(source: np.ndarray, ordinal: int | None = None) -> DeviceArray:
     with call(array) as queue:
         driver.upload(array.address, source, queue.stream)
     return array
-
-
-def to_host(array: DeviceArray) -> np.ndarray:
-    """A contiguous copy. The gaps of a strided array are downloaded too, which needs no kernel."""
-    if not array.size:
-        return np.empty(array.shape, array.dtype)
-    low, high = array.byte_bounds()
-    span = np.empty(high - low, np.uint8)
-    with call(array) as queue:
-        driver.download(span, low, queue.stream)
-    view: np.ndarray = np.ndarray(array.shape, array.dtype, span, array.address - low, array.strides)
-    return view if view.flags.c_contiguous else view.copy()

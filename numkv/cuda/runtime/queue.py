@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from numkv.core.errors import NumKVError
+from numkv.core.operands import Array
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.allocations import Allocation, allocate
-from numkv.cuda.runtime.array import DeviceArray
 from numkv.cuda.runtime.streams import Memory, Stream, current_stream
 
 if TYPE_CHECKING:
@@ -131,6 +131,6 @@ class Queue:
         return int(memory.owner.address)
 
 
-def call(*arrays: DeviceArray | None) -> Queue:
+def call(*arrays: Array | None) -> Queue:
     """For every array that an operation reads or writes, inputs before caches."""
     return Queue([each.memory for each in arrays if each is not None])

@@ -12,10 +12,9 @@ import numpy as np
 
 from numkv.core.operands import Indices
 from numkv.core.replays import Replay, SlotRule
-from numkv.cuda.formats.rows import VECTOR_BYTES
 from numkv.cuda.runtime import driver
-from numkv.cuda.runtime.array import DeviceArray
-from numkv.cuda.runtime.interop import quick_view
+from numkv.cuda.runtime.array import VECTOR_BYTES, DeviceArray
+from numkv.cuda.runtime.foreign import quick_view
 from numkv.cuda.runtime.queue import Queue
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import is_array
 from numkv.core.errors import DTypeError
+from numkv.interop.views import is_array
 from numkv.sequences.blocks.journal import Journal
 
 DIGEST_BYTES = 32

@@ -11,10 +11,11 @@ from unittest import mock
 import numpy as np
 
 from numkv.compat._shared import _plans
+from numkv.core.backend import HOST
 from numkv.core.errors import BackendUnavailableError
 from numkv.cuda.runtime import allocations, driver
 from numkv.cuda.runtime.allocations import Allocation
-from numkv.dispatch import HOST, backends
+from numkv.dispatch import backends
 from numkv.ops import write
 from numkv.ops.attention import _dense_sequences
 from numkv.ops.scoring import _ONLY_SLOT, _uploaded

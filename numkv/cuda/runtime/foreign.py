@@ -1,4 +1,4 @@
-"""Other libraries' GPU arrays in, and numkv's out, without copies.
+"""Other libraries' GPU arrays in, without copies.
 
 Taking an array in works without a driver, so that a call is checked alike everywhere; running it does not.
 """
@@ -13,13 +13,9 @@ import numpy as np
 
 from numkv.core.errors import BackendUnavailableError, BoundsError, DeviceError
 from numkv.cuda.runtime import driver
-from numkv.cuda.runtime.allocations import Allocation
 from numkv.cuda.runtime.array import DeviceArray, dense_strides
-from numkv.cuda.runtime.queue import call
 from numkv.cuda.runtime.streams import Memory, Stream, cupy_stream, current_stream, torch_stream
 from numkv.interop import dlpack, torch_tensors
-
-_UNORDERED = -1  # As a DLPack stream: the consumer orders its own work.
 
 
 def as_device_array(arg: str, given: Any, expected: str | None) -> DeviceArray:
@@ -126,41 +122,3 @@ def _borrowed(given: Any) -> DeviceArray:
         owner, address, shape, strides, dtype, writeable, _ = dlpack.borrow(given, stream=stream)
     memory = Memory(owner, ordinal, peer=functools.partial(_exported_stream, given), borrowable=True)
     return DeviceArray(memory, address, shape, strides or dense_strides(shape, dtype.itemsize), dtype, writeable)
-
-
-def _share(array: DeviceArray, consumer: Stream | None = None) -> Stream:
-    """Make the array ready on the caller's stream, which is returned, and on `consumer`."""
-    memory = array.memory
-    if memory.peer is None:
-        memory.peer, memory.borrowable = current_stream, True
-    if isinstance(memory.owner, Allocation):
-        memory.owner.exported = True
-    with call(array) as queue:
-        if consumer is not None and consumer != _UNORDERED:
-            driver.wait_for(consumer, queue.stream)
-    return queue.stream
-
-
-def to_interface(array: DeviceArray) -> dict[str, Any]:
-    is_numpys = array.dtype.type.__module__ != "ml_dtypes"
-    return {
-        "version": 3,
-        "shape": array.shape,
-        "strides": None if array.flags.c_contiguous else array.strides,
-        "typestr": array.dtype.str if is_numpys else f"<V{array.itemsize}",
-        "data": (array.address if array.size else 0, not array.flags.writeable),
-        "stream": _share(array).exported,
-    }
-
-
-def to_capsule(array: DeviceArray, stream: int | None, max_version: Any, dl_device: Any, copy: bool | None) -> Any:
-    device = array.__dlpack_device__()
-    if copy or (dl_device is not None and tuple(dl_device) != device):
-        raise BufferError(f"the array is on {array.device}, and is exported without a copy: see copy_to_host()")
-    if stream is not None and stream < _UNORDERED:
-        raise ValueError(f"stream is {stream}, but must be a CUDA stream's handle, or -1")
-    writeable = array.flags.writeable
-    tensor = dlpack.Tensor(array.memory, array.address, array.shape, array.strides, array.dtype, writeable, device)
-    capsule = dlpack.export(tensor, max_version)
-    _share(array, Stream(stream or 0))
-    return capsule
