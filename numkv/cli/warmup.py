@@ -67,9 +67,10 @@ def _compile_for_cpu(chosen: list[Format]) -> None:
         started = time.perf_counter()
         compile_part()
         print(f"{time.perf_counter() - started:5.1f} s", flush=True)
-        if unsaved := set(jit.compiled) - set(disk_cache.kept):
+        if unsaved := set(jit.compiled) - set(disk_cache.cache.kept):
             raise _unsaved(min(unsaved))
-    print(f"{len(jit.compiled)} functions are in {' and '.join(sorted(map(str, set(disk_cache.kept.values()))))}")
+    folders = sorted(map(str, set(disk_cache.cache.kept.values())))
+    print(f"{len(jit.compiled)} functions are in {' and '.join(folders)}")
     if numba.config.CPU_FEATURES is None:
         print(
             "Another kind of processor compiles its own. For an image that runs on any x86 with AVX2, set\n"

@@ -40,7 +40,7 @@ def test_after_a_warmup_no_call_compiles_whatever_its_sizes_dtypes_and_threads()
 
 
 def test_a_warmup_that_cannot_save_fails(monkeypatch, capsys):
-    monkeypatch.setattr(disk_cache, "kept", type("Forgetful", (dict,), {"__setitem__": lambda *_: None})())
+    monkeypatch.setattr(disk_cache.cache, "kept", type("Forgetful", (dict,), {"__setitem__": lambda *_: None})())
     assert main(["warmup"]) == 1
     assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
 

@@ -11,7 +11,8 @@ from support.values import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
 
 import numkv
 from numkv.compat import onnx, paddle
-from numkv.cpu.compiler import disk_cache, jit
+from numkv.core import kernel_cache
+from numkv.cpu.compiler import jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 VARIANTS = {
@@ -107,13 +108,13 @@ def test_a_change_to_a_helper_in_another_file_is_never_served_stale(copy):
 
 
 def test_a_file_that_is_added_changed_or_moved_in_any_folder_changes_the_key(copy, monkeypatch):
-    monkeypatch.setattr(disk_cache, "_PACKAGE", copy["package"])
+    monkeypatch.setattr(kernel_cache, "_PACKAGE", copy["package"])
     file = copy["package"] / "new" / "constants.py"
     changes = file.parent.mkdir, file.touch, lambda: file.write_text("A = 1"), lambda: file.rename(file.with_stem("b"))
     keys = set()
     for change in changes:
         change()
-        keys.add(disk_cache._build_key())
+        keys.add(kernel_cache._digest_source())
     assert len(keys) == len(changes)
 
 
@@ -131,7 +132,7 @@ def test_processes_fill_one_cache_together_and_damaged_files_are_replaced(copy, 
 
 def test_a_read_only_install_caches_at_home_and_works_with_nowhere_to_cache(copy):
     # A file in a folder's place refuses even root, whom permissions would not stop.
-    (copy["package"] / "cpu" / "__pycache__").touch()
+    (copy["package"] / "__pycache__").touch()
     assert [run(READ_BACK, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
     shutil.rmtree(copy["HOME"])
     copy["HOME"].touch()

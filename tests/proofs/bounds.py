@@ -200,7 +200,7 @@ def install():
     if jit.compiled or not numba.config.CACHE_DIR:
         raise RuntimeError("checked kernels need a fresh process, and a NUMBA_CACHE_DIR of their own")
     rules = _ACCESSES, _BULK, _TOUCHES_MEMORY, [inspect.getsource(each) for each in (_bytes_of, _accesses, instrument)]
-    disk_cache._BUILD_KEY = hashlib.sha256(disk_cache._BUILD_KEY + repr(rules).encode()).digest()
+    disk_cache.cache._key += hashlib.sha256(repr(rules).encode()).digest()
     install.checker = numba.cfunc("i8(i8, i8, i8, i8, i8)", error_model="numpy")(_check)
     llvm.add_symbol("numkv_check_access", install.checker.address)
     table[STACK_TOP] = int(re.search(r"-(\w+) .*\[stack\]", Path("/proc/self/maps").read_text())[1], 16)
