@@ -13,8 +13,8 @@ PACKAGE = Path(numkv.__file__).parent
 
 def start(code, *, package=PACKAGE, **variables):
     """Start `code` with this numkv and the test helpers importable. A variable that is None is removed."""
-    path = os.pathsep.join([str(package.parent), str(Path(__file__).parents[1])])
-    environment = os.environ | {"PYTHONPATH": path} | variables
+    folders = str(package.parent), str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))} | variables
     return subprocess.Popen(
         [sys.executable, "-P", "-c", textwrap.dedent(code)],
         env={name: str(value) for name, value in environment.items() if value is not None},
