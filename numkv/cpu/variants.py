@@ -11,6 +11,7 @@ from numkv.cpu.formats.rows import narrow, widen
 from numkv.cpu.formats.scales import rescaler
 from numkv.cpu.kernels import merge
 from numkv.cpu.runtime import replay, thread_pool
+from numkv.cpu.runtime.kernel import kernels
 
 
 def _conversions() -> None:
@@ -29,12 +30,12 @@ def _ways_in() -> None:
 
 def common_parts() -> dict[str, Callable[[], object]]:
     """What every cache format needs."""
-    ours = [kernel for kernel in thread_pool.kernels if kernel.worker.__module__.startswith("numkv.")]
+    ours = [kernel for kernel in kernels if kernel.worker.__module__.startswith("numkv.")]
     return {
         **{f"kernel {kernel.worker.__name__}": kernel.compile for kernel in ours},
         "conversions": _conversions,
         "repeated calls": _ways_in,
-        "threads": thread_pool.compile_teams,
+        "threads": thread_pool.compile_pools,
     }
 
 

@@ -99,7 +99,7 @@ def test_with_no_room_for_a_thread_a_call_runs_without_and_a_small_allocation_fa
     code = """
     from numkv.cpu.runtime import thread_pool
     from support.workout import Decode
-    thread_pool._passing_team()
+    thread_pool._passing_pool()
     decode = Decode()
     numkv.read_kv(decode.cache, [0])
     cap(2**22)

@@ -24,7 +24,7 @@ def expected():
     return Workout().digest()
 
 
-# `team()` makes a parallel call, checks its bits, and names the threads that ran it. A hang prints its stacks.
+# `pool_used()` makes a parallel call, checks its bits, and names the threads that ran it. A hang prints its stacks.
 PRELUDE = """
     import faulthandler, os, signal, sys, threading, time
     faulthandler.dump_traceback_later(240, exit=True)
@@ -32,20 +32,20 @@ PRELUDE = """
     from numkv.cpu.runtime import thread_pool
     from support.workout import Decode
     thread_pool._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
-    decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Pool.run
+    decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Scheduler.run
 
-    def spy(pool, team, *arguments):
-        used.append("blas" if team is pool._borrowed else "numba" if team is pool._own else "new")
-        return run_on(pool, team, *arguments)
+    def spy(scheduler, pool, *arguments):
+        used.append("blas" if pool is scheduler._borrowed else "numba" if pool is scheduler._own else "new")
+        return run_on(scheduler, pool, *arguments)
 
-    def team():
+    def pool_used():
         used.clear()
         decode.check()
         return used[-1] if used else "none"
 
     def after_matmul():
         assert (square @ square == 256).all()
-        return team()
+        return pool_used()
 
     def until(call, wanted):
         while call() != wanted:
@@ -66,21 +66,21 @@ PRELUDE = """
         numkv.cpu.runtime.openblas.OpenBlas.is_spinning = lambda _: True
         thread_pool._BLAS_SPIN_SECONDS = 0
 
-    thread_pool._Pool.run = spy
+    thread_pool._Scheduler.run = spy
 """
 
 
-def run_with_teams(code, **variables):
+def run_with_pools(code, **variables):
     return run(PRELUDE + code, quiet=True, **TWO_THREADS | variables)
 
 
 @needs_openblas
 def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_their_limit():
-    run_with_teams("""
-    until(team, "numba")
+    run_with_pools("""
+    until(pool_used, "numba")
     thread_pool._BORROW_SECONDS = 0.3
     until(after_matmul, "blas")
-    until(team, "numba")
+    until(pool_used, "numba")
 
     always_borrow()
     import ctypes
@@ -92,19 +92,19 @@ def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_
     assert "blas" not in {after_matmul() for _ in range(20)}
     limit(5)
     until(after_matmul, "blas")
-    assert thread_pool._pool._borrowed[numkv.cpu.runtime.workers.SIZE] == 2
+    assert thread_pool._scheduler._borrowed[numkv.cpu.runtime.workers.SIZE] == 2
     numkv.set_num_threads(1)
     assert after_matmul() == "none"
     """)
 
 
 def test_a_serial_openblas_is_never_borrowed():
-    run_with_teams('    assert {after_matmul() for _ in range(20)} == {"numba"}', OPENBLAS_NUM_THREADS=1)
+    run_with_pools('    assert {after_matmul() for _ in range(20)} == {"numba"}', OPENBLAS_NUM_THREADS=1)
 
 
 @needs_openblas
 def test_borrowing_beside_blas_calls_of_other_threads_which_may_hold_the_gil():
-    run_with_teams("""
+    run_with_pools("""
     import ctypes
     from numkv.cpu.runtime.openblas import find_openblas
     holding_gil = ctypes.PyDLL(np._core._multiarray_umath.__file__)
@@ -114,19 +114,19 @@ def test_borrowing_beside_blas_calls_of_other_threads_which_may_hold_the_gil():
     always_borrow()
     for _ in range(5):
         blas.watch()
-        until(team, "blas")
+        until(pool_used, "blas")
     os._exit(0)  # NumPy itself can hang at exit during a matmul
     """)
 
 
 @needs_openblas
 def test_forks_and_subprocesses_while_another_thread_borrows():
-    run_with_teams("""
+    run_with_pools("""
     import subprocess
     always_borrow()
     until(after_matmul, "blas")
-    in_child(lambda: [team(), until(after_matmul, "blas")])
-    assert team() != "blas" and not thread_pool._pool._blas.has_workers()  # numkv does not start them again
+    in_child(lambda: [pool_used(), until(after_matmul, "blas")])
+    assert pool_used() != "blas" and not thread_pool._scheduler._blas.has_workers()  # numkv does not start them again
     forever(decode.check)
     for _ in range(3):
         square @ square
@@ -134,7 +134,7 @@ def test_forks_and_subprocesses_while_another_thread_borrows():
         while "blas" not in used:
             time.sleep(0.001)
         subprocess.run(["true"], check=True)
-        in_child(team)
+        in_child(pool_used)
     """)
 
 
@@ -142,22 +142,22 @@ def test_forks_and_subprocesses_while_another_thread_borrows():
 def test_exit_while_daemon_threads_are_in_kernels(threads):
     code = f"""
     {"always_borrow()" * (threads == "blas")}
-    until({"team" if threads == "numba" else "after_matmul"}, "{threads}")
+    until({"pool_used" if threads == "numba" else "after_matmul"}, "{threads}")
     forever(decode.check), forever(decode.check)
     time.sleep(0.05)
     """
-    run_with_teams(code)
+    run_with_pools(code)
 
 
 def test_a_forked_child_of_any_thread_starts_threads_of_its_own():
     code = """
-    until(team, "numba")
-    in_child(lambda: [until(team, "new"), in_child(lambda: until(team, "new"))])
+    until(pool_used, "numba")
+    in_child(lambda: [until(pool_used, "new"), in_child(lambda: until(pool_used, "new"))])
     from concurrent.futures import ThreadPoolExecutor
-    ThreadPoolExecutor().submit(in_child, lambda: until(team, "new")).result()
-    until(team, "numba")
+    ThreadPoolExecutor().submit(in_child, lambda: until(pool_used, "new")).result()
+    until(pool_used, "numba")
     """
-    run_with_teams(code, NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS=1)
+    run_with_pools(code, NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS=1)
 
 
 def test_a_fork_while_another_thread_imports_the_back_end_or_compiles(expected):
@@ -205,7 +205,7 @@ def test_multiprocessing_in_each_start_method_after_use(expected):
 def test_the_work_queue_is_left_to_a_prange_that_another_thread_may_be_in():
     code = """
     import numba
-    assert team() == "numba"
+    assert pool_used() == "numba"
 
     @numba.njit(parallel=True, nogil=True)
     def busy(count):
@@ -216,15 +216,15 @@ def test_the_work_queue_is_left_to_a_prange_that_another_thread_may_be_in():
 
     busy(1)
     forever(lambda: busy(10**6))
-    assert {team() for _ in range(30)} == {"new"}
+    assert {pool_used() for _ in range(30)} == {"new"}
     os._exit(0)
     """
-    run_with_teams(code, NUMBA_THREADING_LAYER="workqueue", OPENBLAS_NUM_THREADS=1)
+    run_with_pools(code, NUMBA_THREADING_LAYER="workqueue", OPENBLAS_NUM_THREADS=1)
 
 
 def test_interrupts_anywhere_leave_the_threads_usable():
     code = """
-    team()
+    pool_used()
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     thread_pool.PARALLEL_NANOSECONDS, small = 0, Decode(length=16)
     for delay in np.random.default_rng(0).uniform(1e-6, 1e-4, 3000):
@@ -237,10 +237,10 @@ def test_interrupts_anywhere_leave_the_threads_usable():
 
     signal.signal(signal.SIGALRM, lambda *_: [small.check(), signal.setitimer(signal.ITIMER_REAL, 0.002)])
     signal.setitimer(signal.ITIMER_REAL, 0.002)
-    assert {team() for _ in range(30)} == {"numba"}
+    assert {pool_used() for _ in range(30)} == {"numba"}
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
     """
-    run_with_teams(code, OPENBLAS_NUM_THREADS=1)
+    run_with_pools(code, OPENBLAS_NUM_THREADS=1)
 
 
 def test_compiling_survives_interrupts_a_small_stack_and_a_disabled_jit(tmp_path):
@@ -266,7 +266,7 @@ def test_compiling_survives_interrupts_a_small_stack_and_a_disabled_jit(tmp_path
 
 
 def test_kernels_release_the_gil():
-    run_with_teams("""
+    run_with_pools("""
     numkv.set_num_threads(1)
     sys.setswitchinterval(1000)  # so only a thread that gives the GIL up lets another run
     cache, batch = numkv.PagedCache.allocate(1, 2**20, 1, 16), numkv.Batch([[0]], [2**20], block_size=2**20)

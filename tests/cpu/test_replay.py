@@ -246,10 +246,10 @@ def test_no_array_of_a_caller_is_kept_alive():
 
 
 def test_a_declined_replay_does_not_count_against_the_threads(monkeypatch):
-    monkeypatch.setattr(thread_pool, "_pool", thread_pool._Pool())
+    monkeypatch.setattr(thread_pool, "_scheduler", thread_pool._Scheduler())
     cache, batch = numkv.PagedCache.allocate(512, 16, 2, 64), numkv.Batch([range(512)], [8192], block_size=16)
     numkv.paged_attention(np.ones((1, 4, 64), "f4"), cache, batch)
-    credit = thread_pool._pool._credit
+    credit = thread_pool._scheduler._credit
     with pytest.raises(numkv.ShapeError):
         numkv.paged_attention(np.ones((1, 3, 64), "f4"), cache, batch)
-    assert thread_pool._pool._credit == credit
+    assert thread_pool._scheduler._credit == credit

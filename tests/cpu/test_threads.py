@@ -14,7 +14,8 @@ from support.workout import Workout
 import numkv
 from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct
 from numkv.cpu.runtime import thread_pool, workers
-from numkv.cpu.runtime.work_queue import Queue, claims, count_up
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, count_up, dequeue
 
 LAYERS = ["default", "workqueue"]  # the default is TBB if that is installed, and else OpenMP
 LAYERS += ["omp"] * bool(ctypes.util.find_library("tbb"))
@@ -135,18 +136,18 @@ class Tally(MutableStruct):
     items: int
 
 
-@thread_pool.Kernel
+@Kernel
 def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
     count_up(job.counts + job.items)
-    for item in claims(queue, job.items, 1):
+    for item in dequeue(queue, job.items, 1):
         count_up(job.counts + item)
 
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr(thread_pool, "_pool", thread_pool._Pool())
-    thread_pool._pool._blas = None
-    return thread_pool._pool
+    monkeypatch.setattr(thread_pool, "_scheduler", thread_pool._Scheduler())
+    thread_pool._scheduler._blas = None
+    return thread_pool._scheduler
 
 
 def workers_in_a_launch(nanoseconds):
@@ -156,7 +157,7 @@ def workers_in_a_launch(nanoseconds):
     return counts[-1]
 
 
-def test_every_item_is_claimed_once_by_one_thread_or_by_all(pool):
+def test_every_item_is_taken_once_by_one_thread_or_by_all(pool):
     assert workers_in_a_launch(0) == 1
     with thread_pool._lock, ThreadPoolExecutor(1) as other:
         assert other.submit(workers_in_a_launch, 1e9).result() == 1
@@ -184,10 +185,10 @@ def test_a_refused_thread_count_changes_nothing(count):
 
 def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool):
     def settle(seconds, busy_share):
-        team = np.zeros(workers.BUSY + 2, np.int64)
-        team[workers.SIZE], team[workers.ELAPSED], team[workers.BUSY :] = 2, 1000, 500 * busy_share
+        words = np.zeros(workers.BUSY + 2, np.int64)
+        words[workers.SIZE], words[workers.ELAPSED], words[workers.BUSY :] = 2, 1000, 500 * busy_share
         now = time.perf_counter()
-        pool._settle(team, now - seconds, now)
+        pool._settle(words, now - seconds, now)
 
     settle(0.01, busy_share=2)
     settle(0.004, busy_share=0.1)

@@ -24,7 +24,8 @@ from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Work
 from numkv.cpu.compiler import disk_cache, jit, pipeline
 from numkv.cpu.compiler.structs import address_of, ints_at, stack_ints
-from numkv.cpu.runtime import memory, replay, thread_pool, workers
+from numkv.cpu.runtime import memory, replay, workers
+from numkv.cpu.runtime.kernel import Kernel
 
 _MOST_AXES, _MOST_ARRAYS, _FRAME_BYTES, _STACK_BYTES = 6, 2048, 2**15, 2**23
 _GAP_FLOATS = 256
@@ -37,7 +38,7 @@ table = np.zeros(_HEAD + _MOST_ARRAYS * _ARRAY_WORDS, np.int64)
 _TABLE = table.ctypes.data
 _spare = memory.zeros((2**20,), np.dtype(np.uint8))
 _also_live = []  # What the current call reaches without naming it in its job.
-_shared_floats = []  # The current launch's own request, which `Needs` rounds up to pages.
+_shared_floats = []  # The current launch's own request, which `LaunchPlan` rounds up to pages.
 
 
 class OutOfBounds(AssertionError):
@@ -132,16 +133,16 @@ def _describe(array):
     return [low, high, array.flags.writeable, run, len(steps), *(word for step in steps[::-1] for word in step)]
 
 
-def _scratch_parts(needs, job, scratch, team):
-    needs = workers.Needs(*needs[:4])
-    shared = _shared_floats[-1] if _shared_floats else needs.shared_floats
-    pitch, members = workers.whole_pages(needs.scratch_floats), 1 if team is None else team[workers.SIZE]
-    own = [scratch[needs.shared_floats + member * pitch :][: needs.scratch_floats] for member in range(members)]
+def _scratch_parts(plan, job, scratch, pool):
+    plan = workers.LaunchPlan(*plan[:4])
+    shared = _shared_floats[-1] if _shared_floats else plan.shared_floats
+    pitch, threads = workers.whole_pages(plan.scratch_floats), 1 if pool is None else pool[workers.SIZE]
+    own = [scratch[plan.shared_floats + thread * pitch :][: plan.scratch_floats] for thread in range(threads)]
     for part in scratch[:shared], *own:
         part.view(np.uint32)[:] = 0xFFFF_FFFF  # NaN, for whatever reads what it has not written
     for work in job[0], *_also_live:
         if isinstance(work, Work):
-            spans = list(itertools.pairwise([*work.regions, needs.scratch_floats]))
+            spans = list(itertools.pairwise([*work.regions, plan.scratch_floats]))
             own = [part[start : stop - _GAP_FLOATS] for part in own for start, stop in spans]
             break
     return [*own, scratch[:shared]]
@@ -226,4 +227,4 @@ def install():
     _replace(compile_entry, functools.wraps(compile_entry)(lambda *args: _checked_entry(compile_entry(*args))))
     _replace(record, record_with_kept_arrays)
     cpu.merge_attention = _holding(_also_live, lambda *args: args, cpu.merge_attention)
-    thread_pool.Kernel.launch = _holding(_shared_floats, shared_floats, thread_pool.Kernel.launch)
+    Kernel.launch = _holding(_shared_floats, shared_floats, Kernel.launch)

@@ -9,7 +9,7 @@ import numkv
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Regions
 from numkv.cpu.kernels.transfer import NO_MOVE, Move, transfer
-from numkv.cpu.runtime import thread_pool
+from numkv.cpu.runtime.kernel import Kernel
 
 
 def copy(source, target, slots):
@@ -44,10 +44,8 @@ def test_a_vector_load_of_one_key_too_many_is_caught(dtype):
 
 
 def test_asking_for_one_float_of_scratch_too_few_is_caught(monkeypatch):
-    launch, rows = thread_pool.Kernel.launch, np.ones((1, 1, 32), np.float32)
-    monkeypatch.setattr(
-        thread_pool.Kernel, "launch", lambda kernel, job, time, floats: launch(kernel, job, time, floats - 1)
-    )
+    launch, rows = Kernel.launch, np.ones((1, 1, 32), np.float32)
+    monkeypatch.setattr(Kernel, "launch", lambda kernel, job, time, floats: launch(kernel, job, time, floats - 1))
     with pytest.raises(bounds.OutOfBounds, match="widen writes"):
         numkv.write_kv(rows, rows, numkv.PagedCache.allocate(1, 1, 1, 32), [0])
 

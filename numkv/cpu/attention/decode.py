@@ -40,8 +40,8 @@ from numkv.cpu.compiler.structs import Float32, Floats, Rows, address_of, as_str
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
 from numkv.cpu.formats.scales import Scaling, largest_magnitude
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum
 from numkv.cpu.simd.tiles import lane_numbers, load, load_tile, max_lanes, splat, store, sum_lanes, zeros
 
@@ -185,7 +185,7 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
     tile.words = scratch + regions.weight_words
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
-    for item in claims(queue, job.work.piece_count, 1):
+    for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         rows, state = piece.heads * piece.rows, state_of(job, piece, queue, scratch)
         begin(job, piece, tile, piece.first_row, piece.rows, scratch)

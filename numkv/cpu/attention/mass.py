@@ -10,8 +10,8 @@ from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import Floats, floats_at, local
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, row_address
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma
 from numkv.cpu.simd.tiles import load, store
 
@@ -28,7 +28,7 @@ def _score_from(job: Job, piece: Piece, tile: Sweep, start: int, stop: int, scra
 @Kernel
 def measure_rows(job: Job, queue: Queue, scratch: Floats) -> None:
     tile, running = local(Sweep), scratch + job.work.regions.state
-    for item in claims(queue, job.work.piece_count, 1):
+    for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         begin(job, piece, tile, piece.first_row, piece.rows, scratch)
         for index in range(piece.rows):
@@ -46,7 +46,7 @@ def measure_rows(job: Job, queue: Queue, scratch: Floats) -> None:
 @Kernel
 def weigh_keys(job: Job, queue: Queue, scratch: Floats) -> None:
     tile, sums = local(Sweep), scratch + job.work.regions.per_key
-    for item in claims(queue, job.work.piece_count, 1):
+    for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         mass = floats_at(row_address(job.out, piece.sequence, 0, piece.first_head))
         for first_row in range(0, piece.rows, DECODE_ROWS):

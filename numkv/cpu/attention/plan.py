@@ -30,7 +30,8 @@ from numkv.cpu.attention.mass import measure_rows, weigh_keys
 from numkv.cpu.attention.prefill import PANEL_RECORD, prefill
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import padded
-from numkv.cpu.runtime.thread_pool import PARALLEL_NANOSECONDS, THREADS, Kernel
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.thread_pool import PARALLEL_NANOSECONDS, THREADS
 
 _SHORTEST_SPLIT = 512
 _MOST_SPLITS = 16  # keeps the partial results of any length within a fixed size

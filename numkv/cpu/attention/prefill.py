@@ -46,8 +46,8 @@ from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, multiply, row_floats
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum, where
 from numkv.cpu.simd.tiles import Tile, add_outer, gather, load_tile, store, zeros
 
@@ -216,7 +216,7 @@ def _leave_state(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
 @Kernel
 def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
     regions = job.work.regions
-    for item in claims(queue, job.work.piece_count, 1):
+    for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         panels = (piece.rows + PANEL_ROWS - 1) // PANEL_ROWS
         _begin(job, piece, panels, scratch)

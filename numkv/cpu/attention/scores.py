@@ -13,8 +13,8 @@ from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, Strided, address_of, floats_at
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import multiply, narrow, padded, row_address, row_floats, widen
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum
 from numkv.cpu.simd.tiles import lane_numbers, load, max_lanes, splat, store, sum_lanes, zeros
 
@@ -104,7 +104,7 @@ def store_scores(job: Scores, queue: Queue, scratch: Floats) -> None:
     dim, width, pitch = job.keys.dim, row_floats(job.keys.dim), row_floats(job.out.dim)
     group, bias = job.query.heads // job.keys.heads, scratch + (_ROWS + 1) * width
     scores = bias + pitch
-    for item in claims(queue, job.items, 1):
+    for item in dequeue(queue, job.items, 1):
         sequence, kv_head = divmod(item // job.tiles, job.keys.heads)
         first = item % job.tiles * _ROWS
         rows = min(_ROWS, job.query_lens[sequence] * group - first)

@@ -11,8 +11,8 @@ from numkv.core.formats import ALL_FORMATS
 from numkv.cpu.compiler.jit import call, compile_entry, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, RefType, Rows, Strided, address_of, floats_at, ints_at
 from numkv.cpu.formats.rows import add_scaled, fill, multiply, narrow, padded, row_address, row_floats, widen
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 
 _ROWS_PER_ITEM = 64
 _CHANNELS_PER_NANOSECOND = 3
@@ -59,7 +59,7 @@ def _merge_row(job: Merge, block: int, token: int, head: int, scratch: Floats) -
 
 @Kernel
 def merge_rows(job: Merge, queue: Queue, scratch: Floats) -> None:
-    for first in claims(queue, job.rows, _ROWS_PER_ITEM):
+    for first in dequeue(queue, job.rows, _ROWS_PER_ITEM):
         for row in range(first, min(first + _ROWS_PER_ITEM, job.rows)):
             slot, head = divmod(row, job.merged.output.heads)
             block, token = divmod(slot, job.merged.output.block_size)

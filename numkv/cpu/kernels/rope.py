@@ -10,8 +10,8 @@ from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, Strided
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widen
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import swap_pairs
 from numkv.cpu.simd.tiles import load, store
 
@@ -68,7 +68,7 @@ def rotate(job: Rotation, queue: Queue, scratch: Floats) -> None:
     x, out, tokens, pairs = job.x, job.out, job.tokens, job.cos.dim
     pitch = row_floats(x.dim)
     cos, sin, heads = scratch, scratch + pitch, scratch + 2 * pitch
-    for first in claims(queue, tokens, _TOKENS_PER_ITEM):
+    for first in dequeue(queue, tokens, _TOKENS_PER_ITEM):
         for slot in range(first, min(first + _TOKENS_PER_ITEM, tokens)):
             position = job.positions[slot]
             if position < 0:

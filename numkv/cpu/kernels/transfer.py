@@ -13,8 +13,8 @@ from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import I8, I32, I64, Floats, Ints, Rows, Strided, address_of
 from numkv.cpu.formats.rows import channel_offset, row_address, row_floats
 from numkv.cpu.formats.scales import UNSCALED, Scaling
-from numkv.cpu.runtime.thread_pool import Kernel, Launched
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel, Launched
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.tiles import emitter
 
 _TOKENS_PER_ITEM = 64
@@ -60,7 +60,7 @@ def _copy_exactly(typing: Any, source: Any, target: Any, size: Any) -> Any:
 
 @intrinsic
 def _stream_line(typing: Any, source: Any, target: Any) -> Any:
-    """Write a whole cache line straight to memory, which saves reading it first. The next claim orders the write."""
+    """Write a whole cache line straight to memory, which saves reading it first. The next dequeue orders the write."""
 
     def emit(builder: Any, source: Any, target: Any) -> None:
         pointer = ir.VectorType(I64, _LINE // 8).as_pointer()
@@ -149,7 +149,7 @@ def _slot(slots: Ints, token: int) -> int:
 
 @Kernel
 def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
-    for first in claims(queue, job.tokens, _TOKENS_PER_ITEM):
+    for first in dequeue(queue, job.tokens, _TOKENS_PER_ITEM):
         token, stop = first, min(first + _TOKENS_PER_ITEM, job.tokens)
         while token < stop:
             source, target, run = _slot(job.source_slots, token), _slot(job.target_slots, token), 1

@@ -11,8 +11,8 @@ from numkv.cpu.compiler.structs import Float32, Floats, Ints, Strided, address_o
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import FULL_INT8
 from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widen
-from numkv.cpu.runtime.thread_pool import Kernel
-from numkv.cpu.runtime.work_queue import Queue, claims
+from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import maximum, minimum, rint, where
 from numkv.cpu.simd.tiles import load, splat, store
 
@@ -73,7 +73,7 @@ def transform_rows(job: Transformation, queue: Queue, scratch: Floats) -> None:
     size = heads * pitch
     values, scales, biases, gains = scratch, scratch + size, scratch + 2 * size, scratch + 3 * size
     factor, low, high, ties_away = job.factor, job.low, job.high, job.ties_away
-    for first in claims(queue, job.tokens, _TOKENS_PER_ITEM):
+    for first in dequeue(queue, job.tokens, _TOKENS_PER_ITEM):
         for index in range(first, min(first + _TOKENS_PER_ITEM, job.tokens)):
             slot = job.slots[index] if address_of(job.slots) else index
             if slot < 0:

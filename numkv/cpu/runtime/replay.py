@@ -14,6 +14,7 @@ from numkv.core.replays import Replay, SlotRule
 from numkv.cpu.compiler.jit import compile_entry, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, address_of, as_struct, int32s_at, ints_at, stack_ints, words_of
 from numkv.cpu.runtime import thread_pool, workers
+from numkv.cpu.runtime.kernel import Launched
 from numkv.cpu.runtime.signatures import (
     ADDRESS,
     DTYPE,
@@ -28,13 +29,13 @@ from numkv.cpu.runtime.signatures import (
     Forms,
     forms_address,
 )
-from numkv.cpu.runtime.workers import Needs
+from numkv.cpu.runtime.workers import LaunchPlan
 
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
 _MOST_JOB_WORDS = 192
 
-# A record's words: the `Needs`; these; the job; for each word of it, whence it comes; and the operands' forms.
-_JOB_WORDS, _OPERANDS, _WRITTEN, _SLOTS, _PADS, _PAD, _LEARNT, _JOB = (len(Needs._fields) + word for word in range(8))
+# A record's words: the `LaunchPlan`; these; the job; for each word of it, whence it comes; and the operands' forms.
+_JOB_WORDS, _OPERANDS, _WRITTEN, _SLOTS, _PADS, _PAD, _LEARNT, _JOB = (len(LaunchPlan._fields) + n for n in range(8))
 _KEPT, _SOME_OPERAND, _CHECKED_SLOTS = -1, -2, -3  # whence, other than the number of an operand
 
 
@@ -105,7 +106,7 @@ def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
     return True
 
 
-def _replay(record: Ints, operands: Forms, scratch: Floats, team: Ints) -> bool:
+def _replay(record: Ints, operands: Forms, scratch: Floats, pool: Ints) -> bool:
     """The first use of a record runs nothing: it is given the operands that were checked."""
     forms, count, size = ints_at(forms_address(operands)), record[_OPERANDS], record[_JOB_WORDS]
     if not record[_LEARNT]:
@@ -125,7 +126,7 @@ def _replay(record: Ints, operands: Forms, scratch: Floats, team: Ints) -> bool:
             job[word] = address_of(slots)
         else:
             job[word] = forms[whence[word] * FORM_WORDS + ADDRESS]
-    workers.start(as_struct(Needs, record), job, scratch, team)
+    workers.start(as_struct(LaunchPlan, record), job, scratch, pool)
     return True
 
 
@@ -158,7 +159,7 @@ def _can_check(slots: Any, rule: SlotRule) -> bool:
 
 
 def record(
-    launched: thread_pool.Launched,
+    launched: Launched,
     pointed_at: Any,
     operands: tuple[Any, ...],
     written: range,
@@ -167,22 +168,22 @@ def record(
     """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the operands."""
     if len(operands) > MOST_OPERANDS or (rule and not _can_check(operands[-1], rule)):
         return None
-    kernel, job, needs, nanoseconds = launched
+    kernel, job, plan, nanoseconds = launched
     enter, count, size = _entry(), len(operands), len(words_of(kernel.struct))
     words = _blank_record(kernel.struct, count, rule is not None).copy()
     slot_words = (rule.slots, rule.pad_slot is not None, rule.pad_slot or 0) if rule else (0, 0, 0)
-    words[:_LEARNT] = (*needs, size, count, (1 << written.stop) - (1 << written.start), *slot_words)
+    words[:_LEARNT] = (*plan, size, count, (1 << written.stop) - (1 << written.start), *slot_words)
     kernel.pack(job, words[_JOB:])
     if not enter(words, operands, None, None):
         return None
     alive = pointed_at, [operand.dtype for operand in operands]  # the record has only their addresses
-    is_bare = nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not needs.scratch_floats and not needs.shared_floats
+    is_bare = nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats
 
     def replay(operands: tuple[Any, ...], _: Any = alive) -> bool:
         if len(operands) != count:
             return False
         if is_bare:
             return enter(words, operands, None, None)
-        return thread_pool.run(enter, words, operands, needs, nanoseconds)
+        return thread_pool.run(enter, words, operands, plan, nanoseconds)
 
     return replay

@@ -1,4 +1,4 @@
-"""How a kernel's threads share its work: each claims the next item from one counter, so none waits for a slow one."""
+"""How a kernel's threads share its work: each takes the next item from one counter, so none waits for a slow one."""
 
 from typing import Any
 
@@ -12,12 +12,12 @@ from numkv.cpu.compiler.structs import BYTE_POINTER, I64, Floats, MutableStruct,
 
 
 class Queue(MutableStruct):
-    claimed: int
-    joined: int  # how many threads have started
+    next_item: int
+    started_threads: int
     shared: Floats  # scratch that all threads see
 
 
-JOINED = words_of(Queue).index("joined")
+STARTED_THREADS = words_of(Queue).index("started_threads")
 
 
 def _fetch_add(builder: Any, counter: Any, step: Any) -> Any:
@@ -30,30 +30,30 @@ def count_up(typing: Any, counter: Any) -> Any:
     return types.int64(counter), lambda context, builder, signature, args: _fetch_add(builder, args[0], I64(1))
 
 
-class _ClaimsType(types.SimpleIteratorType):
+class _ItemsType(types.SimpleIteratorType):
     def __init__(self) -> None:
-        super().__init__("numkv.Claims", types.int64)
+        super().__init__("numkv.Items", types.int64)
 
 
-@register_model(_ClaimsType)
-class _ClaimsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _ClaimsType) -> None:
+@register_model(_ItemsType)
+class _ItemsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _ItemsType) -> None:
         super().__init__(manager, kind, ir.LiteralStructType([BYTE_POINTER, I64, I64]))
 
 
 @intrinsic
-def claims(typing: Any, queue: Any, stop: Any, step: Any) -> Any:
+def dequeue(typing: Any, queue: Any, stop: Any, step: Any) -> Any:
     """Iterate over this thread's share of `range(0, stop, step)`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return cgutils.make_anonymous_struct(builder, args)
 
-    return _ClaimsType()(queue, types.int64, types.int64), generate
+    return _ItemsType()(queue, types.int64, types.int64), generate
 
 
-@lower_builtin("iternext", _ClaimsType)
+@lower_builtin("iternext", _ItemsType)
 @iternext_impl(RefType.UNTRACKED)
-def _claim(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
+def _next_item(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     queue, stop, step = cgutils.unpack_tuple(builder, args[0])
     item = _fetch_add(builder, queue, step)
     result.set_valid(builder.icmp_signed("<", item, stop))

@@ -1,4 +1,4 @@
-"""The compiled side of a launch: one worker on the calling thread, or one on each thread of a team."""
+"""The compiled side of a launch: one worker on the calling thread, or one on each thread of a pool."""
 
 from typing import Any, NamedTuple
 
@@ -10,10 +10,10 @@ from numba.extending import intrinsic
 
 from numkv.cpu.compiler.jit import call, call_c, inlined
 from numkv.cpu.compiler.structs import I64, Floats, Ints, MutableStruct, address_of, ints_at, local, stack_ints
-from numkv.cpu.runtime.work_queue import JOINED, Queue, count_up
+from numkv.cpu.runtime.work_queue import STARTED_THREADS, Queue, count_up
 
-# A team is an int64 array: these words, then the time that each thread was busy.
-RUN, MEMBER, SPAWN, SIZE, ELAPSED, BUSY = range(6)
+# A thread pool is an int64 array: these words, then the time that each thread was busy.
+RUN, MAIN, SPAWN, SIZE, ELAPSED, BUSY = range(6)
 _PAGE_FLOATS = 1024
 _MOST_NEW_THREADS = 64
 
@@ -25,7 +25,7 @@ def whole_pages(floats: int) -> int:
 _whole_pages = inlined(whole_pages)
 
 
-class Needs(NamedTuple):
+class LaunchPlan(NamedTuple):
     """What a job is run with. The first `counters` int64 of the `shared_floats` start at zero."""
 
     worker: int
@@ -34,15 +34,15 @@ class Needs(NamedTuple):
     counters: int
 
 
-class Shift(MutableStruct):
-    """One launch, as each thread of a team sees it."""
+class ParallelLaunch(MutableStruct):
+    """One launch, as each thread of a pool sees it."""
 
     worker: int
     job: int
     queue: int
     scratch: Floats
     pitch: int
-    team: Ints
+    pool: Ints
 
 
 @intrinsic
@@ -54,44 +54,44 @@ def _ticks(typing: Any) -> Any:
     return types.int64(), generate
 
 
-def member(shift: Shift) -> None:
-    started, thread = _ticks(), count_up(ints_at(shift.queue) + JOINED)
-    call(shift.worker, ints_at(shift.job), ints_at(shift.queue), shift.scratch + thread * shift.pitch)
-    shift.team[BUSY + thread] = _ticks() - started
+def thread_main(launch: ParallelLaunch) -> None:
+    started, thread = _ticks(), count_up(ints_at(launch.queue) + STARTED_THREADS)
+    call(launch.worker, ints_at(launch.job), ints_at(launch.queue), launch.scratch + thread * launch.pitch)
+    launch.pool[BUSY + thread] = _ticks() - started
 
 
-def run_on_numba(shift: Shift, member: int, size: int) -> None:
+def run_on_numba(launch: ParallelLaunch, main: int, size: int) -> None:
     for _ in numba.prange(size):
-        call(member, shift)
+        call(main, launch)
 
 
-def run_on_new_threads(shift: Shift, member: int, size: int) -> None:
-    """`member` is a C function. If the system has no more threads to give, fewer do the work."""
+def run_on_new_threads(launch: ParallelLaunch, main: int, size: int) -> None:
+    """`main` is a C function. If the system has no more threads to give, fewer do the work."""
     handles, started = stack_ints(_MOST_NEW_THREADS), 0
     while started < min(size - 1, _MOST_NEW_THREADS):
-        if call_c("pthread_create", handles + started, 0, member, shift) & 0xFFFF_FFFF:
+        if call_c("pthread_create", handles + started, 0, main, launch) & 0xFFFF_FFFF:
             break
         started += 1
-    call_c(member, shift)
+    call_c(main, launch)
     for thread in range(started):
         call_c("pthread_join", handles[thread], 0)
-    shift.team[SIZE] = started + 1
+    launch.pool[SIZE] = started + 1
 
 
 @inlined
-def start(needs: Needs, job: Any, scratch: Floats, team: Ints) -> None:
-    queue, own = local(Queue), scratch + needs.shared_floats
+def start(plan: LaunchPlan, job: Any, scratch: Floats, pool: Ints) -> None:
+    queue, own = local(Queue), scratch + plan.shared_floats
     queue.shared = scratch
-    for counter in range(needs.counters):
+    for counter in range(plan.counters):
         ints_at(address_of(scratch))[counter] = 0
-    if not address_of(team):
-        call(needs.worker, job, queue, own)
+    if not address_of(pool):
+        call(plan.worker, job, queue, own)
         return
-    shift, started = local(Shift), _ticks()
-    shift.worker, shift.job, shift.queue, shift.scratch = needs.worker, address_of(job), address_of(queue), own
-    shift.team, shift.pitch = team, _whole_pages(needs.scratch_floats)
-    if team[SPAWN]:
-        call_c(team[SPAWN], team[SIZE], team[MEMBER], shift, 0)  # the last is the stride of the argument
+    launch, started = local(ParallelLaunch), _ticks()
+    launch.worker, launch.job, launch.queue, launch.scratch = plan.worker, address_of(job), address_of(queue), own
+    launch.pool, launch.pitch = pool, _whole_pages(plan.scratch_floats)
+    if pool[SPAWN]:
+        call_c(pool[SPAWN], pool[SIZE], pool[MAIN], launch, 0)  # the last is the stride of the argument
     else:
-        call(team[RUN], shift, team[MEMBER], team[SIZE])
-    team[ELAPSED] = _ticks() - started
+        call(pool[RUN], launch, pool[MAIN], pool[SIZE])
+    pool[ELAPSED] = _ticks() - started
