@@ -6,8 +6,8 @@ import types
 
 import numpy as np
 import pytest
-from interop.test_dlpack import Exported
 from numpy.lib.stride_tricks import as_strided
+from support.dlpack_producers import Exported
 from support.values import ROPE_SCALINGS
 
 import numkv

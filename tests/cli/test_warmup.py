@@ -17,7 +17,8 @@ USE = """
     from numkv.cpu.compiler import jit
     from numkv.cpu.compiler import pipeline
     from numkv.cpu.runtime import thread_pool
-    from cpu.test_compile import INDEX_DTYPES, INPUT_FLOATS, use_every_operation, use_other_systems_operators
+    from support.values import INDEX_DTYPES, INPUT_FLOATS
+    from support.workout import use_every_operation, use_other_systems_operators
     pipeline._compile = None
     main(["warmup", "--formats", *{formats}])
     warmed, thread_pool.PARALLEL_NANOSECONDS = set(jit.compiled), 1  # the cache on disk may hold more than these

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from compat.test_paddle import SCALES, mixed_call, model, packing
+from support.paddle_calls import SCALES, mixed_call, model, packing
 
 from numkv import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.compat import onnx, paddle

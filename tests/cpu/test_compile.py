@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from support.processes import PACKAGE, output_of, run, start
 from support.values import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
+from support.workout import use_every_operation, use_other_systems_operators
 
 import numkv
-from numkv.compat import onnx, paddle
 from numkv.core import kernel_cache
 from numkv.cpu.compiler import jit
 
@@ -24,28 +24,6 @@ VARIANTS = {
     "sweeps in int16, rounding their queries, and rescaling": 6,
 }
 MOST_VARIANTS = sum(VARIANTS.values())
-
-
-def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
-    cache = numkv.PagedCache.allocate(8, 16, 2, dim, dtype=dtype, layout=layout)
-    batch = numkv.Batch(np.arange(8, dtype=index_dtype).reshape(2, 4), [60, 9], [40, 1], block_size=16)
-    query = np.broadcast_to(np.ones(dim, query_dtype), (41, 4, dim))
-    numkv.write_kv(query[:, :2], query[:, ::2], cache, batch)
-    numkv.read_kv(cache, batch)
-    numkv.copy_blocks(cache, [0], [1])
-    for mask in None, np.ones(60, bool), np.zeros((4, 60), query_dtype):
-        out, lse = numkv.paged_attention(query, cache, batch, mask=mask, softcap=3.0, return_lse=True)
-    numkv.attention_mass(query, cache, batch)
-    numkv.merge_attention([out, out], [lse, lse])
-    numkv.apply_rope(query, batch.positions.astype(index_dtype), *numkv.rope_tables(dim, 60))
-
-
-def use_other_systems_operators(dtype):
-    rows, scales = np.ones((1, 1, 1, 16), dtype), np.ones((4, 1), np.float32)
-    onnx.attention(rows, rows, rows, return_qk=True)
-    caches, indices = np.zeros((2, 1, 1, 64, 16), np.uint8), ([0], [1], [1], [0], [0], [0, 1], [0, 1], [[0]])
-    inputs = np.ones((1, 48), np.int32), *caches, *indices, None, None, *scales, np.ones(48, dtype)
-    paddle.block_multihead_attention(*inputs, out_scale=1.0, compute_dtype="bf16")
 
 
 def test_the_number_of_compiled_variants_is_capped():

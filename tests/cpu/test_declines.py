@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from cpu.test_replay import Arena, attention_call, forget, scatter_call, step, update_call, write_call
+from support.replayed_calls import Arena, attention_call, forget, scatter_call, step, update_call, write_call
 
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError

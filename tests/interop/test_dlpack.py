@@ -6,6 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
+from support.dlpack_producers import Exported
 from support.values import assert_same_bits, normal, random_bits
 from torch._subclasses import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -32,18 +33,6 @@ class Versioned(Legacy):
 
     def __dlpack__(self, **options):
         return self.array.__dlpack__(**options)
-
-
-class Exported:
-    def __init__(self, array, device=(dlpack.CPU, 0), versioned=True):
-        described = array.ctypes.data, array.shape, array.strides, array.dtype, array.flags.writeable
-        self.tensor, self.versioned = dlpack.Tensor(array, *described, device), versioned
-
-    def __dlpack_device__(self):
-        return self.tensor.device
-
-    def __dlpack__(self, *, max_version=None, **options):
-        return dlpack.export(self.tensor, max_version if self.versioned else None)
 
 
 @pytest.mark.parametrize("wrap", [lambda tensor: tensor, Versioned, Legacy], ids=["torch", "versioned", "legacy"])

@@ -16,6 +16,14 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 from support.processes import run
+from support.saved_files import (
+    TOKENS,
+    assert_refused,
+    contents,
+    safetensors_numpy,
+    save_tokens,
+    write_with_checksum,
+)
 from support.sequences import (
     DIM,
     FORMATS,
@@ -36,11 +44,7 @@ import numkv
 from numkv import FormatError
 from numkv.sequences import files, tensor_file
 
-safetensors = pytest.importorskip("safetensors")
-safetensors_numpy = pytest.importorskip("safetensors.numpy")
-
 DATA = Path(__file__).parent / "data"
-TOKENS = list(range(14))
 fuzz = hypothesis.settings(
     max_examples=300, deadline=None, database=None, derandomize=True, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -49,34 +53,6 @@ fuzz = hypothesis.settings(
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "saved.safetensors"
-
-
-def save_tokens(path, **options):
-    kv = make_cache(**options)
-    start(kv, "a", TOKENS[:11], "salt")
-    kv.save("a", path)
-    return kv
-
-
-def contents(path):
-    with safetensors.safe_open(path, "np") as file:
-        return file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-
-
-def write_with_checksum(path, metadata, tensors):
-    """The checksum as the manual defines it."""
-    metadata = {name: text for name, text in metadata.items() if name != "checksum"}
-    header = [metadata, {name: tensor.shape for name, tensor in tensors.items()}]
-    data = b"".join(tensors[name].tobytes() for name in sorted(tensors))
-    checksum = hashlib.sha256(json.dumps(header, sort_keys=True, separators=(",", ":")).encode() + data).hexdigest()
-    safetensors_numpy.save_file(tensors, path, metadata | {"checksum": checksum})
-
-
-def assert_refused(kv, path, message=None, error=FormatError):
-    before = kv.stats()
-    with pytest.raises(error, match=message):
-        kv.load("loaded", path)
-    assert kv.stats() == before
 
 
 @pytest.mark.parametrize("name", FORMATS)

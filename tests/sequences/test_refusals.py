@@ -5,7 +5,7 @@ import types
 
 import numpy as np
 import pytest
-from sequences.test_files import TOKENS, assert_refused, contents, safetensors, save_tokens, write_with_checksum
+from support.saved_files import TOKENS, assert_refused, contents, safetensors, save_tokens, write_with_checksum
 from support.sequences import DIM, HEADS, KV_HEADS, Halves, advance, attend, inputs, make_cache, marks, start
 
 import numkv

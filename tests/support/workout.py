@@ -1,4 +1,4 @@
-"""A step large enough for every CPU kernel to use its threads. It imports quickly, for use in subprocesses."""
+"""Calls that reach every CPU kernel. This imports quickly, for use in subprocesses."""
 
 import hashlib
 
@@ -11,6 +11,8 @@ SEQ_LENS, QUERY_LENS = [2500, 700, 1300, 33], [1, 300, 20, 2]
 
 
 class Workout:
+    """A step large enough for every kernel to use its threads."""
+
     def __init__(self, seed=0):
         rng = np.random.default_rng(seed)
         self.batch = numkv.Batch(rng.permutation(640).reshape(4, -1), SEQ_LENS, QUERY_LENS, block_size=16)
@@ -44,3 +46,27 @@ class Decode:
 
     def check(self):
         assert self.run().tobytes() == self.expected.tobytes()
+
+
+def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
+    cache = numkv.PagedCache.allocate(8, 16, 2, dim, dtype=dtype, layout=layout)
+    batch = numkv.Batch(np.arange(8, dtype=index_dtype).reshape(2, 4), [60, 9], [40, 1], block_size=16)
+    query = np.broadcast_to(np.ones(dim, query_dtype), (41, 4, dim))
+    numkv.write_kv(query[:, :2], query[:, ::2], cache, batch)
+    numkv.read_kv(cache, batch)
+    numkv.copy_blocks(cache, [0], [1])
+    for mask in None, np.ones(60, bool), np.zeros((4, 60), query_dtype):
+        out, lse = numkv.paged_attention(query, cache, batch, mask=mask, softcap=3.0, return_lse=True)
+    numkv.attention_mass(query, cache, batch)
+    numkv.merge_attention([out, out], [lse, lse])
+    numkv.apply_rope(query, batch.positions.astype(index_dtype), *numkv.rope_tables(dim, 60))
+
+
+def use_other_systems_operators(dtype):
+    from numkv.compat import onnx, paddle
+
+    rows, scales = np.ones((1, 1, 1, 16), dtype), np.ones((4, 1), np.float32)
+    onnx.attention(rows, rows, rows, return_qk=True)
+    caches, indices = np.zeros((2, 1, 1, 64, 16), np.uint8), ([0], [1], [1], [0], [0], [0, 1], [0, 1], [[0]])
+    inputs = np.ones((1, 48), np.int32), *caches, *indices, None, None, *scales, np.ones(48, dtype)
+    paddle.block_multihead_attention(*inputs, out_scale=1.0, compute_dtype="bf16")
