@@ -29,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
     warmup.set_defaults(module="numkv.cli.warmup")
-    names = [stored.name for stored in CACHE_FORMATS.values()]
+    names = list(CACHE_FORMATS)
     meaning = f"of the caches: {', '.join(names)} (default: all)"
     warmup.add_argument("--formats", nargs="+", choices=names, metavar="FORMAT", help=meaning)
     for command in demo, warmup:

@@ -31,7 +31,7 @@ class Plane:
     `scales` is float32 `[block, token, head, sequence]`, or None for an unquantised format. A write computes
     them if they are `dynamic`. A back end keeps in `memo` what it derives from the other fields.
 
-    int4 rows are padded to whole groups of 32 channels, and are uint64 `[block, token, head, chunk]`: byte i of a
+    Grouped rows are padded to whole groups of 32 channels, and are uint64 `[block, token, head, chunk]`: byte i of a
     chunk has the code of channel i in its low four bits, and of channel 8 + i in its high ones. The stored value is
     `code * step + zero`. `groups` is uint32 `[block, token, head, group]`: the step in the low half and the zero in
     the high one, both bfloat16. If they are `dynamic` there are no `scales`, and a group stores its channels x

@@ -10,7 +10,7 @@ from numkv.checks.arrays import check_distinct_elements, check_writable, overlap
 from numkv.checks.scalars import INT64_MAX, as_flag, as_size
 from numkv.core.backend import HOST, Backend
 from numkv.core.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.core.formats import FLOAT32, GROUP, INT4, INT8, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
+from numkv.core.formats import FLOAT32, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
 from numkv.core.headroom import require, require_for_later
 from numkv.core.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of
 from numkv.core.operands import CHUNK, Array
@@ -207,7 +207,7 @@ class PagedCache:
     def dtype(self) -> np.dtype | tuple[np.dtype, np.dtype]:
         """The format, which compares equal to its name; a pair if keys and values differ."""
         keys, values = self._keys.format, self._values.format
-        return keys.dtype if keys is values else (keys.dtype, values.dtype)
+        return keys.label if keys is values else (keys.label, values.label)
 
     @property
     def layout(self) -> str:
@@ -297,22 +297,19 @@ def _check_allocation(
 
 def _least_bytes(geometry: Geometry, stored: Format) -> int:
     """Without scales."""
-    blocks, block_size, heads, dim = geometry
-    return (
-        blocks * block_size * heads * (-(-dim // GROUP) * GROUP // 2 if stored is INT4 else dim * stored.dtype.itemsize)
-    )
+    return math.prod(geometry[:3]) * stored.row_items(geometry.dim) * stored.item.itemsize
 
 
 def _wrap(arg: str, array: Any, stored: Format, static: np.ndarray | None, heads: int) -> Storage:
-    if static is None and stored is INT8:
-        raise InvalidArgumentError(arg, f"{arg} must be given to wrap an int8 array")
+    if static is None and stored.needs_scale:
+        raise InvalidArgumentError(arg, f"{arg} must be given to wrap an {stored.name} array")
     return Storage(array, stored, np.ones(heads, np.float32) if static is None and stored.quantised else static)
 
 
 def _leading_channels(keys: Storage, key_rows: Array, layout: str, dim: int) -> tuple[Storage, Array]:
     """A latent cache's values."""
-    if keys.format is INT4:  # a group is decoded whole, and its spare channels are dropped afterwards
-        return keys, key_rows[..., : -(-dim // GROUP) * GROUP // CHUNK]
+    if keys.format.grouped:  # a group is decoded whole, and its spare channels are dropped afterwards
+        return keys, key_rows[..., : keys.format.row_items(dim)]
     if layout != "NZ":
         rows = key_rows[..., :dim]
         return keys._replace(array=rows[:] if layout == "NHD" else rows.transpose(0, 2, 1, 3)), rows

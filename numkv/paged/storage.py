@@ -7,20 +7,20 @@ import numpy as np
 
 from numkv.checks.scalars import as_floats, check_each
 from numkv.core.errors import InvalidArgumentError, ShapeError
-from numkv.core.formats import FLOAT32, GROUP, INT4, Format
+from numkv.core.formats import FLOAT32, GROUP, Format
 from numkv.core.layouts import Geometry, as_rows, storage_shape
 from numkv.core.operands import CHUNK, Array, Plane
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
 
-# Under a static scale an int4 group has step 1 and zero -8, so code 8 stands for 0.
+# Under a static scale a group has step 1 and zero -8, so code 8 stands for 0.
 _STATIC_GROUP = np.full((1, 1, 1, 1), 0xC100_3F80, np.uint32)
 _STATIC_ZEROS = 0x8888_8888_8888_8888
 
 
 class Storage(NamedTuple):
     """`static` is float32 `[kv_heads]` on the host. `dynamic` is `[blocks, kv_heads, block_size]` of float32 scales,
-    or for int4 has a last axis of groups.
+    or for a grouped format has a last axis of groups.
     """
 
     array: Any
@@ -47,23 +47,20 @@ def allocate_storage(
 ) -> Storage:
     """Storage that reads back as zeros."""
     backend, (blocks, block_size, heads, dim) = backends[device], geometry
-    if stored is not INT4:
-        array = backend.zeros(storage_shape(layout, geometry, CHUNK), stored.dtype)
-        measured = stored.quantised and static is None
-        return Storage(
-            array, stored, static, backend.zeros((blocks, heads, block_size), FLOAT32.dtype) if measured else None
-        )
-    groups = -(-dim // GROUP)
-    shape = storage_shape(layout, geometry._replace(dim=groups * GROUP // CHUNK), 1)
-    if static is not None:
-        return Storage(backend.from_host(np.full(shape, _STATIC_ZEROS, np.uint64)), stored, static)
-    parameters = backend.zeros((blocks, heads, block_size, groups), np.dtype(np.uint32))
-    return Storage(backend.zeros(shape, np.dtype(np.uint64)), stored, None, parameters)
+    shape = storage_shape(layout, geometry._replace(dim=stored.row_items(dim)), CHUNK // stored.item_channels)
+    if stored.grouped and static is not None:
+        return Storage(backend.from_host(np.full(shape, _STATIC_ZEROS, stored.item)), stored, static)
+    array, rows = backend.zeros(shape, stored.item), (blocks, heads, block_size)
+    if static is not None or not stored.quantised:
+        return Storage(array, stored, static)
+    if stored.grouped:
+        return Storage(array, stored, None, backend.zeros((*rows, -(-dim // GROUP)), _STATIC_GROUP.dtype))
+    return Storage(array, stored, None, backend.zeros(rows, FLOAT32.dtype))
 
 
 def rows_of(storage: Storage, layout: str, heads: int) -> Array:
     array = as_array("cache", storage.array)
-    if storage.format is INT4 and layout == "NZ":
+    if storage.format.grouped and layout == "NZ":
         blocks, chunks, block_size, _ = array.shape
         return array.reshape(blocks, heads, chunks // heads, block_size).transpose(0, 3, 1, 2)
     return as_rows("cache", array, layout, heads)
@@ -72,12 +69,12 @@ def rows_of(storage: Storage, layout: str, heads: int) -> Array:
 def plane_of(storage: Storage, rows: Array) -> Plane:
     _, stored, static, dynamic = storage
     if dynamic is not None:
-        if stored is INT4:
+        if stored.grouped:
             return Plane(rows, stored, dynamic=True, groups=dynamic.transpose(0, 2, 1, 3))
         return Plane(rows, stored, dynamic.transpose(0, 2, 1)[..., None], dynamic=True)
     from_host = backends[rows.device].from_host
     scales = None if static is None else from_host(static.reshape(1, 1, -1, 1))
-    return Plane(rows, stored, scales, groups=from_host(_STATIC_GROUP) if stored is INT4 else None)
+    return Plane(rows, stored, scales, groups=from_host(_STATIC_GROUP) if stored.grouped else None)
 
 
 @functools.cache

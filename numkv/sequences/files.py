@@ -56,15 +56,14 @@ def _safetensors() -> Any:
 def _describe(layers: Layers) -> dict[str, str]:
     """What must be equal in the cache that saved a file and in one that loads it."""
     first = layers.caches[0]
-    key_format, value_format = first.dtype if isinstance(first.dtype, tuple) else (first.dtype,) * 2
     return {
         "num_layers": str(len(layers.caches)),
         "num_kv_heads": str(first.num_kv_heads),
         "head_dim": str(first.head_dim),
         "value_dim": str(first.value_dim),
         "latent": str(int(first.latent)),
-        "key_format": key_format.name,
-        "value_format": value_format.name,
+        "key_format": first._keys.format.name,
+        "value_format": first._values.format.name,
     }
 
 
