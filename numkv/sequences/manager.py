@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
+from numkv.sequences.allocation import Append, MostKept, as_append, plan_allocation
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
 from numkv.sequences.layers import Layers
-from numkv.sequences.needs import Append, MostKept, as_append, plan_step
 from numkv.sequences.record import TOKEN_BYTES, Record, blocks_for, window_start
 
 T = TypeVar("T")
@@ -210,11 +210,11 @@ class Manager:
         return self.appends(tokens)
 
     def blocks_needed(self, tokens: Mapping[Hashable, bytes]) -> int:
-        return plan_step(self.appends(tokens), self.pool, self.block_size, self._most_kept).needed
+        return plan_allocation(self.appends(tokens), self.pool, self.block_size, self._most_kept).needed
 
     def reserve(self, tokens: Mapping[Hashable, bytes], is_abandoned: Callable[[], bool]) -> Reservation:
         appends = self.check_step(tokens)
-        plan = plan_step(appends, self.pool, self.block_size, self._most_kept)
+        plan = plan_allocation(appends, self.pool, self.block_size, self._most_kept)
         taken = self.take_empty(plan.needed)
         for block in plan.reclaimed:
             self.pool.index.forget(block)

@@ -14,9 +14,9 @@ from numkv.ops.attention import _as_paged_query, attention_mass
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
 from numkv.paged.batch import Batch
+from numkv.sequences.allocation import Append
 from numkv.sequences.layers import Layers
 from numkv.sequences.manager import Reservation
-from numkv.sequences.needs import Append
 from numkv.sequences.record import Record
 
 _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})

@@ -26,7 +26,7 @@ from numkv.compat._shared import (
 )
 from numkv.compat.onnx._attention import as_bias
 from numkv.compat.onnx._attributes import AFTER_SOFTMAX, Attributes, check_attributes
-from numkv.compat.onnx._lengths import Request, Step, plan_step
+from numkv.compat.onnx._lengths import CachePlan, Request, plan_step
 from numkv.compat.onnx._storage import Storage, check_storage
 from numkv.core.errors import BoundsError, InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT32, format_of
@@ -83,7 +83,7 @@ def _check_past(past: list[Array], new: Array, stores: tuple[Storage, Storage]) 
 
 
 def _as_rotary(
-    query: Array, step: Step, cos_cache: Any, sin_cache: Any, position_ids: Any, interleaved: bool
+    query: Array, step: CachePlan, cos_cache: Any, sin_cache: Any, position_ids: Any, interleaved: bool
 ) -> _Rotary:
     for arg, given in ("cos_cache", cos_cache), ("sin_cache", sin_cache):
         if given is None:
@@ -121,7 +121,7 @@ def _as_sinks(query: Array, head_sink: Any) -> Array | None:
         raise type(error)("head_sink", error.reason.replace("sinks", "head_sink")) from None
 
 
-def _as_scoring(query: Array, options: Attributes, step: Step, head_sink: Any, attention_bias: Any) -> Scoring:
+def _as_scoring(query: Array, options: Attributes, step: CachePlan, head_sink: Any, attention_bias: Any) -> Scoring:
     bias = None if attention_bias is None else as_bias("attention_bias", attention_bias, query)
     if bias is not None and bias.shape[3] < step.longest:
         reason = f"attention_bias has {bias.shape[3]} columns, but a sequence has {step.longest} tokens"
@@ -159,7 +159,7 @@ def _evict(rows: list[Array], dropped: np.ndarray, kept: np.ndarray) -> None:
 
 
 def _append(
-    new: list[Array], past: list[Array], stores: tuple[Storage, Storage], step: Step, in_place: bool
+    new: list[Array], past: list[Array], stores: tuple[Storage, Storage], step: CachePlan, in_place: bool
 ) -> list[Array]:
     """The rows that attention reads."""
     rows = past
@@ -180,7 +180,7 @@ def _append(
 
 
 def _attend(
-    query: Array, rows: list[Array], stores: tuple[Storage, Storage], step: Step, scoring: Scoring, out: Array
+    query: Array, rows: list[Array], stores: tuple[Storage, Storage], step: CachePlan, scoring: Scoring, out: Array
 ) -> Array:
     """Returns the query as the stored keys meet it."""
     backend, (keys, values) = backends[query.device], stores

@@ -54,7 +54,7 @@ class Request(NamedTuple):
     sees_keys: bool
 
 
-class Step(NamedTuple):
+class CachePlan(NamedTuple):
     """Attention reads a buffer of `capacity` rows, in which `kept` past tokens are followed by the new ones.
 
     A sliding-window cache evicts its first `dropped` rows before a single new token, which sees none of them. If it
@@ -111,7 +111,7 @@ def _query_lens(request: Request, last: np.ndarray, first_prompt: bool) -> np.nd
     return most
 
 
-def plan_step(request: Request) -> Step:
+def plan_step(request: Request) -> CachePlan:
     last = _as_lengths("seqlens_k", request.last, request.sequences, -1, UNBOUNDED - 2)
     tokens, past_capacity = request.tokens, request.past_capacity
     first_prompt = request.query_lens is None and request.total == tokens
@@ -134,7 +134,7 @@ def plan_step(request: Request) -> Step:
     if (going > gone).any():
         capacity = int(held.max())
         survivors = runs(blocks * past_capacity, capacity, going - gone, held)
-    return Step(
+    return CachePlan(
         sequences=dense_sequences(len(last), held if request.sees_keys else 0, queries, held - queries),
         slots=runs(blocks * capacity + kept, tokens, stop=queries),
         positions=runs(lengths - queries, tokens, stop=queries),

@@ -19,7 +19,7 @@ from numkv.compat._shared import (
 )
 from numkv.compat.paddle._bytes import SCALE_ARGS, Scales, check_scales
 from numkv.compat.paddle._phases import Call, Rope, run_decode, run_prefill
-from numkv.compat.paddle._step import Lengths, Step, check_step
+from numkv.compat.paddle._step import BatchPlan, Lengths, check_step
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import (
     BFLOAT16,
@@ -102,7 +102,7 @@ def _check_theta(theta: float, rope: Rope, dim: int) -> None:
         raise InvalidArgumentError("rope_theta", reason)
 
 
-def _as_rope(given: Any, neox: bool, theta: float, device: str, dim: int, step: Step) -> Rope | None:
+def _as_rope(given: Any, neox: bool, theta: float, device: str, dim: int, step: BatchPlan) -> Rope | None:
     if given is None:
         return None
     table, pairs = as_array("rope_emb", given, device), dim // 2
@@ -124,7 +124,7 @@ def _as_rope(given: Any, neox: bool, theta: float, device: str, dim: int, step: 
     return rope
 
 
-def _as_mask(arg: str, given: Any, device: str, step: Step, heads: int, queries: int, keys: int) -> Array | None:
+def _as_mask(arg: str, given: Any, device: str, step: BatchPlan, heads: int, queries: int, keys: int) -> Array | None:
     if given is None:
         return None
     mask = as_array(arg, given, device)
@@ -156,7 +156,7 @@ def _as_roundings(
 
 
 def _as_scales(
-    given: tuple[Any, ...], dynamic: bool, rounding: Transform, cache: Array, dtype: np.dtype, step: Step
+    given: tuple[Any, ...], dynamic: bool, rounding: Transform, cache: Array, dtype: np.dtype, step: BatchPlan
 ) -> Scales | None:
     if cache.dtype == UINT8.dtype:
         return check_scales(given, dynamic, rounding, cache, step)

@@ -8,7 +8,7 @@ import numpy as np
 from numkv.checks.arrays import check_dtype, check_shape
 from numkv.checks.indices import refuse_first
 from numkv.checks.scalars import as_floats
-from numkv.compat.paddle._step import Decode, Prefill, Step
+from numkv.compat.paddle._step import BatchPlan, Decode, Prefill
 from numkv.core.errors import InvalidArgumentError
 from numkv.core.formats import FLOAT32, INT8, UINT8
 from numkv.core.operands import Array, Indices, Plane, Transform
@@ -34,7 +34,7 @@ class Scales(NamedTuple):
     rounding: Transform
 
 
-def check_scales(given: tuple[Any, ...], dynamic: bool, rounding: Transform, cache: Array, step: Step) -> Scales:
+def check_scales(given: tuple[Any, ...], dynamic: bool, rounding: Transform, cache: Array, step: BatchPlan) -> Scales:
     heads, arrays = cache.shape[2], {}
     values = np.empty((4, step.size if dynamic else 1, heads), np.float32)
     for arg, each, copy in zip(SCALE_ARGS, given, values, strict=True):

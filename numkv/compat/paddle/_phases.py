@@ -6,7 +6,7 @@ import numpy as np
 
 from numkv.compat._shared import attend
 from numkv.compat.paddle._bytes import Scales, planes_of, store_decoded, store_prompts
-from numkv.compat.paddle._step import Decode, Prefill, Step
+from numkv.compat.paddle._step import BatchPlan, Decode, Prefill
 from numkv.core.formats import ALL_FORMATS, FLOAT32
 from numkv.core.operands import UNBOUNDED, Array, Plane, Scoring, Transform
 from numkv.dispatch import backends
@@ -21,7 +21,7 @@ class Rope(NamedTuple):
 class Call(NamedTuple):
     """Every array is rows, as a back end takes them. The lists have keys and then values; `prefixes` may be empty."""
 
-    step: Step
+    step: BatchPlan
     heads: int
     caches: list[Array]
     prefixes: list[Array]

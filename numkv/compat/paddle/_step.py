@@ -100,7 +100,7 @@ class Decode(NamedTuple):
     repeated: Sequences
 
 
-class Step(NamedTuple):
+class BatchPlan(NamedTuple):
     size: int
     prefix: int
     prefill: Prefill | None
@@ -227,7 +227,7 @@ def _check_lengths(given: tuple[Frozen, ...], tokens: int, max_seq_len: int, *mo
     return Packing(tuple(prompts.tolist()), tuple(cached.tolist()), tuple(new.tolist()), longest)
 
 
-def _plan(packing: Packing, block_tables: Frozen, cache: Geometry, prefix: int) -> Step:
+def _plan(packing: Packing, block_tables: Frozen, cache: Geometry, prefix: int) -> BatchPlan:
     (prompts, cached, new), tables = np.array(packing[:3], np.int64), thawed(block_tables)
     if tables.ndim != 2 or len(tables) != len(new):
         raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [{len(new)}, blocks]")
@@ -243,7 +243,7 @@ def _plan(packing: Packing, block_tables: Frozen, cache: Geometry, prefix: int) 
     if repeat := find_repeat(slots):
         block, offset = divmod(slots[repeat[0]], cache.block_size)
         raise OverlapError("block_tables", f"block_tables sends two tokens to row {offset} of block {block}")
-    return Step(len(new), prefix, prefill, decode, skips=bool((written < new).any()))
+    return BatchPlan(len(new), prefix, prefill, decode, skips=bool((written < new).any()))
 
 
 def _as_longest(arg: str, given: Any) -> int | None:
@@ -252,7 +252,7 @@ def _as_longest(arg: str, given: Any) -> int | None:
 
 def check_step(
     given: Lengths, tables: Any, cache: Geometry, tokens: int, prefix: int, max_seq_len: Any, max_enc: Any, max_dec: Any
-) -> Step:
+) -> BatchPlan:
     lengths = tuple(map(frozen, Lengths._fields, given))
     most = _as_longest("max_enc_len_this_time", max_enc), _as_longest("max_dec_len_this_time", max_dec)
     packing = remembered(_check_lengths, lengths, tokens, as_size("max_seq_len", max_seq_len, least=-1), *most)

@@ -1,4 +1,4 @@
-"""What a step would take from the pool. Planning changes nothing."""
+"""The blocks that a step would allocate from the pool. Planning changes nothing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
@@ -32,7 +32,7 @@ class Append(NamedTuple):
 MostKept = Callable[[Append], int]  # the most tokens that compression may move when the step ends: often 0
 
 
-class Plan(NamedTuple):
+class Allocation(NamedTuple):
     copying: set[int]  # the appends whose last block someone else can read, so that they go on in a copy
     reclaimed: list[int]  # cached prefixes to overwrite, for want of room for such a copy
     growth: list[int]  # each append's new blocks, beside a copy
@@ -56,7 +56,7 @@ def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
     return Append(seq, record, tokens, len(tokens) // TOKEN_BYTES)
 
 
-def plan_step(appends: list[Append], pool: BlockPool, block_size: int, most_kept: MostKept | None) -> Plan:
+def plan_allocation(appends: list[Append], pool: BlockPool, block_size: int, most_kept: MostKept | None) -> Allocation:
     growth = [blocks_for(each.held, block_size) - len(each.record.blocks) for each in appends]
     spare, pinned = 0, set()
     for each, grown in zip(appends, growth, strict=True):
@@ -65,7 +65,7 @@ def plan_step(appends: list[Append], pool: BlockPool, block_size: int, most_kept
             spare += lacking
             pinned.update(own)
     copying, reclaimable = _copies_on_write(appends, pool, block_size)
-    plan = Plan(copying, [], growth, spare, pinned)
+    plan = Allocation(copying, [], growth, spare, pinned)
     while reclaimable and plan.needed > pool.available:
         block, writer = reclaimable.popitem()
         plan.copying.remove(writer)
