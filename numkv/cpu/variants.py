@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from numkv.core.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
 from numkv.core.operands import Plane
-from numkv.cpu import attention
+from numkv.cpu import attention, backend  # noqa: F401 (importing it defines every kernel)
 from numkv.cpu.formats.codecs import FULL_INT8
 from numkv.cpu.formats.rows import narrow, widen
 from numkv.cpu.formats.scales import rescaler

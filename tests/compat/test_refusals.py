@@ -176,6 +176,6 @@ def test_a_wrong_input_is_refused_with_its_own_reason(operator, changes, error, 
 
 
 def test_more_keys_than_the_back_end_takes_are_refused(monkeypatch):
-    monkeypatch.setattr("numkv.cpu.LONGEST", 2)
+    monkeypatch.setattr("numkv.cpu.backend.LONGEST", 2)
     with pytest.raises(BoundsError, match="K gives 2 keys"):
         attention()
