@@ -77,8 +77,8 @@ def main() -> None:
     prefill: dict[str, float] = {}
     for name, runner in runners.items():
         timed(runner, prompt[:64], steps=3)  # compiles
-        runner.truncate(1)
-        prefill[name] = timed(runner, prompt[1:])
+        runner.truncate(0)  # After even one cached token, Transformers gives SDPA a dense mask, which is slower.
+        prefill[name] = timed(runner, prompt)
     decode: dict[str, list[float]] = {name: [] for name in runners}
     for _ in range(args.turns):
         for name, runner in runners.items():
