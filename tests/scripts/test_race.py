@@ -102,14 +102,14 @@ def test_a_peer_that_cannot_run_is_reported(monkeypatch):
 def test_saved_results_give_every_row_and_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     alone = dataclasses.replace(outcome(work="W1", notes=["Fast is left out."]), peers=[])
-    outcomes = [outcome(), outcome(work="P1", peer=0.5), alone]
+    outcomes = [outcome(), outcome(work="P1", peer=0.5), alone, outcome(work="D2", error=1.0)]
     results.save(tmp_path / "race.json", outcomes, {"Fast": "1.2"}, "python cpu/race.py")
     saved, loaded = results.load(tmp_path / "race.json")
     assert loaded == outcomes
     text = publish.markdown(saved, loaded)
-    assert "| 3.00 | 2.5 | 50% | on target |" in text
-    assert "| 0.50 | 2.5 | 50% | lost |" in text
-    for expected in ("| no peer |", "1 of 3 rows on target", "Fast 1.2", "- W1 float16: Fast is left out."):
+    for cells in "| Fast | 3.00 | 50% |", "| Fast | 0.50 | 50% |", "| none |  | 50% |", "| Fast | WRONG RESULT |":
+        assert cells in text
+    for expected in "faster in 1 of 4 rows", "speed-ups is 1.22", "Fast 1.2", "- W1 float16: Fast is left out.":
         assert expected in text
     publish.draw(saved, loaded, tmp_path / "race.svg")
     assert "0.50  Fast" in (tmp_path / "race.svg").read_text()
