@@ -24,9 +24,18 @@ def run_blocks(page):
     assert names["numkv"] is numkv
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "cuda.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page.name not in ("cuda.md", "tutorial.md")], ids=lambda page: page.name
+)
 def test_a_page_runs(page):
     run_blocks(page)
+
+
+@pytest.mark.model
+def test_the_tutorial_prints_what_it_shows(capsys):
+    page = ROOT / "docs" / "tutorial.md"
+    run_blocks(page)
+    assert [capsys.readouterr().out] == re.findall(r"```text\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 @pytest.mark.cuda
@@ -48,6 +57,11 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
     assert page.name == "README.md" or f"(docs/{page.name})" in (ROOT / "README.md").read_text("utf-8")
+
+
+def test_the_page_on_errors_names_each_one():
+    tree = re.findall(r"^[│├└─ ]*(\w+Error)", (ROOT / "docs" / "errors.md").read_text("utf-8"), re.MULTILINE)
+    assert sorted(tree) == sorted(name for name in numkv.__all__ if name.endswith("Error"))
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
