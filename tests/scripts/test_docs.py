@@ -3,6 +3,7 @@
 import doctest
 import re
 import runpy
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -62,6 +63,12 @@ def test_links_lead_somewhere_and_the_readme_lists_the_page(page):
 def test_the_page_on_errors_names_each_one():
     tree = re.findall(r"^[│├└─ ]*(\w+Error)", (ROOT / "docs" / "errors.md").read_text("utf-8"), re.MULTILINE)
     assert sorted(tree) == sorted(name for name in numkv.__all__ if name.endswith("Error"))
+
+
+def test_the_architecture_lists_the_folders_in_their_order_of_imports():
+    contract = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["importlinter"]["contracts"][0]
+    layers = [name for layer in contract["layers"] for name in layer.split(" | ") if not name.startswith("_")]
+    assert re.findall(r"\[`(\w+)`\]\(\.\./numkv/", (ROOT / "docs" / "architecture.md").read_text("utf-8")) == layers
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
