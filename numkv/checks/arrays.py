@@ -9,7 +9,7 @@ import numpy as np
 from numkv.core.backend import HOST
 from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.operands import Array
-from numkv.interop.views import as_array, is_array, is_on_gpu
+from numkv.interop.views import as_array, is_array, is_byte_swapped, is_on_gpu
 
 _OVERLAP_EFFORT = 100_000  # candidate solutions; deciding overlap exactly is NP-complete
 
@@ -29,8 +29,15 @@ def check_dtype(arg: str, array: Array, dtype: np.dtype, whose: str) -> None:
         raise DTypeError(arg, f"{arg} has dtype {array.dtype}, but must have {dtype}, like {whose}")
 
 
+def check_native_order(arg: str, array: Array) -> None:
+    """Of an array that is written or kept, for which a copy will not do."""
+    if is_byte_swapped(array):
+        raise DTypeError(arg, f"{arg} is not in this machine's byte order, so it cannot be used in place")
+
+
 def check_writable(arg: str, array: Array) -> None:
     if not array.flags.writeable:
+        check_native_order(arg, array)
         raise InvalidArgumentError(arg, f"{arg} is read-only")
 
 

@@ -69,7 +69,7 @@ _SMALLEST, _LARGEST = float(_FLOAT32.tiny), float(_FLOAT32.max)
 def as_floats(arg: str, given: Any) -> np.ndarray:
     """A private float32 copy of a few numbers, on the host wherever they were."""
     require(arg, (64 if type(given) is range else 8) * count_of(given))
-    if not isinstance(given, np.ndarray) and is_array(given):
+    if is_array(given):
         given = on_host(as_array(arg, given))
     try:
         array = np.asarray(given)

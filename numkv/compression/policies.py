@@ -5,7 +5,7 @@ A policy is any object with `window`, how many of the last queries it wants to s
 """
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ import numpy as np
 from numkv.checks.indices import as_integers, check_range, describe_range, refuse_first
 from numkv.checks.scalars import as_size
 from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
+from numkv.core.operands import Array, Indices
+from numkv.dispatch import backends
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,21 @@ def check_policy(policy: Any) -> int:
         return as_size("compression.window", policy.window, least=0)
     except InvalidArgumentError as error:
         raise type(error)("compression", error.reason) from None
+
+
+def select_from_copies(policy: Any, query: Array | None, key: Array, context: Context, count: int | None) -> np.ndarray:
+    """The checked selection of a policy that is shown copies, since it may change them."""
+    context = replace(context, value=_copy(context.value), options=dict(context.options))
+    selection = policy.select(None if query is None else _copy(query), _copy(key), context)
+    return check_selection(selection, key.shape[1], len(key), count)
+
+
+def _copy(tokens: Array) -> Array:
+    backend = backends[tokens.device]
+    copy = backend.empty(tokens.shape, tokens.dtype)
+    if copy.size:
+        backend.scatter(tokens, tokens[..., :0], copy[None], copy[None, ..., :0], Indices(np.arange(len(tokens))))
+    return copy
 
 
 def check_selection(selection: Any, kv_heads: int, length: int, count: int | None = None) -> np.ndarray:

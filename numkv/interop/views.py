@@ -7,6 +7,7 @@ import numpy as np
 
 from numkv.core.backend import HOST
 from numkv.core.errors import DeviceError, DTypeError, NumKVError
+from numkv.core.headroom import require
 from numkv.core.operands import Array
 from numkv.interop import dlpack
 
@@ -15,13 +16,36 @@ view_on_gpu: Callable[[str, Any, str | None], Array] = NotImplemented
 
 
 def as_array(arg: str, given: Any, device: str | None = None) -> Array:
-    """A view of `given` whose shape and strides nobody else can change. It must live on `device`, if one is named."""
-    if type(given) is np.ndarray and (device is HOST or device is None):
+    """A view of `given` whose shape and strides nobody else can change. It must live on `device`, if one is named.
+
+    An array in the other byte order is the exception: it becomes a read-only copy, which `is_byte_swapped` knows.
+    """
+    if type(given) is np.ndarray and (device is HOST or device is None) and given.dtype.isnative:
         return given.view()
-    array = given.view(np.ndarray) if isinstance(given, np.ndarray) else _foreign(arg, given, device)
+    array = _native(arg, given.view(np.ndarray)) if isinstance(given, np.ndarray) else _foreign(arg, given, device)
     if device is not None and array.device != device:
         raise DeviceError(arg, f"{arg} is on {array.device}, but the call's other arrays are on {device}")
     return array
+
+
+class _Swapped(np.ndarray):
+    """Owns a copy in native byte order, and so marks the views of it."""
+
+
+def _native(arg: str, array: np.ndarray) -> np.ndarray:
+    if array.dtype.isnative:
+        return array
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    require(f"a copy of {arg} in native byte order", distinct.nbytes)
+    native = distinct.view(_Swapped).byteswap()
+    return np.broadcast_to(native.view(array.dtype.newbyteorder("="), np.ndarray), array.shape)
+
+
+def is_byte_swapped(array: Array) -> bool:
+    """Whether this is only a copy of the caller's array, or a view of one."""
+    while type(array) is np.ndarray:
+        array = array.base
+    return type(array) is _Swapped
 
 
 def is_array(given: Any) -> bool:

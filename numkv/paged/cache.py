@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from numkv.checks.arrays import check_distinct_elements, check_writable, overlaps, starts_like
+from numkv.checks.arrays import check_distinct_elements, check_native_order, check_writable, overlaps, starts_like
 from numkv.checks.scalars import INT64_MAX, as_flag, as_size
 from numkv.core.backend import HOST, Backend
 from numkv.core.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
@@ -68,6 +68,8 @@ class PagedCache:
             raise InvalidArgumentError("num_kv_heads", "num_kv_heads must be given: an NZ cache's shape does not tell")
         key_view = as_array("key_cache", key_cache)
         value_view = as_array("value_cache", value_cache, key_view.device)
+        check_native_order("key_cache", key_view)
+        check_native_order("value_cache", value_view)
         key_rows, value_rows = (
             as_rows("key_cache", key_view, layout, heads),
             as_rows("value_cache", value_view, layout, heads),

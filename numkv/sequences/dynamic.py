@@ -7,7 +7,7 @@ import numpy as np
 from numkv.checks.arrays import check_apart, check_axes, check_shape
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_size
-from numkv.compression.policies import Context, check_policy, check_selection
+from numkv.compression.policies import Context, check_policy, select_from_copies
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of, parse_cache_formats, result_dtype
 from numkv.core.operands import Array
@@ -77,7 +77,7 @@ class DynamicCache:
 
     def _select(self, key: Array, value: Array, layer: int, query: Any) -> np.ndarray | None:
         """The tokens to keep, `[B, G, n]`. A prompt shorter than the policy's window is kept whole."""
-        _, kv_heads, tokens, _ = key.shape
+        tokens = key.shape[2]
         query = _last_queries(query, key, min(self._window, tokens))
         if tokens < self._window:
             return None
@@ -85,8 +85,7 @@ class DynamicCache:
         chosen = []
         for seq in range(len(key)):
             queries, keys, values = (None if x is None else x[seq].transpose(1, 0, 2) for x in (query, key, value))
-            selection = self._policy.select(queries, keys, Context(seq, layer, values, {}))
-            chosen.append(check_selection(selection, kv_heads, tokens, count))
+            chosen.append(select_from_copies(self._policy, queries, keys, Context(seq, layer, values, {}), count))
             count = chosen[-1].shape[1]
         return np.stack(chosen)
 
@@ -135,11 +134,12 @@ class DynamicCache:
 
 
 def _as_dtypes(dtype: Any) -> tuple[np.dtype, ...]:
-    dtypes = tuple(stored.dtype for stored in parse_cache_formats(dtype))
-    if any(each not in BARE_FORMATS for each in dtypes):
-        reason = "a DynamicCache hands out arrays with no scales, so it stores floats: KVCache has int8 and int4"
-        raise DTypeError("dtype", f"dtype is {dtype!r}, but {reason}")
-    return dtypes
+    formats = parse_cache_formats(dtype)
+    for stored in formats:
+        if stored not in BARE_FORMATS.values():
+            reason = f"a DynamicCache hands out arrays with no scales, so it stores floats: KVCache has {stored.name}"
+            raise DTypeError("dtype", f"dtype is {dtype!r}, but {reason}")
+    return tuple(stored.dtype for stored in formats)
 
 
 def _as_tokens(key: Any, value: Any, layer: _Layer | None) -> tuple[Array, Array]:

@@ -1,6 +1,7 @@
 """A step: new tokens for some sequences, through every layer, as one transaction."""
 
 import functools
+import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Self
@@ -44,9 +45,9 @@ class _WatchedExit:
         return bound
 
 
-def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any]) -> bool:
+def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any], process: int) -> bool:
     step = step_ref()
-    return step is None or step._ended or keeper() is None
+    return step is None or step._ended or keeper() is None or os.getpid() != process
 
 
 def _batch_of(reservation: Reservation, block_size: int) -> Batch:
@@ -70,7 +71,7 @@ class Step:
 
     def __init__(self, manager: Manager, tokens: dict[Hashable, bytes], compression: Compression | None) -> None:
         self._manager, self._tokens, self._compression = manager, tokens, compression
-        self._caches, self._lock = manager.layers.caches, manager.journal.lock
+        self._caches, self._journal = manager.layers.caches, manager.journal
         self._exit: Callable[[], Any] = lambda: None
         self._reservation: Reservation | None = None
         self._selector: Selector | None = None
@@ -78,12 +79,12 @@ class Step:
         self._ended = self._masked = False
 
     def __enter__(self) -> Self:
-        with self._lock:
+        with self._journal.lock:
             if self._reservation is not None or self._ended:
                 raise InvalidArgumentError("step", "step was entered before: ask the cache for a new one")
             # An ExitStack takes no `_exit`. The reference is weak even here, since a traceback keeps this frame.
             keeper = self._exit if self._exit() else weakref.ref(self)
-            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), keeper)
+            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), keeper, os.getpid())
             try:
                 self._manager.atomically(self._open, is_abandoned)
                 return self
@@ -104,7 +105,7 @@ class Step:
 
     @_WatchedExit
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
-        with self._lock:
+        with self._journal.lock:
             try:
                 if error_type is None:
                     self._manager.atomically(self._commit)
@@ -129,7 +130,9 @@ class Step:
         reservation = self._reservation
         if reservation is None or self._ended or self._manager.open is not reservation:
             self._check_entered()
-            raise InvalidArgumentError("step", "step is closed: ask the cache for a new one")
+            raise InvalidArgumentError(
+                "step", "step is closed, or was entered before a fork: ask the cache for a new one"
+            )
         return reservation
 
     @property
@@ -165,7 +168,7 @@ class Step:
         The options are `paged_attention`'s; a mask has a column for each token held, the new ones included. A latent
         cache takes no `value`. A call that raises may be made again.
         """
-        with self._lock:
+        with self._journal.lock:
             # A small layer takes microseconds, so the usual call passes all these checks without calling anything.
             if self._ended or self._reservation is None or self._manager.open is not self._reservation:
                 self._check_open()
@@ -191,7 +194,7 @@ class Step:
 
     def attention_mass(self, layer: int, query: Any, **options: Any) -> Any:
         """`numkv.attention_mass` in a layer that has been attended: float32 `[B, G, most tokens held]`."""
-        with self._lock:
+        with self._journal.lock:
             self._check_open()
             layer = as_layer(layer, len(self._caches))
             if layer in self._unattended:

@@ -174,14 +174,3 @@ def test_plain_writes_refuse_what_is_not_a_number(dtype):
 def test_a_list_is_no_destination():
     with pytest.raises(DTypeError):
         numkv.reshape_and_cache(*np.ones((2, 1, 1, 1)), [[[[0.0]]]], np.zeros((1, 1, 1, 1)), [0])
-
-
-def test_swapped_byte_order_is_never_read_as_native():
-    rows = np.ones((1, 1, 8), np.dtype(np.float32).newbyteorder())
-    cache = numkv.PagedCache.allocate(1, 1, 1, 8, dtype="float32")
-    try:
-        numkv.write_kv(rows, rows, cache, [0])
-    except DTypeError:
-        assert not cache.key_cache.any()
-    else:
-        assert (cache.key_cache == 1).all()

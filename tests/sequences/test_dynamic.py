@@ -217,3 +217,18 @@ def test_a_deep_copy_goes_its_own_way(rng):
     views = cache.update(mine, mine, 0), other.update(theirs, theirs, 0)
     for (key, _), last in zip(views, (mine, theirs), strict=True):
         assert_same_bits(key, np.concatenate([first, last], axis=2))
+
+
+def test_a_policy_may_change_what_it_is_shown(backend, rng):
+    def select(query, key, context):
+        for rows in query, key, context.value:
+            cos, sin = backend.put(np.zeros((2, 1, 4), np.float32))
+            numkv.apply_rope(rows, [0] * len(rows), cos, sin, out=rows)  # zeroes them on either device
+        return [[0, 4]] * 2
+
+    given = normal(rng, (3, 1, 2, 5, 8))
+    key, value, query = arrays = backend.put(given.copy())
+    cache = DynamicCache(compression=types.SimpleNamespace(window=2, select=select))
+    assert_same_bits(np.stack([backend.get(each) for each in cache.update(key, value, 0, query)]), given[:2])
+    assert_same_bits(np.stack(contents(backend, cache, 0, 1)), given[:2][..., [0, 4], :])
+    assert_same_bits(backend.get(arrays), given)

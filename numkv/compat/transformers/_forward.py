@@ -7,7 +7,7 @@ import torch
 
 from numkv.compat.transformers._masks import Visibility, as_dense, packed
 from numkv.compat.transformers._pages import BLOCK_SIZE, Pages
-from numkv.compression.policies import Context, check_selection
+from numkv.compression.policies import Context, select_from_copies
 from numkv.core.errors import InvalidArgumentError, ShapeError
 from numkv.core.formats import FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.operands import Array
@@ -143,7 +143,8 @@ class Forward:
         self, policy: Any, layer: int, tokens: tuple[torch.Tensor, ...], dtype: Any, options: dict[str, Any]
     ) -> PagedCache | None:
         """Storage for what `policy` keeps of a prompt, given its queries, keys and values, unless it keeps all."""
-        counts, earlier = self._pages.held.tolist(), self.after.held.tolist() if self.layers_done else None
+        counts = self._pages.held.tolist()
+        earlier = self.after.held.tolist() if self.layers_done else [None] * len(counts)
         keys, values = [], []
         by_sequence = (self.queries(self._count).pack(each).split(counts) for each in tokens)
         for seq, (query, key, value) in enumerate(zip(*by_sequence, strict=True)):
@@ -151,8 +152,7 @@ class Forward:
             if length >= max(policy.window, 1):  # a shorter prompt is kept whole
                 last = as_array("query", query[length - policy.window :])
                 context = Context(seq, layer, as_array("value", value), options)
-                selection = policy.select(last, as_array("key", key), context)
-                indices = check_selection(selection, heads, length, earlier[seq] if earlier else None)
+                indices = select_from_copies(policy, last, as_array("key", key), context, earlier[seq])
                 self._note_dropped(seq, indices)
                 at = torch.from_numpy(indices.T), torch.arange(heads)
                 key, value = key[at], value[at]

@@ -1,11 +1,10 @@
 """All-or-nothing changes to plain Python state, even if KeyboardInterrupt arrives between any two bytecodes."""
 
-import sys
 import threading
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from numkv.core import forks
 from numkv.core.errors import NumKVError
 
 T = TypeVar("T")
@@ -21,26 +20,40 @@ class Journal:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._undos: list[tuple[Any, ...]] | None = None
+        self._latest: Any = None  # the generator in which the latest change ran
+        forks.renew_in_children(self)
 
     def run(self, change: Callable[[], T]) -> T:
+        # Python knows whether a generator is running. A flag could not tell, since clearing it can be interrupted.
+        def running() -> Iterator[T]:
+            yield self._run_in(generator, change)
+
         with self.lock:
-            if self._undos is not None:
-                if self._is_nested():
-                    raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
-                self._roll_back()
-            try:
-                self._undos = []
-                result = change()
-                self._undos = None
-            except BaseException:
-                self._roll_back()
-                raise
+            generator = running()
+            [result] = generator
             return result
 
-    def _is_nested(self) -> bool:
-        """Whether the unfinished change is still running. A flag could not tell: clearing it can be interrupted."""
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(2)))
-        return any(frame.f_code is Journal.run.__code__ and frame.f_locals["self"] is self for frame in frames)
+    def _run_in(self, generator: Any, change: Callable[[], T]) -> T:
+        if self._latest is not None and self._latest.gi_running:
+            raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
+        self._latest = generator
+        if self._undos is not None:
+            self._roll_back()
+        try:
+            self._undos = []
+            result = change()
+            self._undos = None
+        except BaseException:
+            self._roll_back()
+            raise
+        return result
+
+    def after_fork(self) -> None:
+        """A thread that was left behind counts as interrupted, so the next run undoes its change."""
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+        else:
+            self.lock, self._latest = threading.RLock(), None
 
     def _roll_back(self) -> None:
         while self._undos:
