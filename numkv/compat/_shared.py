@@ -12,9 +12,9 @@ from numkv.checks.scalars import as_integer
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
 from numkv.core.operands import Array, Indices, Plane, Scoring, Sequences
-from numkv.core.replays import Replays
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
+from numkv.ops.checked import Outcome, run
 from numkv.paged.storage import unit_scale
 
 Plan = TypeVar("Plan")
@@ -140,14 +140,18 @@ def attend(
     query: Array, keys: Plane, values: Plane, sequences: Sequences, scoring: Scoring, out: Array, lse: Array = None
 ) -> None:
     """The back end's `attend`. The layers of a step share `sequences`, and so replay the first one's launch."""
-    given = out, lse, query, keys.rows, keys.scales, values.rows, values.scales, scoring.mask
-    operands = tuple([each for each in given if each is not None])
-    kind = scoring[:4], scoring.sinks is None, lse is None, keys.scales is None, values.scales is None
-    replays = sequences.memo.get(Replays) or sequences.memo.setdefault(Replays, Replays())
-    if replays[kind](operands):
-        return
-    if record := backends[query.device].attend(query, keys, values, sequences, scoring, out, lse):
-        replays.keep(kind, record(operands, range(1 if lse is None else 2)))
+    operands = out, lse, query, *keys.arrays, *values.arrays, *scoring[4:]
+    run(_attend, operands, (keys.format, keys.dynamic, values.format, values.dynamic, *scoring[:4]), step=sequences)
+
+
+def _attend(*arguments: Any) -> Outcome:
+    operands = arguments[:12]
+    out, lse, query, key_rows, key_scales, key_groups, value_rows, value_scales, value_groups, *arrays = operands
+    key_format, key_dynamic, value_format, value_dynamic, *numbers, sequences = arguments[12:]
+    keys = Plane(key_rows, key_format, key_scales, key_dynamic, key_groups)
+    values = Plane(value_rows, value_format, value_scales, value_dynamic, value_groups)
+    record = backends[query.device].attend(query, keys, values, sequences, Scoring(*numbers, *arrays), out, lse)
+    return Outcome(record=record, operands=operands, written=range(2))
 
 
 def as_tables(cos_cache: Any, sin_cache: Any, device: str, axes: str, count: int) -> tuple[Array, Array]:

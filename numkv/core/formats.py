@@ -89,11 +89,11 @@ BARE_FORMATS = _by_dtype(each for each in WRAPPED_FORMATS.values() if not each.n
 FLOAT_FORMATS = _by_dtype([FLOAT32, FLOAT16, BFLOAT16, FLOAT64])
 TOKEN_FORMATS = FLOAT_FORMATS | BARE_FORMATS
 MASK_FORMATS = FLOAT_FORMATS | _by_dtype([BOOL])
-ALL_FORMATS = WRAPPED_FORMATS | MASK_FORMATS | _by_dtype([INT32, UINT8])
+ARRAY_FORMATS = WRAPPED_FORMATS | MASK_FORMATS | _by_dtype([INT32, UINT8])
 
 
 def _named(name: str) -> Format:
-    return CACHE_FORMATS.get(name) or ALL_FORMATS[np.dtype(name)]
+    return CACHE_FORMATS.get(name) or ARRAY_FORMATS[np.dtype(name)]
 
 
 def _names(allowed: Mapping[Any, Format]) -> str:

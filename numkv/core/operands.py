@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkv.core.formats import Format
+from numkv.core.memo import Memo
 
 CHUNK = 16
 UNBOUNDED = 2**61  # farther than any key, with room to add a position
@@ -29,7 +30,7 @@ class Plane:
     """The keys or the values of a cache. A stored value means itself times its scale.
 
     `scales` is float32 `[block, token, head, sequence]`, or None for an unquantised format. A write computes
-    them if they are `dynamic`. A back end keeps in `memo` what it derives from the other fields.
+    them if they are `dynamic`.
 
     Grouped rows are padded to whole groups of 32 channels, and are uint64 `[block, token, head, chunk]`: byte i of a
     chunk has the code of channel i in its low four bits, and of channel 8 + i in its high ones. The stored value is
@@ -43,7 +44,11 @@ class Plane:
     scales: Array | None = None
     dynamic: bool = False
     groups: Array | None = None
-    memo: dict[Any, Any] = field(default_factory=dict)
+    _memo: Memo = field(default_factory=Memo)
+
+    @property
+    def arrays(self) -> tuple[Array, Array | None, Array | None]:
+        return self.rows, self.scales, self.groups
 
     @property
     def rotated(self) -> bool:
@@ -55,7 +60,12 @@ class Indices:
     """Contiguous int64 on the host. Where they say where to write, a negative one skips its token."""
 
     values: np.ndarray
-    memo: dict[Any, Any] = field(default_factory=dict)
+    _memo: Memo = field(default_factory=Memo)
+
+
+def block_slots(blocks: Indices, block_size: int) -> np.ndarray:
+    """Every slot of these blocks, in order."""
+    return (blocks.values[:, None] * block_size + np.arange(block_size)).ravel()
 
 
 @dataclass(eq=False, slots=True)
@@ -71,7 +81,7 @@ class Sequences:
     query_lens: np.ndarray
     first_queries: np.ndarray
     query_offsets: np.ndarray
-    memo: dict[Any, Any] = field(default_factory=dict)
+    _memo: Memo = field(default_factory=Memo)
 
 
 class Scoring(NamedTuple):

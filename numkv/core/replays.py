@@ -1,39 +1,28 @@
-"""Calls that repeat one that passed its checks, as a model's layers do. Each back end has a `replay` module."""
+"""How a back end repeats a call on other arrays. Each has a `replay` module, and `numkv.ops.checked` uses them."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-Replay = Callable[[tuple[Any, ...]], Any]  # runs on these operands, or does nothing and returns False
-_MOST_KEPT = 64
+Replay = Callable[[tuple[Any, ...]], Any]  # runs on these arguments, or does nothing and returns False
 
 
 class SlotRule(NamedTuple):
-    """The last operand is a caller's slots, one for each of `tokens`, in a cache that has `slots`."""
+    """The first argument says where `tokens` tokens go, in numbers below `stop`.
+
+    It is an array with a slot for each token, or one integer: a position, with which all the slots move.
+    """
 
     tokens: int
-    slots: int
+    stop: int
     pad_slot: int | None = None
 
 
 class Recorder(Protocol):
     """What a back end may return from a call."""
 
-    def __call__(self, operands: tuple[Any, ...], written: range, rule: SlotRule | None = None) -> Replay | None:
-        """`operands` are the checked arrays that the call's rows view; `written` numbers its destinations."""
+    def __call__(self, arguments: tuple[Any, ...], written: range, rule: SlotRule | None = None) -> Replay | None:
+        """Among the `arguments` are the checked arrays that the call's rows view; `written` numbers its destinations.
 
-
-def decline(operands: tuple[Any, ...]) -> bool:
-    return False
-
-
-class Replays(dict[Hashable, Replay]):
-    """By all that a call depends on beside its operands. Options in a key need exact types: 1 == 1.0 == True."""
-
-    def __missing__(self, key: Hashable) -> Replay:
-        return decline
-
-    def keep(self, key: Hashable, replay: Replay | None) -> None:
-        if replay:
-            if len(self) >= _MOST_KEPT:
-                self.clear()
-            self[key] = replay
+        The replay takes arguments with the same signatures. An array's is all that a check can know of it without
+        reading its elements, and anything else's is its type.
+        """

@@ -9,7 +9,6 @@ import numpy as np
 from numkv.checks.arrays import arrays_among, as_out, check_axes, check_destination, check_shape
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag
-from numkv.core.backend import HOST
 from numkv.core.errors import ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.headroom import require
@@ -17,12 +16,12 @@ from numkv.core.operands import Array, Plane, Sequences
 from numkv.core.replays import Replay
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
+from numkv.ops.checked import Outcome, run
 from numkv.ops.scoring import check_scoring
 from numkv.paged.batch import Batch, check_batch
 from numkv.paged.cache import PagedCache, check_cache
 from numkv.paged.storage import unit_scale
 
-_NONE_OR_FLOAT = type(None), float
 _LARGE_QUERY = 2**20
 # About what a back end's plan takes: a piece for some rows of queries, and for each split of a sequence's keys.
 _PLAN_BYTES_PER_ROW, _PLAN_BYTES_PER_SPLIT = 32, 512
@@ -54,7 +53,7 @@ def _as_paged_query(query: Any, cache: PagedCache, batch: Batch) -> Array:
     if query.shape[0] != batch._tokens:
         raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {batch._tokens}")
     _check_heads(query, cache._geometry.heads, cache._geometry.dim)
-    if not batch._sequences.memo or query.size >= _LARGE_QUERY:
+    if not batch._sequences._memo or query.size >= _LARGE_QUERY:
         _require_plan(query, len(batch._sequences.seq_lens), batch._max_seq_len)
     return query
 
@@ -73,17 +72,15 @@ def _results(
     return out, lse
 
 
-def _giving_result(replay: Replay | None, new_result: Callable[[], Array]) -> Replay | None:
+def _giving_result(new_result: Callable[[], Array], replay: Replay) -> Replay:
     """The same replay, which returns its first operand if it runs, and makes one in the place of None."""
-    if replay is None:
-        return None
 
-    def run(operands: tuple[Any, ...]) -> Any:
-        if operands[0] is None:
-            operands = new_result(), *operands[1:]
-        return replay(operands) and operands[0]
+    def replay_into(arguments: tuple[Any, ...]) -> Any:
+        if arguments[0] is None:
+            arguments = (new_result(),) + arguments[1:]  # noqa: RUF005 - quicker than unpacking
+        return replay(arguments) and arguments[0]
 
-    return run
+    return replay_into
 
 
 def paged_attention(
@@ -113,23 +110,24 @@ def paged_attention(
     The result has the query's dtype (float32 for float64). `return_lse` gives `(out, lse)`, with the natural
     log-sum-exp as float32 `[T, H]`. A row that sees no key is zeros, with an lse of -inf or its sink.
     """
-    kind = None
-    if (
-        type(cache) is PagedCache
-        and type(batch) is Batch
-        and alibi_slopes is sinks is mask is None
-        and causal is True
-        and return_lse is False
-        and type(scale) in _NONE_OR_FLOAT
-        and type(softcap) in _NONE_OR_FLOAT
-        and (sliding_window is None or type(sliding_window) is int)
-        and (type(query) is np.ndarray or cache._device != HOST)
-    ):
-        if cache._watched:
-            cache._check_unmoved("cache")
-        kind = cache._form, scale, sliding_window, softcap
-        if (replay := batch._replays.get(kind)) and (result := replay((out, query, *cache._arrays))) is not False:
-            return result
+    options = scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask, return_lse
+    return run(_attend, (out, query), options, cache, batch)
+
+
+def _attend(
+    out: Any,
+    query: Any,
+    scale: Any,
+    causal: Any,
+    sliding_window: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    mask: Any,
+    return_lse: Any,
+    cache: PagedCache,
+    batch: Batch,
+) -> Outcome:
     query = _as_paged_query(query, cache, batch)
     scoring = check_scoring(
         query, batch._max_seq_len, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask
@@ -139,15 +137,14 @@ def paged_attention(
     if alibi_slopes is not None or sinks is not None:
         inputs |= arrays_among(query.device, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, cache._value_dim, out, return_lse, inputs)
+    record, returned = None, result if out is None else out
     if batch._tokens:
-        record = cache._backend.attend(
-            query, keys, values, batch._sequences, scoring, result, None if lse is None else lse[..., None]
-        )
-        if record and kind:
-            new_result = functools.partial(cache._backend.empty, result.shape, result.dtype)
-            batch._replays.keep(kind, _giving_result(record((result, query, *cache._arrays), range(1)), new_result))
-    result = result if out is None else out
-    return result if lse is None else (result, lse)
+        lse_rows = None if lse is None else lse[..., None]
+        record = cache._backend.attend(query, keys, values, batch._sequences, scoring, result, lse_rows)
+    if lse is not None:
+        return Outcome((returned, lse))
+    new_result = functools.partial(cache._backend.empty, result.shape, result.dtype)
+    return Outcome(returned, record, (result, query), range(1), adapt=functools.partial(_giving_result, new_result))
 
 
 @functools.lru_cache(maxsize=4)

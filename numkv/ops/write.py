@@ -20,31 +20,26 @@ from numkv.core.formats import FLOAT32, TOKEN_FORMATS, format_of
 from numkv.core.headroom import require
 from numkv.core.layouts import as_rows, check_layout, check_same_slots, geometry_of
 from numkv.core.operands import Array, Indices, Plane
-from numkv.core.replays import Replay, Replays, SlotRule, decline
+from numkv.core.replays import SlotRule
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
+from numkv.ops.checked import Outcome, run
 from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache, check_cache
 
 _TOKEN_AXES = "[tokens, kv_heads, head_dim]"
-_NONE_OR_INT = type(None), int
-_NO_UPDATE: tuple[Replay, np.ndarray, int] = decline, np.zeros(0, np.int64), -1
-
-_scatters, _slot_writes = Replays(), Replays()
-_last_update = _NO_UPDATE  # a replay, its slots at position 0, and the last position that fits
 
 
 def _replayable(slots: Any) -> Any:
-    """Slots as an array whose form nobody else can change, if that is quick and keeps their meaning."""
-    if type(slots) is np.ndarray:
-        return slots.view()
-    if (
-        type(slots) is list
-        and set(map(type, slots)) == {int}
-        and (exact := as_integers("slots", slots)).dtype != object
-    ):
+    """A list of slots as an array, if that keeps its meaning."""
+    if set(map(type, slots)) == {int} and (exact := as_integers("slots", slots)).dtype != object:
         return exact
     return slots
+
+
+def _private_view(slots: Any) -> Any:
+    """Nobody else can reshape it between its check and its recording."""
+    return slots.view() if type(slots) is np.ndarray else slots
 
 
 def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
@@ -68,11 +63,10 @@ def kv_cache_update(
     They are written from `position`: an integer, or one for each sequence. They must fit, unless `circular`
     wraps them around the end.
     """
-    global _last_update
-    is_plain = type(position) is int and circular is False
-    replay, first_slots, last_position = _last_update
-    if is_plain and 0 <= position <= last_position and replay((k_cache, v_cache, new_k, new_v, first_slots + position)):
-        return
+    run(_update, (position, k_cache, v_cache, new_k, new_v), (circular,))
+
+
+def _update(position: Any, k_cache: Any, v_cache: Any, new_k: Any, new_v: Any, circular: Any) -> Outcome:
     k_cache = as_array("k_cache", k_cache)
     device = k_cache.device
     v_cache, new_k, new_v = (
@@ -96,15 +90,17 @@ def kv_cache_update(
     else:
         allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
         starts = check_range("position", exact, capacity - tokens + 1, allowed)
-    if new_k.size or new_v.size:
-        require("the slots of new_k", sequences * tokens * INDEX_BYTES)
-        rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
-        slots = Indices((rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel())
-        key_rows, value_rows, key, value = (array.transpose(0, 2, 1, 3) for array in arrays.values())
-        record = backends[device].scatter(key, value, key_rows, value_rows, slots)
-        rule = SlotRule(sequences * tokens, sequences * capacity)
-        if record and is_plain and (recorded := record((*arrays.values(), slots.values), range(2), rule)):
-            _last_update = recorded, slots.values - position, capacity - tokens
+    if not (new_k.size or new_v.size):
+        return Outcome()
+    require("the slots of new_k", sequences * tokens * INDEX_BYTES)
+    rows = (starts.reshape(-1, 1) + np.arange(tokens)) % capacity
+    slots = (rows + np.arange(0, sequences * capacity, capacity)[:, None]).ravel()
+    key_rows, value_rows, key, value = (array.transpose(0, 2, 1, 3) for array in arrays.values())
+    record = backends[device].scatter(key, value, key_rows, value_rows, Indices(slots))
+    if circular or type(position) is not int:
+        return Outcome()
+    rule = SlotRule(sequences * tokens, capacity - tokens + 1)
+    return Outcome(record=record, operands=(position, *arrays.values()), written=range(1, 3), rule=rule)
 
 
 def reshape_and_cache(
@@ -123,11 +119,22 @@ def reshape_and_cache(
     A slot is `block * block_size + offset`. A negative or repeated slot is refused; tokens whose slot is exactly
     `pad_slot` are skipped.
     """
-    options, slot_mapping = (layout, block_size, pad_slot), _replayable(slot_mapping)
-    is_plain = type(layout) is str and type(block_size) in _NONE_OR_INT and type(pad_slot) in _NONE_OR_INT
-    if is_plain and _scatters[options]((key_cache, value_cache, key, value, slot_mapping)):
-        return
-    layout = check_layout(layout)
+    if type(slot_mapping) is list:
+        slot_mapping = _replayable(slot_mapping)
+    run(_scatter, (slot_mapping, key_cache, value_cache, key, value), (block_size, layout, pad_slot))
+
+
+def _scatter(
+    slot_mapping: Any,
+    key_cache: Any,
+    value_cache: Any,
+    key: Any,
+    value: Any,
+    block_size: Any,
+    layout: Any,
+    pad_slot: Any,
+) -> Outcome:
+    layout, slot_mapping = check_layout(layout), _private_view(slot_mapping)
     key_cache = as_array("key_cache", key_cache)
     device = key_cache.device
     value_cache = as_array("value_cache", value_cache, device)
@@ -148,11 +155,14 @@ def reshape_and_cache(
     _check_bit_copy(arrays, {"slot_mapping": slot_mapping})
     slots = as_slots("slot_mapping", slot_mapping, tokens, blocks * size, pad_slot)
     check_distinct("slot_mapping", slots)
-    if tokens:
-        record = backends[device].scatter(key, value, key_rows, value_rows, Indices(slots))
-        if record and is_plain:
-            rule = SlotRule(tokens, blocks * size, pad_slot)
-            _scatters.keep(options, record((*arrays.values(), slot_mapping), range(2), rule))
+    if not tokens:
+        return Outcome()
+    return Outcome(
+        record=backends[device].scatter(key, value, key_rows, value_rows, Indices(slots)),
+        operands=(slot_mapping, *arrays.values()),
+        written=range(1, 3),
+        rule=SlotRule(tokens, blocks * size, pad_slot),
+    )
 
 
 def _as_tokens(arg: str, given: Any, cache: PagedCache, tokens: int | None, dim: int) -> Array:
@@ -172,45 +182,47 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
     `slots` is a `Batch`, or one slot for each token; tokens whose slot is exactly `pad_slot` are skipped.
     A latent cache takes `value=None`.
     """
-    if isinstance(cache, PagedCache):
-        if cache._watched:
-            cache._check_unmoved("cache", writes=True)
-        arrays = (key, key if value is None else value, *cache._arrays)
-        if isinstance(slots, Batch):
-            if pad_slot is None and slots._replays[cache._form, value is None](arrays):
-                return
-        elif type(pad_slot) in _NONE_OR_INT:
-            slots = _replayable(slots)
-            if _slot_writes[cache._form, value is None, pad_slot]((*arrays, slots)):
-                return
-    check_cache("cache", cache)
-    geometry = cache._geometry
     if isinstance(slots, Batch):
-        if pad_slot is not None and as_integer("pad_slot", pad_slot) >= 0:
-            raise InvalidArgumentError("pad_slot", f"pad_slot is {pad_slot}, but no slot of a Batch is padding")
-        slots._check_fits("slots", geometry)
-        key = _as_tokens("key", key, cache, slots._tokens, geometry.dim)
-        checked = slots._writable_slots
+        run(_write_step, (key, value), (pad_slot,), cache, slots)
     else:
-        key = _as_tokens("key", key, cache, None, geometry.dim)
-        checked = Indices(as_slots("slots", slots, key.shape[0], geometry.blocks * geometry.block_size, pad_slot))
-        check_distinct("slots", checked.values)
-        for rows in cache._keys.rows, cache._values.rows:
-            check_apart("cache", rows, arrays_among(cache._device, slots=slots))
-    tokens = len(checked.values)
+        run(_write_slots, (_replayable(slots) if type(slots) is list else slots, key, value), (pad_slot,), cache)
+
+
+def _write_step(key: Any, value: Any, pad_slot: Any, cache: PagedCache, batch: Batch) -> Outcome:
+    check_cache("cache", cache)
+    if pad_slot is not None and as_integer("pad_slot", pad_slot) >= 0:
+        raise InvalidArgumentError("pad_slot", f"pad_slot is {pad_slot}, but no slot of a Batch is padding")
+    batch._check_fits("slots", cache._geometry)
+    key = _as_tokens("key", key, cache, batch._tokens, cache._geometry.dim)
+    return _write(key, value, cache, batch._writable_slots)
+
+
+def _write_slots(slots: Any, key: Any, value: Any, pad_slot: Any, cache: PagedCache) -> Outcome:
+    check_cache("cache", cache)
+    blocks, block_size, _, dim = cache._geometry
+    key, slots = _as_tokens("key", key, cache, None, dim), _private_view(slots)
+    checked = as_slots("slots", slots, key.shape[0], blocks * block_size, pad_slot)
+    check_distinct("slots", checked)
+    for rows in cache._keys.rows, cache._values.rows:
+        check_apart("cache", rows, arrays_among(cache._device, slots=slots))
+    return _write(key, value, cache, Indices(checked), (slots,), SlotRule(len(checked), blocks * block_size, pad_slot))
+
+
+def _write(
+    key: Array, value: Any, cache: PagedCache, slots: Indices, given: tuple[Any, ...] = (), rule: SlotRule | None = None
+) -> Outcome:
+    """A replay checks the slots, as the caller has `given` them, by the `rule`."""
+    tokens = len(slots.values)
     if not cache._latent:
         value = _as_tokens("value", value, cache, tokens, cache._value_dim)
     elif value is not None:
         raise OverlapError("value", "value must be None: a latent cache's values are its keys' leading channels")
     cache._check_writable("cache")
-    if tokens and (record := cache._backend.write_kv(key, value, cache._keys, cache._values, checked)):
-        arrays = (key, key if value is None else value, *cache._arrays)
-        written = range(2, len(arrays))
-        if isinstance(slots, Batch):
-            slots._replays.keep((cache._form, value is None), record(arrays, written))
-        elif type(pad_slot) in _NONE_OR_INT:
-            rule = SlotRule(tokens, geometry.blocks * geometry.block_size, pad_slot)
-            _slot_writes.keep((cache._form, value is None, pad_slot), record((*arrays, slots), written, rule))
+    if not tokens:
+        return Outcome()
+    record, operands = cache._backend.write_kv(key, value, cache._keys, cache._values, slots), (*given, key, value)
+    written = range(len(operands), len(operands) + len(cache._arrays))
+    return Outcome(record=record, operands=operands, written=written, rule=rule)
 
 
 def _read_dtype(plane: Plane) -> np.dtype:

@@ -20,8 +20,8 @@ from numkv.checks.scalars import INT64_MAX, as_size
 from numkv.core.errors import BoundsError, DTypeError, OverlapError, ShapeError
 from numkv.core.headroom import require
 from numkv.core.layouts import Geometry
+from numkv.core.memo import Memo
 from numkv.core.operands import UNBOUNDED, Indices, Sequences
-from numkv.core.replays import Replays
 
 _BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 128, 80  # at the peak, while their arrays are made
 _Value = TypeVar("_Value")
@@ -107,7 +107,7 @@ class Batch:
         )
         self._blocks_needed = int(self._sequences.block_tables.max(where=used, initial=-1)) + 1
         self._max_seq_len, self._max_query_len = int(lengths.max(initial=0)), int(queries.max(initial=0))
-        self._replays = Replays()
+        self._memo = Memo()
 
     def _check_fits(self, arg: str, cache: Geometry) -> None:
         if self._block_size != cache.block_size:

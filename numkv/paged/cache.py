@@ -39,13 +39,13 @@ class PagedCache:
         "_arrays",
         "_backend",
         "_device",
-        "_form",
         "_geometry",
         "_given",
         "_keys",
         "_latent",
         "_layout",
         "_self_overlap",
+        "_signature",
         "_storage",
         "_value_dim",
         "_values",
@@ -111,10 +111,10 @@ class PagedCache:
         self._watched = {arg: each for arg, each in found if each is not None}
         self._keys, self._values = planes = tuple(map(plane_of, storage, rows))
         # For replays: the arrays that a call may use or must find writable, and all else that tells caches apart.
-        arrays = [each for plane in planes for each in (plane.rows, plane.scales, plane.groups) if each is not None]
+        arrays = [each for plane in planes for each in plane.arrays if each is not None]
         self._arrays = (*arrays, *(array for array in given if isinstance(array, np.ndarray)))
         kinds = [(plane.format.name, plane.dynamic) for plane in planes]
-        self._form = repr((self._device, kinds, tuple(geometry), value_dim, latent))
+        self._signature = repr((self._device, kinds, tuple(geometry), value_dim, latent))
         self._self_overlap: OverlapError | None = None  # such storage can still be read
         try:
             check_distinct_elements("cache", rows[0])
@@ -178,6 +178,9 @@ class PagedCache:
             self._geometry,
             self._value_dim,
         )
+
+    def _has_moved(self) -> bool:
+        return any(tensor.is_freed() or tensor.is_replaced() for tensor in self._watched.values())
 
     def _check_unmoved(self, arg: str, *, writes: bool = False) -> None:
         for name, tensor in self._watched.items():

@@ -180,7 +180,7 @@ def merge(outputs):
 def attend_with_a_plan():
     """A query this large may need a new plan, though its batch has one."""
     batch = Batch([[0]], [1], block_size=20)
-    batch._sequences.memo["planned"] = []
+    batch._sequences._memo["planned"] = []
     numkv.paged_attention(np.broadcast_to(np.float32(1), (1, _LARGE_QUERY // 4, 4)), allocate(), batch)
 
 

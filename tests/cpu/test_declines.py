@@ -7,8 +7,8 @@ from support.replayed_calls import Arena, attention_call, forget, scatter_call, 
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError
 from numkv.cpu.runtime import replay
-from numkv.cpu.runtime.signatures import MOST_OPERANDS
-from numkv.ops import write
+from numkv.cpu.runtime.signatures import MOST_ARGUMENTS
+from numkv.ops.checked import ABSENT
 
 
 @pytest.fixture(autouse=True)
@@ -55,18 +55,19 @@ def scatter(slots, blocks=70, **options):
 )
 def test_slots_that_compiled_code_cannot_check_are_never_recorded(slots, options):
     assert scatter(slots, **options) == scatter(slots, **options)
-    assert not write._scatters
+    assert not ABSENT._memo
 
 
-def test_more_operands_than_the_kernel_has_room_for_are_not_recorded():
-    assert replay.record(None, None, (np.zeros(1),) * (MOST_OPERANDS + 1), range(1)) is None
+def test_more_arguments_than_the_kernel_has_room_for_are_not_recorded():
+    assert replay.record(None, None, (np.zeros(1),) * (MOST_ARGUMENTS + 1), range(1)) is None
 
 
-def test_another_number_of_operands_is_declined():
+def test_another_number_of_arguments_is_declined():
     function, arguments = scatter_call(Arena())
     function(**arguments)
-    [recorded] = write._scatters.values()
-    operands = tuple(arguments[name] for name in ("key_cache", "value_cache", "key", "value", "slot_mapping"))
+    [recorded] = ABSENT._memo.values()
+    arrays = (arguments[name] for name in ("slot_mapping", "key_cache", "value_cache", "key", "value"))
+    operands = *arrays, None, "NHD", None
     assert [recorded(some) for some in (operands, operands[:-1], (*operands, None))] == [True, False, False]
 
 
@@ -105,4 +106,4 @@ def test_a_call_with_options_is_not_what_a_plain_one_repeats():
 def test_a_step_of_two_launches_is_not_recorded():
     cache, batch = numkv.PagedCache.allocate(1, 40, 1, 8), numkv.Batch([[0], [0]], [40, 1], [40, 1], block_size=40)
     assert not numkv.paged_attention(np.ones((41, 1, 8), np.float32), cache, batch).any()
-    assert not batch._replays
+    assert not batch._memo

@@ -28,7 +28,7 @@ from support.values import (
 )
 
 import numkv
-from numkv.core.formats import ALL_FORMATS
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import UNBOUNDED, Plane, Scoring, Sequences
 from numkv.cpu import backend as cpu
 from numkv.cpu.kernels import transfer
@@ -121,7 +121,7 @@ def test_the_matrix_of_scores_on_any_views(backend, draw):
     out = memory.place(np.zeros((count, queries, heads, capacity), np.float32), draw(one_of(*DESTINATION_VIEWS)))
     lengths, ones, softmax = np.array(lengths), np.ones(count, np.int64), draw(st.booleans())
     sequences = Sequences(np.arange(count)[:, None], lengths, queries * ones, 0 * ones, lengths - queries)
-    plane, scoring = Plane(keys.device, ALL_FORMATS[keys.host.dtype]), Scoring(0.25, right=right, mask=mask.device)
+    plane, scoring = Plane(keys.device, ARRAY_FORMATS[keys.host.dtype]), Scoring(0.25, right=right, mask=mask.device)
     cpu.attention_scores(query.device, plane, sequences, scoring, None if softmax else -np.inf, out.device)
 
     exact = [each.host.astype(np.float64) for each in (query, keys, mask)]

@@ -11,6 +11,9 @@ from numpy.lib.stride_tricks import as_strided
 from support.replayed_calls import CALLS, Arena, forget, wrapped
 
 import numkv
+from numkv.compat import _shared
+from numkv.core.formats import INT8, UINT8
+from numkv.core.operands import Plane, Scoring
 from numkv.cpu.runtime import replay, thread_pool
 from numkv.ops import attention, write
 
@@ -176,3 +179,22 @@ def test_a_declined_replay_does_not_count_against_the_threads(monkeypatch):
     with pytest.raises(numkv.ShapeError):
         numkv.paged_attention(np.ones((1, 3, 64), "f4"), cache, batch)
     assert thread_pool._scheduler._credit == credit
+
+
+@pytest.mark.parametrize("changed", ["slopes", "sinks", "mask", "lse", "format"])
+def test_other_systems_operators_replay_only_the_same_call(rng, changed):
+    query, rows = rng.standard_normal((1, 1, 2, 16), "f4"), rng.integers(0, 100, (1, 9, 1, 16), np.int8)
+    plain = Plane(rows, INT8, np.full((1, 1, 1, 1), 0.01, "f4"))
+    other = {"slopes": np.ones(2, "f4"), "sinks": np.ones(2, "f4"), "mask": (np.arange(9) > 4).reshape(1, 1, 1, 9)}
+
+    def second_call(sequences):
+        out, lse = np.zeros_like(query), np.zeros((1, 1, 2, 1), "f4")
+        keys = Plane(rows.view(np.uint8), UINT8, plain.scales) if changed == "format" else plain
+        scoring = Scoring(1.0, **{name: array for name, array in other.items() if name == changed})
+        _shared.attend(query, keys, keys, sequences, scoring, out, lse if changed == "lse" else None)
+        return out.tolist(), lse.tolist()
+
+    shared, fresh = (_shared.dense_sequences(1, 9, 1, 8) for _ in range(2))
+    _shared.attend(query, plain, plain, shared, Scoring(1.0), np.empty_like(query))
+    assert any(key[0] is _shared._attend for key in shared._memo)
+    assert second_call(shared) == second_call(fresh)

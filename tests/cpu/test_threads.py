@@ -152,7 +152,7 @@ def pool(monkeypatch):
 
 def workers_in_a_launch(nanoseconds):
     counts = np.zeros(1001, np.int64)
-    tally.launch((counts, 1000), nanoseconds)
+    tally.launch(Tally(counts=counts, items=1000), nanoseconds)
     assert (counts[:-1] == 1).all()
     return counts[-1]
 

@@ -100,7 +100,7 @@ def outcome(backend, name, arg, change, *, primed):
     if not primed:
         forget_uploads()
         for each in arguments.values():
-            getattr(each, "_replays", {}).clear()
+            getattr(each, "_memo", {}).clear()
     try:
         result = function(**arguments | {arg: change(arena, arguments[arg])})
         result = result if result is None else backend.get(getattr(result, "array", result)).tobytes()

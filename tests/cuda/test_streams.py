@@ -9,6 +9,8 @@ from support.cuda_producers import CuPy, DLPackArray, InterfaceArray, Torch, num
 from support.values import assert_rows_close, normal
 
 import numkv
+from numkv.core.operands import Indices
+from numkv.cuda.kernels.transfer import resident
 from numkv.cuda.runtime import memory
 from numkv.cuda.runtime.queue import call
 
@@ -114,12 +116,12 @@ def test_changed_slopes_and_sinks_take_effect(cuda, rng, dtype):
 
 
 def test_a_resident_array_is_uploaded_once_and_freed_after_its_last_stream(gpu, torch):
-    memo, addresses = {}, set()
+    indices, addresses = Indices(np.arange(4)), set()
     gpu.clear_log()
     for torch.current in 5, 6:
         with call(memory.empty((), np.int8)) as queue:
-            addresses.add(queue.resident(memo, "key", lambda: np.arange(4)))
-    memo.clear()
+            addresses.add(resident(queue, indices))
+    del indices
     del queue
     events = [event for event in gpu.events if event.kind == "wait_for" or event.detail == 32]
     assert events == [("allocate", 5, 32), ("upload", 5, 32), ("wait_for", 6, 5), ("wait_for", 5, 6), ("free", 5, 32)]
@@ -172,12 +174,12 @@ def test_a_stream_that_is_being_captured_is_refused_before_any_work(gpu, interpr
 
 
 def test_indices_that_another_thread_uploads_during_a_call_are_waited_for(gpu, torch):
-    array, memo = zeros(1), {}
+    array, indices = zeros(1), Indices(np.arange(3))
     torch.current = 5
     with call(array) as queue:
         torch.current = 0
         with call(zeros(1)) as other:
-            other.resident(memo, "slots", lambda: np.arange(3))
+            resident(other, indices)
         gpu.clear_log()
-        queue.resident(memo, "slots", lambda: np.arange(3))
+        resident(queue, indices)
         assert order(gpu) == [(5, 0)]

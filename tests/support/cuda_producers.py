@@ -88,6 +88,9 @@ class Torch(Library):
         def untyped_storage(self):
             return self
 
+        def nbytes(self):
+            return self.array.nbytes
+
         def data_ptr(self):
             return self.array.address if 0 not in self.shape else 0
 

@@ -3,15 +3,13 @@
 import numpy as np
 
 import numkv
-from numkv.ops import write
+from numkv.ops.checked import ABSENT
 
 ARENA = 2**14
 
 
 def forget():
-    write._scatters.clear()
-    write._slot_writes.clear()
-    write._last_update = write._NO_UPDATE
+    ABSENT._memo.clear()
 
 
 class Arena:

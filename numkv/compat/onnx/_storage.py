@@ -6,7 +6,7 @@ import numpy as np
 
 from numkv.checks.scalars import as_floats, check_each
 from numkv.core.errors import InvalidArgumentError, ShapeError
-from numkv.core.formats import ALL_FORMATS, FLOAT8_E4M3, INT8, Format, format_of
+from numkv.core.formats import ARRAY_FORMATS, FLOAT8_E4M3, INT8, Format, format_of
 from numkv.core.operands import Array, Indices, Plane, Transform
 from numkv.dispatch import backends
 from numkv.paged.storage import unit_scale
@@ -50,7 +50,7 @@ def check_storage(side: str, kind: str, scale: Any, past_arg: str, past: Array |
             arg, f"{arg} is {'missing' if scale is None else 'given'}, but {side}_quant_type is {kind}"
         )
     if scale is None:
-        return Storage(ALL_FORMATS[new.dtype])
+        return Storage(ARRAY_FORMATS[new.dtype])
     stored = INT8 if past is None else format_of(past_arg, past.dtype, _QUANTISED_FORMATS)
     scales, (heads, dim) = as_floats(arg, scale), new.shape[2:] if kind == "PER_CHANNEL" else (1, 1)
     if scales.size != heads * dim or scales.squeeze().shape not in ((), (scales.size,), (heads, dim)):

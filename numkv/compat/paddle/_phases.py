@@ -7,7 +7,7 @@ import numpy as np
 from numkv.compat._shared import attend
 from numkv.compat.paddle._bytes import Scales, planes_of, store_decoded, store_prompts
 from numkv.compat.paddle._step import BatchPlan, Decode, Prefill
-from numkv.core.formats import ALL_FORMATS, FLOAT32
+from numkv.core.formats import ARRAY_FORMATS, FLOAT32
 from numkv.core.operands import UNBOUNDED, Array, Plane, Scoring, Transform
 from numkv.dispatch import backends
 
@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 
 def _unquantised(rows: Array) -> Plane:
-    return Plane(rows, ALL_FORMATS[rows.dtype])
+    return Plane(rows, ARRAY_FORMATS[rows.dtype])
 
 
 def run_prefill(call: Call, prefill: Prefill, qkv: Array, out: Array) -> None:

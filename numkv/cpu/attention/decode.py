@@ -183,7 +183,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
-    tile.words = scratch + regions.weight_words
+    tile.int16s = scratch + regions.int16_weights
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]

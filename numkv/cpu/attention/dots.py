@@ -13,14 +13,14 @@ from numba.extending import intrinsic
 
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.int16_dot import (
-    DECODES_IN_WORDS,
-    LARGEST_WORD,
+    DECODES_IN_INT16,
+    INT16_MAX,
+    INT16_VECTOR,
     ROUNDER,
     SCORE_ERROR,
-    WORDS,
     add_products,
     load_as,
-    store_words,
+    store_int16,
 )
 from numkv.cpu.attention.job import DOTS_PITCH, SCORE_PITCH
 from numkv.cpu.compiler.jit import helper, inlined
@@ -47,18 +47,18 @@ REMAINDERS = CHUNK // 2
 
 
 def takes_integers(format_name: str) -> bool:
-    return format_name == "int8" and DECODES_IN_WORDS
+    return format_name == "int8" and DECODES_IN_INT16
 
 
-def _as_words(builder: Any, whole_numbers: Any) -> Any:
+def _as_int16(builder: Any, whole_numbers: Any) -> Any:
     low, high = whole_numbers
     chunk = shuffle(builder, low, high, range(CHUNK))
-    return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), WORDS)
+    return builder.trunc(builder.fptosi(chunk, ir.VectorType(I32, CHUNK)), INT16_VECTOR)
 
 
 @inlined
 def largest_integer(dim: int) -> Float32:
-    return np.float32(min(LARGEST_WORD, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
+    return np.float32(min(INT16_MAX, 2**23 // (dim // CHUNK) - 1))  # a lane's sum must fit 32 bits
 
 
 @helper
@@ -67,8 +67,8 @@ def make_integers(query: Floats, dim: int) -> Float32:
     largest, most, blank = largest_magnitude(query, dim), largest_integer(dim), zeros(1, CHUNK_VECTORS)
     for at in range(0, dim, CHUNK):
         exact = load_tile(blank, query + at, 0) / largest * most if largest > 0 else blank
-        store_words(query + at, exact + ROUNDER)
-        store_words(query + (at + REMAINDERS), (exact - rint(exact)) * most + ROUNDER)
+        store_int16(query + at, exact + ROUNDER)
+        store_int16(query + (at + REMAINDERS), (exact - rint(exact)) * most + ROUNDER)
     return largest / most
 
 
@@ -84,11 +84,11 @@ def add_dots(typing: Any, codec: CodecType, sums: TileType, queries: Any, pitch:
 
     def emit_integers(builder: Any, totals: Any, queries: Any, pitch: Any, vectors: Any) -> Any:
         # LLVM cancels this against the codec's conversion to float32, which leaves one widening load.
-        words = [_as_words(builder, vectors[n * keys.cols : (n + 1) * keys.cols]) for n in range(keys.rows)]
+        int16s = [_as_int16(builder, vectors[n * keys.cols : (n + 1) * keys.cols]) for n in range(keys.rows)]
         result: list[Any] = []
         for r in range(sums.rows):
-            query = load_as(builder, WORDS, builder.gep(queries, [builder.mul(pitch, I64(r))]))
-            result += [add_products(builder, totals[r * len(words) + n], query, key) for n, key in enumerate(words)]
+            query = load_as(builder, INT16_VECTOR, builder.gep(queries, [builder.mul(pitch, I64(r))]))
+            result += [add_products(builder, totals[r * len(int16s) + n], query, key) for n, key in enumerate(int16s)]
         return result
 
     def emit(builder: Any, _: Any, *operands: Any) -> Any:

@@ -3,7 +3,7 @@
 Queries and keys are scaled to a length of 15 bits, so no dot product overflows; where that could move a score
 noticeably, the panel takes float32 for that tile. A value keeps 12 bits below its largest channel, and a row's weights
 as many as then fit; a tile with an outlier channel in an unquantised value takes float32 too. Each float of these
-arrays holds two words, which are neighbours along the axis that is summed.
+arrays holds two int16, which are neighbours along the axis that is summed.
 """
 
 import math
@@ -13,13 +13,13 @@ import numpy as np
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO
 from numkv.cpu.attention.int16_dot import (
-    LARGEST_WORD,
+    INT16_MAX,
     ROUNDER,
     SCORE_ERROR,
     add_outer_pairs,
     as_pairs,
     from_sums,
-    store_words,
+    store_int16,
 )
 from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS, Side
 from numkv.cpu.compiler.jit import helper, inlined
@@ -31,7 +31,7 @@ from numkv.cpu.simd.lanewise import fma, maximum, minimum, sqrt
 from numkv.cpu.simd.tiles import CHUNK_VECTORS, Tile, load, load_column, load_tile, max_lanes, store, sum_lanes, zeros
 
 _HEIGHT = 8 if REGISTERS > 16 else 2  # a product needs a register of its own before it is added
-_LENGTH = np.float32(LARGEST_WORD - 7)  # with room for the rounding of a norm
+_LENGTH = np.float32(INT16_MAX - 7)  # with room for the rounding of a norm
 _LARGEST_VALUE = np.float32(127 * 32)  # int8 stays exact
 _MOST_WEIGHT = np.float32(2**31 / _LARGEST_VALUE - 256)  # the sum of a row's weights, before each is rounded
 _LEAST = np.float32(2.0**-108)  # dividing by less would overflow
@@ -49,7 +49,7 @@ def lanes(floats: Floats) -> Tile:
 
 @inlined
 def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -> Tile:
-    """Row r is the sum over k of matrix[r * pitch + k * step] . panel[k], for pairs of words."""
+    """Row r is the sum over k of matrix[r * pitch + k * step] . panel[k], for pairs of int16."""
     sums, stop = zeros(_HEIGHT, PANEL_VECTORS), panel + depth * PANEL_ROWS
     for _ in range(depth // 2):
         sums = add_outer_pairs(sums, matrix, pitch, lanes(panel))
@@ -61,7 +61,7 @@ def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -
 
 
 @helper
-def round_queries(queries: Floats, dim: int, words: Floats, units: Floats) -> None:
+def round_queries(queries: Floats, dim: int, int16s: Floats, units: Floats) -> None:
     """A panel `[channel, row]`. A row's unit, what 1 stands for, is NaN unless the row is finite."""
     blank = zeros(1, PANEL_VECTORS)
     largest, squares = blank + _LEAST_CHANNEL, blank + 1 / 4096
@@ -75,12 +75,12 @@ def round_queries(queries: Floats, dim: int, words: Floats, units: Floats) -> No
     for channel in range(0, dim, 2):
         first = lanes(queries + channel * PANEL_ROWS)
         second = lanes(queries + (channel + 1) * PANEL_ROWS) if channel + 1 < dim else blank
-        store(words + channel // 2 * PANEL_ROWS, as_pairs(first / unit + ROUNDER, second / unit + ROUNDER))
+        store(int16s + channel // 2 * PANEL_ROWS, as_pairs(first / unit + ROUNDER, second / unit + ROUNDER))
 
 
 @helper
-def round_keys(keys: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
-    """Staged rows, to rows of words that are half as far apart."""
+def round_keys(keys: Floats, pitch: int, count: int, int16s: Floats, units: Floats) -> None:
+    """Staged rows, to rows of int16 that are half as far apart."""
     blank, width = zeros(1, CHUNK_VECTORS), pitch - CHUNK
     for key in range(count):
         row = keys + key * pitch
@@ -90,7 +90,7 @@ def round_keys(keys: Floats, pitch: int, count: int, words: Floats, units: Float
             squares = fma(part, part, squares)
         units[key] = unit = np.float32(math.sqrt(sum_lanes(squares) + np.float32(1 / 4096))) / _LENGTH * largest
         for at in range(0, width, CHUNK):
-            store_words(words + (key * pitch + at) // 2, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER))
+            store_int16(int16s + (key * pitch + at) // 2, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER))
 
 
 @inlined
@@ -102,8 +102,8 @@ def _has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
 
 
 @helper
-def round_values(side: Side, values: Floats, pitch: int, count: int, words: Floats, units: Floats) -> None:
-    """Staged rows, to a row of pairs for every two keys. The unit of a row that words would spoil is 0."""
+def round_values(side: Side, values: Floats, pitch: int, count: int, int16s: Floats, units: Floats) -> None:
+    """Staged rows, to a row of pairs for every two keys. The unit of a row that int16 would spoil is 0."""
     width = pitch - CHUNK
     fill(values + count * pitch, width, ZERO)
     for key in range(count + 1):
@@ -115,7 +115,7 @@ def round_values(side: Side, values: Floats, pitch: int, count: int, words: Floa
         first, second = ONE / units[key], ONE / units[key + 1]
         for at in range(key * pitch, key * pitch + width, LANES):
             pairs = as_pairs(fma(load(values + at), first, ROUNDER), fma(load(values + (at + pitch)), second, ROUNDER))
-            store(words + (at - key // 2 * pitch), pairs)
+            store(int16s + (at - key // 2 * pitch), pairs)
 
 
 @inlined
@@ -136,7 +136,7 @@ def are_unspoilt(value_units: Floats, count: int) -> bool:
 
 
 @inlined
-def score_words(
+def score_in_int16(
     keys: Floats, pitch: int, count: int, dim: int, key_units: Floats, queries: Floats, units: Floats, scores: Floats
 ) -> None:
     for key in range(0, count, _HEIGHT):
@@ -145,7 +145,7 @@ def score_words(
 
 
 @inlined
-def round_panel(weights: Floats, count: int, lead: int, value_units: Floats, words: Floats) -> Tile:
+def round_panel(weights: Floats, count: int, lead: int, value_units: Floats, int16s: Floats) -> Tile:
     """Weights times their values' units, after `lead` (0 or 1) zeros. Returns what 1 stands for in each row."""
     blank = zeros(1, PANEL_VECTORS)
     largest, total = blank + _LEAST, blank
@@ -153,17 +153,17 @@ def round_panel(weights: Floats, count: int, lead: int, value_units: Floats, wor
         weight = lanes(weights + key * PANEL_ROWS) * value_units[key]
         store(weights + key * PANEL_ROWS, weight)
         largest, total = maximum(weight, largest), total + weight
-    factor = minimum(LARGEST_WORD / largest, _MOST_WEIGHT / maximum(_LEAST, total))  # NaN if the total is
+    factor = minimum(INT16_MAX / largest, _MOST_WEIGHT / maximum(_LEAST, total))  # NaN if the total is
     for key in range(-lead, count, 2):
         first = lanes(weights + key * PANEL_ROWS) if key >= 0 else blank
         second = lanes(weights + (key + 1) * PANEL_ROWS) if key + 1 < count else blank
         pairs = as_pairs(fma(first, factor, ROUNDER), fma(second, factor, ROUNDER))
-        store(words + (key + lead) // 2 * PANEL_ROWS, pairs)
+        store(int16s + (key + lead) // 2 * PANEL_ROWS, pairs)
     return 1 / factor
 
 
 @inlined
-def weigh_words(
+def weigh_in_int16(
     values: Floats, pitch: int, pairs: int, dim: int, weights: Floats, units: Tile, shrinks: Tile, sums: Floats
 ) -> None:
     for channel in range(0, dim, _HEIGHT):

@@ -15,10 +15,10 @@ from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.dots import sum_dots
 from numkv.cpu.attention.int16_dot import (
-    DECODES_IN_WORDS,
-    LARGEST_WORD,
+    DECODES_IN_INT16,
+    INT16_MAX,
+    INT16_VECTOR,
     ROUNDER,
-    WORDS,
     emit_pairs,
     load_as,
     multiply_pairs,
@@ -48,13 +48,13 @@ from numkv.cpu.simd.tiles import (
 )
 
 SPAN = 2 * GROUP
-_NIBBLES = 4  # in a word
-# What a query keeps for a span, in vectors: words for each nibble; then each lane's unit, and the sum of its channels.
+_NIBBLES = 4  # in an int16
+# What a query keeps for a span, in vectors: int16 for each nibble; then each lane's unit, and the sum of its channels.
 _UNITS, _SUMS, _VECTORS = range(_NIBBLES, _NIBBLES + 3)
 
 
-def _channel(word: int, nibble: int) -> int:
-    chunk, byte = divmod(2 * word + nibble // 2, CHUNK // 2)
+def _channel(lane: int, nibble: int) -> int:
+    chunk, byte = divmod(2 * lane + nibble // 2, CHUNK // 2)
     return chunk * CHUNK + nibble % 2 * CHUNK // 2 + byte
 
 
@@ -65,20 +65,20 @@ def _vector_in(builder: Any, pointer: Any, index: int) -> Any:
 @intrinsic
 def _round_span(typing: Any, channels: Any, rounded: Any) -> Any:
     def emit(builder: Any, channels: Any, rounded: Any) -> None:
-        if not DECODES_IN_WORDS:
+        if not DECODES_IN_INT16:
             return
         span = load_as(builder, ir.VectorType(F32, SPAN), channels)
         picks = [[_channel(2 * n + half, at) for n in range(LANES)] for at in range(_NIBBLES) for half in (0, 1)]
         exact = [shuffle(builder, span, span, pick) for pick in picks]
         largest = functools.reduce(functools.partial(larger, builder), [call_llvm(builder, "fabs", x) for x in exact])
         divisor = builder.select(builder.fcmp_ordered(">", largest, VECTOR(None)), largest, constant(largest, 1.0))
-        scaled = [builder.fmul(builder.fdiv(x, divisor), constant(x, LARGEST_WORD)) for x in exact]
+        scaled = [builder.fmul(builder.fdiv(x, divisor), constant(x, INT16_MAX)) for x in exact]
         shifted = [builder.fadd(x, constant(x, ROUNDER)) for x in scaled]
         whole = [builder.fsub(x, constant(x, ROUNDER)) for x in shifted]
         for nibble in range(_NIBBLES):
             pairs = emit_pairs(builder, shifted[2 * nibble], shifted[2 * nibble + 1])
             builder.store(pairs, _vector_in(builder, rounded, nibble), align=1)
-        units = builder.fdiv(largest, constant(largest, LARGEST_WORD))
+        units = builder.fdiv(largest, constant(largest, INT16_MAX))
         builder.store(units, _vector_in(builder, rounded, _UNITS), align=1)
         sums = builder.fmul(functools.reduce(builder.fadd, whole), units)  # NaN if the query is not finite
         builder.store(sums, _vector_in(builder, rounded, _SUMS), align=1)
@@ -101,7 +101,7 @@ def round_query(query: Floats, dim: int, spare: Floats) -> None:
 @intrinsic
 def _add_span(typing: Any, sums: TileType, queries: Any, pitch: Any, codes: Any, groups: Any) -> Any:
     def emit(builder: Any, totals: Any, queries: Any, pitch: Any, codes: Any, groups: Any) -> Any:
-        packed = load_as(builder, WORDS, codes)
+        packed = load_as(builder, INT16_VECTOR, codes)
         nibbles = [
             builder.and_(builder.lshr(packed, constant(packed, 4 * at)), constant(packed, 15)) for at in range(_NIBBLES)
         ]
@@ -112,8 +112,8 @@ def _add_span(typing: Any, sums: TileType, queries: Any, pitch: Any, codes: Any,
         for r, total in enumerate(totals):
             query = builder.gep(queries, [builder.mul(pitch, I64(r))])
             kept = [builder.load(_vector_in(builder, query, at), align=1) for at in range(_VECTORS)]
-            words = [builder.bitcast(vector, WORDS) for vector in kept[:_NIBBLES]]
-            products = map(functools.partial(multiply_pairs, builder), words, nibbles)
+            int16s = [builder.bitcast(vector, INT16_VECTOR) for vector in kept[:_NIBBLES]]
+            products = map(functools.partial(multiply_pairs, builder), int16s, nibbles)
             dots = builder.fmul(builder.sitofp(functools.reduce(builder.add, products), VECTOR), kept[_UNITS])
             with_zeros = call_llvm(builder, "fmuladd", zero, kept[_SUMS], total)
             result.append(call_llvm(builder, "fmuladd", dots, step, with_zeros))

@@ -4,13 +4,13 @@ The *rows* of a sequence and a KV head are its (query, head of the group) pairs,
 the same keys, so a kernel loads each key once for several rows.
 """
 
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
-from numkv.core.operands import CHUNK
+from numkv.core.operands import CHUNK, Scoring
 from numkv.cpu.attention.lookahead import Lookahead
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
 from numkv.cpu.compiler.target import LANES, REGISTERS
-from numkv.cpu.formats.scales import Scaling
+from numkv.cpu.formats.scales import UNSCALED, Scaling
 
 # Both kernels sum a tile of keys from zero and then add it to the total: a running float32 sum drifts.
 DECODE_KEYS = 256
@@ -65,10 +65,10 @@ class Regions(NamedTuple):
     keys: int
     values: int
     dots: int
-    weight_words: int
-    query_words: int
-    key_words: int
-    value_words: int
+    int16_weights: int
+    int16_queries: int
+    int16_keys: int
+    int16_values: int
     key_units: int
     value_units: int
 
@@ -82,22 +82,22 @@ class Work(NamedTuple):
     regions: Regions
 
 
-# How a sweep multiplies: in float32, or in int16 as `dots`, `nibbles` and `pairs` describe.
+# How a sweep multiplies: in float32, or in int16 as `dots`, `int4_scores` and `int16_values` describe.
 FLOATS, INTEGER_DOTS, NIBBLES, PAIRS = range(4)
 
 
 class Side(NamedTuple):
     """Keys or values. Rows that are not `in_place` are staged as float32, and `sweep` is the one for float32."""
 
-    rows: Strided
-    scaling: Scaling
-    widen: int
-    sweep: int
-    in_place: int
-    gain: Float32  # how much too small the sweep's results are
-    evens_first: int  # the order of each chunk's channels in the sweep
-    arithmetic: int
-    round_queries: int
+    rows: Strided = None
+    scaling: Scaling = UNSCALED
+    widen: int = 0
+    sweep: int = 0
+    in_place: int = False
+    gain: Float32 = 1.0  # how much too small the sweep's results are
+    evens_first: int = False  # the order of each chunk's channels in the sweep
+    arithmetic: int = FLOATS
+    round_queries: int = 0
 
 
 class Options(NamedTuple):
@@ -112,6 +112,11 @@ class Options(NamedTuple):
     mask: Strided
 
 
+def as_options(scoring: Scoring) -> Options:
+    """A kernel checks that the two have the same fields."""
+    return cast(Options, scoring)
+
+
 class Job(NamedTuple):
     work: Work
     keys: Side
@@ -120,7 +125,7 @@ class Job(NamedTuple):
     widen_mask: int
     query: Strided
     widen_query: int
-    in_words: int  # whether prefill may multiply in int16
+    in_int16: int  # whether prefill may multiply in int16
     out: Strided
     narrow_out: int
     lse: Strided
@@ -140,7 +145,7 @@ class Sweep(MutableStruct):
     scores: Floats
     dots: Floats  # four rows of `DOTS_PITCH`
     following: int  # the address that will be read after this tile, to prefetch
-    words: Floats  # for weights as int16
+    int16s: Floats  # for weights as int16
     spare: Floats
     upcoming: Annotated[Any, RefType(Scaling)]  # scales that are read before their sweep, to prefetch; or null
 

@@ -160,10 +160,10 @@ def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
         keys=keys * key_pitch,
         values=keys * value_pitch,
         dots=4 * DOTS_PITCH,
-        weight_words=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
-        query_words=rows * key_pitch * (kernel is prefill),
-        key_words=keys * key_pitch // 2 * (kernel is prefill),
-        value_words=keys * value_pitch // 2 * (kernel is prefill),
+        int16_weights=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
+        int16_queries=rows * key_pitch * (kernel is prefill),
+        int16_keys=keys * key_pitch // 2 * (kernel is prefill),
+        int16_values=keys * value_pitch // 2 * (kernel is prefill),
         key_units=keys,
         value_units=keys,
     )
@@ -182,7 +182,14 @@ def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, pro
     *starts, scratch_floats = itertools.accumulate(map(padded, _scratch_sizes(kernel, rows, problem)), initial=0)
     count, group_size = len(fields) // len(Piece._fields), problem.heads // problem.kv_heads
     first_partial = padded(2 * arrivals)
-    work = Work(np.array(fields, np.int64), count, sequences.block_tables, group_size, first_partial, Regions(*starts))
+    work = Work(
+        pieces=np.array(fields, np.int64),
+        piece_count=count,
+        tables=sequences.block_tables,
+        group=group_size,
+        partials=first_partial,
+        regions=Regions._make(starts),
+    )
     nanoseconds = sum(len(group) * _nanoseconds(group[0], problem) for group in groups) if count > 1 else 0
     return Launch(kernel, work, nanoseconds, scratch_floats, first_partial + partial_floats, arrivals)
 

@@ -28,8 +28,8 @@ from numkv.cpu.attention.int16_panels import (
     round_panel,
     round_queries,
     round_values,
-    score_words,
-    weigh_words,
+    score_in_int16,
+    weigh_in_int16,
 )
 from numkv.cpu.attention.job import (
     PANEL_HEIGHT,
@@ -88,9 +88,9 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
 @inlined
 def _round_tile(job: Job, count: int, scratch: Floats) -> None:
     at = job.work.regions
-    round_keys(scratch + at.keys, _staged_pitch(job.keys), count, scratch + at.key_words, scratch + at.key_units)
+    round_keys(scratch + at.keys, _staged_pitch(job.keys), count, scratch + at.int16_keys, scratch + at.key_units)
     pitch = _staged_pitch(job.values)
-    round_values(job.values, scratch + at.values, pitch, count, scratch + at.value_words, scratch + at.value_units)
+    round_values(job.values, scratch + at.values, pitch, count, scratch + at.int16_values, scratch + at.value_units)
 
 
 @inlined
@@ -109,9 +109,9 @@ def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         record[_PEAKS], record[_TOTALS], record[_SLOPES] = NO_PEAK, ZERO, slope_of(job, piece.first_head, row)
         record[_LEADS] = position_of(job, piece, row) - position_of(job, piece, piece.first_row + index - lane)
-    for panel in range(panels if job.in_words else 0):
+    for panel in range(panels if job.in_int16 else 0):
         at, units = panel * dim * PANEL_ROWS, scratch + (regions.per_row + panel * PANEL_RECORD + _UNITS)
-        round_queries(scratch + (regions.queries + at), dim, scratch + (regions.query_words + at), units)
+        round_queries(scratch + (regions.queries + at), dim, scratch + (regions.int16_queries + at), units)
 
 
 @inlined
@@ -157,9 +157,9 @@ def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, s
     """Against `count` of the staged keys."""
     regions, dim, pitch = job.work.regions, job.keys.rows.dim, _staged_pitch(job.keys)
     scores, units, at = scratch + regions.scores, scratch + (regions.key_units + first), panel * dim * PANEL_ROWS
-    if job.in_words and are_fine_enough(record + _UNITS, units, count):
-        keys, queries = scratch + (regions.key_words + first * pitch // 2), scratch + (regions.query_words + at)
-        score_words(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
+    if job.in_int16 and are_fine_enough(record + _UNITS, units, count):
+        keys, queries = scratch + (regions.int16_keys + first * pitch // 2), scratch + (regions.int16_queries + at)
+        score_in_int16(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
         return
     keys, queries = scratch + (regions.keys + first * pitch), scratch + (regions.queries + at)
     for key in range(0, count, PANEL_HEIGHT):
@@ -171,10 +171,10 @@ def _weigh_panel(job: Job, panel: int, first: int, count: int, shrinks: Tile, sc
     regions, dim, pitch = job.work.regions, job.values.rows.dim, _staged_pitch(job.values)
     weights, sums = scratch + regions.scores, scratch + (regions.sums + panel * row_floats(dim) * PANEL_ROWS)
     value_units = scratch + (regions.value_units + first)
-    if job.in_words and are_unspoilt(value_units, count):
-        words, values = scratch + regions.bias, scratch + (regions.value_words + first // 2 * pitch)
-        units = round_panel(weights, count, first & 1, value_units, words)
-        weigh_words(values, pitch, ((first & 1) + count + 1) // 2, dim, words, units, shrinks, sums)
+    if job.in_int16 and are_unspoilt(value_units, count):
+        int16s, values = scratch + regions.bias, scratch + (regions.int16_values + first // 2 * pitch)
+        units = round_panel(weights, count, first & 1, value_units, int16s)
+        weigh_in_int16(values, pitch, ((first & 1) + count + 1) // 2, dim, int16s, units, shrinks, sums)
         return
     values = scratch + (regions.values + first * pitch)
     for channel in range(0, dim, PANEL_HEIGHT):
@@ -225,7 +225,7 @@ def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
             start, stop = max(tile_start, piece.start), min(tile_start + PREFILL_KEYS, piece.stop)
             _stage_scaled(job, piece, job.keys, start, stop, scratch + regions.keys, scratch + regions.per_key)
             _stage_scaled(job, piece, job.values, start, stop, scratch + regions.values, scratch + regions.per_key)
-            if job.in_words:
+            if job.in_int16:
                 _round_tile(job, stop - start, scratch)
             for panel in range(panels):
                 _attend_panel(job, piece, panel, tile_start, start, scratch)

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.core.formats import ALL_FORMATS
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import Plane, Scoring, Sequences
 from numkv.cpu.attention.common import HIDDEN, NO_PEAK, ONE, ZERO, shaped
-from numkv.cpu.attention.job import Options
+from numkv.cpu.attention.job import Options, as_options
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, Strided, address_of, floats_at
 from numkv.cpu.compiler.target import LANES
-from numkv.cpu.formats.rows import multiply, narrow, padded, row_address, row_floats, widen
+from numkv.cpu.formats.rows import multiply, narrow, padded, row_address, row_floats, widen, widener
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum
@@ -130,7 +130,7 @@ def attention_scores(
     tiles = -(-int(sequences.query_lens.max()) * (heads // kv_heads) // _ROWS)
     job = Scores(
         query=query,
-        widen_query=widen[ALL_FORMATS[query.dtype]],
+        widen_query=widener(query),
         keys=keys.rows,
         widen_keys=widen[keys.format],
         key_scales=keys.scales,
@@ -140,12 +140,12 @@ def attention_scores(
         query_lens=sequences.query_lens,
         first_queries=sequences.first_queries,
         query_offsets=sequences.query_offsets,
-        options=Options._make(scoring),
-        widen_mask=0 if scoring.mask is None else widen[ALL_FORMATS[scoring.mask.dtype]],
+        options=as_options(scoring),
+        widen_mask=widener(scoring.mask),
         softmax=unseen is None,
         unseen=-math.inf if unseen is None else unseen,
         out=scores,
-        narrow_out=narrow[ALL_FORMATS[scores.dtype]],
+        narrow_out=narrow[ARRAY_FORMATS[scores.dtype]],
         tiles=tiles,
         items=len(tables) * kv_heads * tiles,
     )

@@ -9,6 +9,7 @@ import itertools
 import operator
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_origin, get_type_hints
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -222,6 +223,19 @@ def words_of(struct: type, prefix: str = "") -> tuple[str, ...]:
         words_of(kind, f"{prefix}{name}.") if isinstance(kind, type) else (prefix + name,) for name, kind in fields
     )
     return tuple(itertools.chain.from_iterable(nested))
+
+
+def check_fields(struct: type, given: Any) -> None:
+    """Compiled code trusts its arguments, so a tuple with other fields, or a list for an array, would crash it."""
+    fields = _fields(struct)
+    if getattr(given, "_fields", None) != tuple(fields):
+        raise TypeError(f"a {struct.__name__} must be filled by name, with the fields {', '.join(fields)}")
+    for (name, declared), value in zip(fields.items(), given, strict=True):
+        if declared is Rows or isinstance(declared, PointerType | RefType):
+            if not isinstance(value, np.ndarray | None):
+                raise TypeError(f"{struct.__name__}.{name} is a {type(value).__name__}, but must be an array or None")
+        elif isinstance(declared, type):
+            check_fields(declared, value)
 
 
 @intrinsic

@@ -1,5 +1,8 @@
 """Rows of channels between an array, in any format and strides, and float32 scratch."""
 
+import numpy as np
+
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import CHUNK
 from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Rows
@@ -113,3 +116,8 @@ def narrow(codec: Codec, rows: Rows, address: int, stride: int, count: int, floa
             store_channel(codec, address + channel_offset(rows, channel), floats[channel])
         address += stride
         floats = floats + pitch
+
+
+def widener(array: np.ndarray | None) -> int:
+    """The address of `widen` for a caller's array, or 0 for none."""
+    return 0 if array is None else widen[ARRAY_FORMATS[array.dtype]]

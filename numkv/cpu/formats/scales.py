@@ -50,7 +50,9 @@ UNSCALED = Scaling()
 
 
 def scaling_of(plane: Plane) -> Scaling:
-    return Scaling(plane.scales, plane.groups, plane.dynamic, plane.rotated, plane.format.limit)
+    return Scaling(
+        scales=plane.scales, groups=plane.groups, dynamic=plane.dynamic, rotated=plane.rotated, limit=plane.format.limit
+    )
 
 
 def channel_rows(plane: Plane) -> np.ndarray:

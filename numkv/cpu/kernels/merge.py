@@ -7,10 +7,10 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 
-from numkv.core.formats import ALL_FORMATS
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.cpu.compiler.jit import call, compile_entry, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, RefType, Rows, Strided, address_of, floats_at, ints_at
-from numkv.cpu.formats.rows import add_scaled, fill, multiply, narrow, padded, row_address, row_floats, widen
+from numkv.cpu.formats.rows import add_scaled, fill, multiply, narrow, padded, row_address, row_floats, widener
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 
@@ -80,8 +80,14 @@ def merge_attention(
     outputs: Sequence[np.ndarray], lses: Sequence[np.ndarray], out: np.ndarray, lse: np.ndarray
 ) -> None:
     parts = np.empty((len(outputs), _PART_WORDS), np.int64)
-    for words, part in zip(parts, zip(outputs, lses, strict=True), strict=True):
-        _part_storer()(part, words)
-    widen_part, narrow_out = widen[ALL_FORMATS[outputs[0].dtype]], narrow[ALL_FORMATS[out.dtype]]
-    job = Merge(parts, len(parts), widen_part, Part(out, lse), narrow_out, lse.size)
+    for words, output, own_lse in zip(parts, outputs, lses, strict=True):
+        _part_storer()(Part(output=output, lse=own_lse), words)
+    job = Merge(
+        parts=parts,
+        part_count=len(parts),
+        widen_part=widener(outputs[0]),
+        merged=Part(output=out, lse=lse),
+        narrow_out=narrow[ARRAY_FORMATS[out.dtype]],
+        rows=lse.size,
+    )
     merge_rows.launch(job, len(parts) * out.size / _CHANNELS_PER_NANOSECOND, 2 * padded(out.shape[-1]))

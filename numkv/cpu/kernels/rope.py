@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.core.formats import ALL_FORMATS
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import Indices
 from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, Strided
 from numkv.cpu.compiler.target import LANES
-from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widen
+from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widener
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import swap_pairs
@@ -90,7 +90,16 @@ def rotate(job: Rotation, queue: Queue, scratch: Floats) -> None:
 def apply_rope(
     x: np.ndarray, positions: Indices, cos: np.ndarray, sin: np.ndarray, interleaved: bool, out: np.ndarray
 ) -> None:
-    widen_x, widen_tables = widen[ALL_FORMATS[x.dtype]], widen[ALL_FORMATS[cos.dtype]]
-    narrow_out, values = narrow[ALL_FORMATS[out.dtype]], positions.values
-    job = Rotation(x, widen_x, cos, sin, widen_tables, out, narrow_out, values, len(values), interleaved)
+    job = Rotation(
+        x=x,
+        widen_x=widener(x),
+        cos=cos,
+        sin=sin,
+        widen_tables=widener(cos),
+        out=out,
+        narrow_out=narrow[ARRAY_FORMATS[out.dtype]],
+        positions=positions.values,
+        tokens=len(positions.values),
+        interleaved=interleaved,
+    )
     rotate.launch(job, x.size / _CHANNELS_PER_NANOSECOND, (x.shape[-2] + 2) * padded(x.shape[-1]))

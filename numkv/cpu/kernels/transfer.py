@@ -35,7 +35,7 @@ class Move(NamedTuple):
     reads: int = False  # whether the scaling is the source's
 
 
-NO_MOVE = Move(None, None)
+NO_MOVE = Move(source=None, target=None)
 
 
 class Transfer(NamedTuple):
@@ -168,22 +168,28 @@ def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
 
 
 def transfer(
-    keys: tuple[Any, ...],
-    values: tuple[Any, ...],
+    keys: Move,
+    values: Move,
     source_slots: np.ndarray | None,
     target_slots: np.ndarray | None,
     tokens: int,
     nbytes: int,
 ) -> Launched:
     """Run two `Move`s, which together carry about `nbytes`."""
-    scratch = max(_scratch_floats(keys), _scratch_floats(values)) if keys[2] or values[2] else 0
-    job = keys, values, source_slots, target_slots, tokens, nbytes >= _STREAMED_BYTES and target_slots is not None
+    job = Transfer(
+        keys=keys,
+        values=values,
+        source_slots=source_slots,
+        target_slots=target_slots,
+        tokens=tokens,
+        streams=nbytes >= _STREAMED_BYTES and target_slots is not None,
+    )
+    scratch = max(_scratch_floats(keys), _scratch_floats(values)) if keys.widen or values.widen else 0
     return transfer_tokens.launch(job, nbytes / _BYTES_PER_NANOSECOND, scratch)
 
 
-def _scratch_floats(move: tuple[Any, ...]) -> int:
-    source, target, converts = move[:3]
-    if not converts:
+def _scratch_floats(move: Move) -> int:
+    if not move.widen:
         return 0
-    _, heads, dim = (source if source.ndim == 3 else target).shape  # one side of a conversion is a step's tokens
+    _, heads, dim = (move.source if move.source.ndim == 3 else move.target).shape  # one side is a step's tokens
     return int(heads * -(-dim // GROUP) * GROUP)

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.core.formats import ALL_FORMATS, INT8
+from numkv.core.formats import ARRAY_FORMATS, INT8
 from numkv.core.operands import Indices, Transform
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Strided, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import FULL_INT8
-from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widen
+from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widener
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import maximum, minimum, rint, where
@@ -24,6 +24,9 @@ _ONE, _HALF, _MINUS_ZERO = np.float32(1), np.float32(0.5), np.float32(-0.0)
 class Operand(NamedTuple):
     rows: Strided
     widen: int
+
+
+_NO_OPERAND = Operand(rows=None, widen=0)
 
 
 class Transformation(NamedTuple):
@@ -97,15 +100,24 @@ def transform_rows(job: Transformation, queue: Queue, scratch: Floats) -> None:
             call(job.narrow, target, row_address(target, block, token, 0), target.head_stride, heads, values, pitch)
 
 
-def _operand(rows: np.ndarray | None) -> tuple[np.ndarray | None, int]:
-    return rows, 0 if rows is None else widen[ALL_FORMATS[rows.dtype]]
+def _operand(rows: np.ndarray | None) -> Operand:
+    return _NO_OPERAND if rows is None else Operand(rows=rows, widen=widener(rows))
 
 
 def transform(source: np.ndarray, steps: Transform, target: np.ndarray, slots: Indices | None) -> None:
-    (heads, dim), stored = source.shape[-2:], ALL_FORMATS[target.dtype]
-    scale, bias, gain, factor, low, high, ties_away = steps
-    operands = _operand(source), _operand(scale), _operand(bias), _operand(gain)
-    encode, places = narrow[FULL_INT8 if stored is INT8 else stored], None if slots is None else slots.values
-    tokens = source.size // (heads * dim)
-    job = (*operands, target, encode, factor, places, low, ties_away, high, tokens)  # a `Transformation`, built faster
+    (heads, dim), stored = source.shape[-2:], ARRAY_FORMATS[target.dtype]
+    job = Transformation(
+        source=_operand(source),
+        scale=_operand(steps.scale),
+        bias=_operand(steps.bias),
+        gain=_operand(steps.gain),
+        target=target,
+        narrow=narrow[FULL_INT8 if stored is INT8 else stored],
+        factor=steps.factor,
+        slots=None if slots is None else slots.values,
+        low=steps.low,
+        ties_away=steps.ties_away,
+        high=steps.high,
+        tokens=source.size // (heads * dim),
+    )
     transform_rows.launch(job, source.size / _CHANNELS_PER_NANOSECOND, 4 * heads * padded(dim))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 import numpy as np
 
 from numkv.cpu.compiler.jit import compile_address, compile_entry
-from numkv.cpu.compiler.structs import Floats, Ints, address_of, copy_struct
+from numkv.cpu.compiler.structs import Floats, Ints, address_of, check_fields, copy_struct
 from numkv.cpu.runtime import workers
 from numkv.cpu.runtime.thread_pool import THREADS, Enter, run, scratch_memory
 from numkv.cpu.runtime.workers import LaunchPlan, whole_pages
@@ -39,6 +39,7 @@ class Kernel:
         self.worker = worker
         self.struct: type = get_type_hints(worker)["job"]
         self._compiled: tuple[Enter, int] | None = None
+        self._checked: type | None = None  # the type of a job whose fields have been checked
 
     def compile(self) -> tuple[Enter, int]:
         if self._compiled is None:
@@ -62,6 +63,9 @@ class Kernel:
 
         All threads see `shared_floats` more at `queue.shared`, which start with `counters` zeroed int64.
         """
+        if type(job) is not self._checked:
+            check_fields(self.struct, job)
+            self._checked = type(job)
         enter, worker = self._compiled or self.compile()
         plan = LaunchPlan(worker, scratch_floats, whole_pages(shared_floats), counters)
         run(enter, plan, job, plan, nanoseconds)

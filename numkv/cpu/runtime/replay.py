@@ -18,65 +18,68 @@ from numkv.cpu.runtime.kernel import Launched
 from numkv.cpu.runtime.signatures import (
     ADDRESS,
     DTYPE,
-    FORM_WORDS,
     HIGH,
     ITEMSIZE,
     LOW,
-    MOST_OPERANDS,
+    MOST_ARGUMENTS,
     SHAPE,
+    SIGNATURE_WORDS,
     STRIDES,
+    VALUE,
     WRITABLE,
-    Forms,
-    forms_address,
+    Signatures,
+    signatures_address,
 )
 from numkv.cpu.runtime.workers import LaunchPlan
 
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
 _MOST_JOB_WORDS = 192
 
-# A record's words: the `LaunchPlan`; these; the job; for each word of it, whence it comes; and the operands' forms.
-_JOB_WORDS, _OPERANDS, _WRITTEN, _SLOTS, _PADS, _PAD, _LEARNT, _JOB = (len(LaunchPlan._fields) + n for n in range(8))
-_KEPT, _SOME_OPERAND, _CHECKED_SLOTS = -1, -2, -3  # whence, other than the number of an operand
+# A record's words: the `LaunchPlan`; these; the job; for each word of it, whence it comes; and the signatures.
+_JOB_WORDS, _ARGUMENTS, _WRITTEN, _TOKENS, _STOP, _PADS, _PAD, _LEARNT, _JOB = (
+    len(LaunchPlan._fields) + n for n in range(9)
+)
+_KEPT, _SOME_ARGUMENT, _CHECKED_SLOTS = -1, -2, -3  # whence, other than the number of an argument
 
 
 @inlined
-def _learn(record: Ints, forms: Ints) -> bool:
-    """Keep the operands' forms, and find the one that each of the job's arrays views."""
+def _learn(record: Ints, given: Ints) -> bool:
+    """Keep the arguments' signatures, and find the one that each of the job's arrays views."""
     job, size = record + _JOB, record[_JOB_WORDS]
     whence, known = job + size, job + 2 * size
-    for word in range(record[_OPERANDS] * FORM_WORDS):
-        known[word] = forms[word]
+    for word in range(record[_ARGUMENTS] * SIGNATURE_WORDS):
+        known[word] = given[word]
     for word in range(size):
-        if whence[word] == _SOME_OPERAND and not job[word]:
+        if whence[word] == _SOME_ARGUMENT and not job[word]:
             whence[word] = _KEPT
-        for operand in range(record[_OPERANDS]):
-            if whence[word] == _SOME_OPERAND and job[word] == forms[operand * FORM_WORDS + ADDRESS]:
-                whence[word] = operand
-        if whence[word] == _SOME_OPERAND:
+        for argument in range(record[_ARGUMENTS]):
+            if whence[word] == _SOME_ARGUMENT and job[word] == given[argument * SIGNATURE_WORDS + ADDRESS]:
+                whence[word] = argument
+        if whence[word] == _SOME_ARGUMENT:
             return False  # a temporary
     record[_LEARNT] = 1
     return True
 
 
 @inlined
-def _are_alike(known: Ints, forms: Ints, operands: int, written: int) -> bool:
+def _are_alike(known: Ints, given: Ints, arguments: int, written: int) -> bool:
     differences = 0
-    for operand in range(operands):
-        old, new = known + operand * FORM_WORDS, forms + operand * FORM_WORDS
-        for word in range(DTYPE, FORM_WORDS):
+    for argument in range(arguments):
+        old, new = known + argument * SIGNATURE_WORDS, given + argument * SIGNATURE_WORDS
+        for word in range(DTYPE, SIGNATURE_WORDS):
             differences |= old[word] ^ new[word]
-        if written >> operand & 1 and not new[WRITABLE]:
+        if written >> argument & 1 and new[ADDRESS] and not new[WRITABLE]:
             return False
     return differences == 0
 
 
 @inlined
-def _are_as_apart(known: Ints, forms: Ints, operands: int, written: int) -> bool:
+def _are_as_apart(known: Ints, given: Ints, arguments: int, written: int) -> bool:
     """Two arrays that are as far from each other as before overlap no more than they did."""
-    for first in range(operands):
-        old, new = known + first * FORM_WORDS, forms + first * FORM_WORDS
-        for second in range(first):
-            old_other, new_other = known + second * FORM_WORDS, forms + second * FORM_WORDS
+    for first in range(arguments):
+        old, new = known + first * SIGNATURE_WORDS, given + first * SIGNATURE_WORDS
+        for second in range(first if old[ADDRESS] else 0):  # only arrays have an address
+            old_other, new_other = known + second * SIGNATURE_WORDS, given + second * SIGNATURE_WORDS
             distance = old[ADDRESS] - old_other[ADDRESS]
             if new[ADDRESS] - new_other[ADDRESS] != distance:
                 if distance == 0:
@@ -96,7 +99,7 @@ def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
         slot = ints_at(address)[0] if given[ITEMSIZE] == 8 else np.int64(int32s_at(address)[0])
         if record[_PADS] and slot == record[_PAD]:
             slot = -1
-        elif slot < 0 or slot >= record[_SLOTS]:
+        elif slot < 0 or slot >= record[_STOP]:
             return False
         else:
             for earlier in range(token):
@@ -106,26 +109,35 @@ def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
     return True
 
 
-def _replay(record: Ints, operands: Forms, scratch: Floats, pool: Ints) -> bool:
-    """The first use of a record runs nothing: it is given the operands that were checked."""
-    forms, count, size = ints_at(forms_address(operands)), record[_OPERANDS], record[_JOB_WORDS]
+@inlined
+def _move_slots(record: Ints, word: int, given: Ints, slots: Ints) -> bool:
+    """Move the slots that the job's `word` points to along with the position, if that is in range."""
+    recorded, known = ints_at(record[_JOB + word]), record + (_JOB + 2 * record[_JOB_WORDS])
+    for token in range(record[_TOKENS]):
+        slots[token] = recorded[token] + (given[VALUE] - known[VALUE])
+    return bool(0 <= given[VALUE] < record[_STOP])
+
+
+def _replay(record: Ints, arguments: Signatures, scratch: Floats, pool: Ints) -> bool:
+    """The first use of a record runs nothing: it is given the arguments that were checked."""
+    given, count, size = ints_at(signatures_address(arguments)), record[_ARGUMENTS], record[_JOB_WORDS]
     if not record[_LEARNT]:
-        return bool(_learn(record, forms))
+        return bool(_learn(record, given))
     whence, known = record + (_JOB + size), record + (_JOB + 2 * size)
-    if not _are_alike(known, forms, count, record[_WRITTEN]):
+    if not _are_alike(known, given, count, record[_WRITTEN]):
         return False
-    if not _are_as_apart(known, forms, count, record[_WRITTEN]):
+    if not _are_as_apart(known, given, count, record[_WRITTEN]):
         return False
     job, slots = stack_ints(_MOST_JOB_WORDS), stack_ints(MOST_SLOTS)
-    if record[_SLOTS] and not _take_slots(record, forms + (count - 1) * FORM_WORDS, slots):
-        return False
     for word in range(size):
         if whence[word] == _KEPT:
             job[word] = record[_JOB + word]
         elif whence[word] == _CHECKED_SLOTS:
+            if not (_take_slots(record, given, slots) if given[ADDRESS] else _move_slots(record, word, given, slots)):
+                return False
             job[word] = address_of(slots)
         else:
-            job[word] = forms[whence[word] * FORM_WORDS + ADDRESS]
+            job[word] = given[whence[word] * SIGNATURE_WORDS + ADDRESS]
     workers.start(as_struct(LaunchPlan, record), job, scratch, pool)
     return True
 
@@ -136,54 +148,53 @@ def _entry() -> thread_pool.Enter:
 
 
 @functools.cache
-def _blank_record(struct: type, operands: int, checks_slots: bool) -> np.ndarray:
+def _blank_record(struct: type, arguments: int, checks_slots: bool) -> np.ndarray:
     names = words_of(struct)
     if len(names) > _MOST_JOB_WORDS:
         raise TypeError(f"{struct.__name__} is too large to replay")
-    whence = [_SOME_OPERAND if name.endswith(".address") else _KEPT for name in names]
+    whence = [_SOME_ARGUMENT if name.endswith(".address") else _KEPT for name in names]
     if checks_slots:
         whence[names.index("target_slots")] = _CHECKED_SLOTS
-    return np.array([0] * (_JOB + len(names)) + whence + [0] * (operands * FORM_WORDS), np.int64)
+    return np.array([0] * (_JOB + len(names)) + whence + [0] * (arguments * SIGNATURE_WORDS), np.int64)
 
 
 def _can_check(slots: Any, rule: SlotRule) -> bool:
-    return (
+    is_readable = type(slots) is int or (
         type(slots) is np.ndarray
         and slots.dtype in (np.int64, np.int32)
         and slots.shape == (rule.tokens,)
-        and rule.tokens <= MOST_SLOTS
         and slots.flags.aligned
-        and rule.slots > 0
-        and (rule.pad_slot is None or abs(rule.pad_slot) < 2**63)
     )
+    return is_readable and rule.tokens <= MOST_SLOTS and rule.stop > 0 and abs(rule.pad_slot or 0) < 2**63
 
 
 def record(
     launched: Launched,
     pointed_at: Any,
-    operands: tuple[Any, ...],
+    arguments: tuple[Any, ...],
     written: range,
     rule: SlotRule | None = None,
 ) -> Replay | None:
-    """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the operands."""
-    if len(operands) > MOST_OPERANDS or (rule and not _can_check(operands[-1], rule)):
+    """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the arguments."""
+    if len(arguments) > MOST_ARGUMENTS or (rule and not _can_check(arguments[0], rule)):
         return None
     kernel, job, plan, nanoseconds = launched
-    enter, count, size = _entry(), len(operands), len(words_of(kernel.struct))
+    enter, count, size = _entry(), len(arguments), len(words_of(kernel.struct))
     words = _blank_record(kernel.struct, count, rule is not None).copy()
-    slot_words = (rule.slots, rule.pad_slot is not None, rule.pad_slot or 0) if rule else (0, 0, 0)
+    slot_words = (rule.tokens, rule.stop, rule.pad_slot is not None, rule.pad_slot or 0) if rule else (0, 0, 0, 0)
     words[:_LEARNT] = (*plan, size, count, (1 << written.stop) - (1 << written.start), *slot_words)
     kernel.pack(job, words[_JOB:])
-    if not enter(words, operands, None, None):
+    if not enter(words, arguments, None, None):
         return None
-    alive = pointed_at, [operand.dtype for operand in operands]  # the record has only their addresses
+    dtypes = [each.dtype for each in arguments if isinstance(each, np.ndarray)]
+    alive = pointed_at, dtypes  # the record has only their addresses
     is_bare = nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats
 
-    def replay(operands: tuple[Any, ...], _: Any = alive) -> bool:
-        if len(operands) != count:
+    def replay(arguments: tuple[Any, ...], _: Any = alive) -> bool:
+        if len(arguments) != count:
             return False
         if is_bare:
-            return enter(words, operands, None, None)
-        return thread_pool.run(enter, words, operands, plan, nanoseconds)
+            return enter(words, arguments, None, None)
+        return thread_pool.run(enter, words, arguments, plan, nanoseconds)
 
     return replay

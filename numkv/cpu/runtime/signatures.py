@@ -1,4 +1,4 @@
-"""All that a check can know of an array without reading its elements, taken from any Python object in compiled code."""
+"""Signatures, taken in compiled code: all that a check can know of an array without reading its elements."""
 
 from typing import Annotated, Any
 
@@ -11,38 +11,39 @@ from numba.extending import NativeValue, intrinsic, models, register_model, unbo
 
 from numkv.cpu.compiler.structs import BYTE_POINTER, I8, I32, I64, array_members
 
-MOST_OPERANDS = 12
+MOST_ARGUMENTS = 24
 _MOST_AXES = 5
 _WRITEABLE = 0x400  # among an array's flags
 _ARRAY_TYPE = "numkv_ndarray_type"
 
-# A form's words. Two arrays are alike if their words from DTYPE on are equal. What is no array has only zeros.
-ADDRESS, LOW, HIGH, WRITABLE, DTYPE, ITEMSIZE, AXES, SHAPE = range(8)
+# A signature's words. Two are alike if they are equal from DTYPE on. What is no array has its type as DTYPE,
+# and an integer also its VALUE, which is -1 beyond 64 bits.
+ADDRESS, LOW, HIGH, WRITABLE, VALUE, DTYPE, ITEMSIZE, AXES, SHAPE = range(9)
 STRIDES = SHAPE + _MOST_AXES
-FORM_WORDS = STRIDES + _MOST_AXES
+SIGNATURE_WORDS = STRIDES + _MOST_AXES
 
 llvm.add_symbol(_ARRAY_TYPE, id(np.ndarray))  # by name, so that code on disk holds no address
 
 
-class _FormsType(types.Type):
+class _SignaturesType(types.Type):
     def __init__(self) -> None:
-        super().__init__("numkv.Forms")
+        super().__init__("numkv.Signatures")
 
 
-@register_model(_FormsType)
-class _FormsModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, kind: _FormsType) -> None:
+@register_model(_SignaturesType)
+class _SignaturesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: _SignaturesType) -> None:
         super().__init__(manager, kind, I64.as_pointer())
 
 
-# Python passes a tuple of at most MOST_OPERANDS objects. They are read while the GIL is held.
-Forms = Annotated[Any, _FormsType()]
+# Python passes a tuple of at most MOST_ARGUMENTS objects. They are read while the GIL is held.
+Signatures = Annotated[Any, _SignaturesType()]
 
 
 @intrinsic
-def forms_address(typing: Any, forms: _FormsType) -> Any:
-    """Where the forms lie one after the other."""
-    return types.int64(forms), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
+def signatures_address(typing: Any, signatures: _SignaturesType) -> Any:
+    """Where the signatures lie one after the other."""
+    return types.int64(signatures), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
 
 
 def _is_array(c: Any, given: Any) -> Any:
@@ -54,9 +55,9 @@ def _is_array(c: Any, given: Any) -> Any:
     return builder.icmp_signed("!=", answer, I32(0))
 
 
-def _describe(builder: Any, given: Any, form: Any) -> None:
+def _describe(builder: Any, given: Any, signature: Any) -> None:
     def word(index: Any) -> Any:
-        return builder.gep(form, [I64(index) if isinstance(index, int) else index])
+        return builder.gep(signature, [I64(index) if isinstance(index, int) else index])
 
     array = array_members(builder, given)
     axes = builder.sext(array.ndim, I64)
@@ -77,19 +78,31 @@ def _describe(builder: Any, given: Any, form: Any) -> None:
             builder.store(builder.add(builder.load(end), reach), end)
 
 
-@unbox(_FormsType)
-def _unbox_forms(kind: _FormsType, operands: Any, c: Any) -> Any:
+def _describe_integer(builder: Any, given: Any, signature: Any) -> None:
+    kind = ir.FunctionType(I64, [given.type, I32.as_pointer()])
+    convert = cgutils.get_or_insert_function(builder.module, kind, "PyLong_AsLongLongAndOverflow")
+    builder.store(
+        builder.call(convert, [given, cgutils.alloca_once(builder, I32)]), builder.gep(signature, [I64(VALUE)])
+    )
+
+
+@unbox(_SignaturesType)
+def _unbox_signatures(kind: _SignaturesType, arguments: Any, c: Any) -> Any:
     builder = c.builder
-    forms = cgutils.alloca_once(builder, I64, size=MOST_OPERANDS * FORM_WORDS)
+    signatures = cgutils.alloca_once(builder, I64, size=MOST_ARGUMENTS * SIGNATURE_WORDS)
     get_item = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(c.pyapi.pyobj, [c.pyapi.pyobj, c.pyapi.py_ssize_t]), "PyTuple_GetItem"
     )
-    with cgutils.for_range(builder, c.pyapi.tuple_size(operands)) as operand:
-        form, given = (
-            builder.gep(forms, [builder.mul(operand.index, I64(FORM_WORDS))]),
-            builder.call(get_item, [operands, operand.index]),
+    with cgutils.for_range(builder, c.pyapi.tuple_size(arguments)) as argument:
+        signature, given = (
+            builder.gep(signatures, [builder.mul(argument.index, I64(SIGNATURE_WORDS))]),
+            builder.call(get_item, [arguments, argument.index]),
         )
-        cgutils.memset(builder, form, I64(8 * FORM_WORDS), 0)
+        cgutils.memset(builder, signature, I64(8 * SIGNATURE_WORDS), 0)
+        given_type = c.pyapi.get_type(given)
+        builder.store(builder.ptrtoint(given_type, I64), builder.gep(signature, [I64(DTYPE)]))
+        with builder.if_then(builder.icmp_unsigned("==", given_type, c.pyapi.get_c_object("PyLong_Type"))):
+            _describe_integer(builder, given, signature)
         with builder.if_then(_is_array(c, given)):
-            _describe(builder, given, form)
-    return NativeValue(forms)
+            _describe(builder, given, signature)
+    return NativeValue(signatures)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Collection, Iterator
 
 from numkv.core.formats import CACHE_FORMATS, INT4, INT8, UINT8, Format
+from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Array, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
 from numkv.cuda.attention import decode, general, prefill
@@ -39,19 +40,18 @@ def variants(capability: tuple[int, int], formats: Collection[Format] = CACHE_FO
 
 def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
     """The plane as kernels see it, and whether it can be read in vectors."""
-    if (Side, dim) not in plane.memo:
-        rows, packed = describe(plane.rows), plane.format is INT4
-        if packed:
-            rows = rows._replace(chunk_stride=rows.channel_stride, channel_stride=0)
-        width = channels_of(plane.rows) * (CHUNK if packed else 1)
-        side = Side(rows, describe(plane.scales), describe(plane.groups), dim, width, plane.rotated)
-        plane.memo[Side, dim] = side, packed or allows_vectors(plane.rows)
-    return plane.memo[Side, dim]
+    rows, packed = describe(plane.rows), plane.format is INT4
+    if packed:
+        rows = rows._replace(chunk_stride=rows.channel_stride, channel_stride=0)
+    width = channels_of(plane.rows) * (CHUNK if packed else 1)
+    side = Side(rows, describe(plane.scales), describe(plane.groups), dim, width, plane.rotated)
+    return side, packed or allows_vectors(plane.rows)
 
 
 def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> Kernels:
     """Decode takes any query. Prefill rounds it to 16 bits, which only a quantised cache's accuracy allows."""
-    (key_side, key_vectors), (value_side, value_vectors) = _side(keys, query.shape[-1]), _side(values, value_dim)
+    key_side, key_vectors = once(_side, keys, query.shape[-1])
+    value_side, value_vectors = once(_side, values, value_dim)
     dims = next((each for each in FAST_DIMS if each[0] >= key_side.width and each[1] >= value_side.width), None)
     if dims is None or not (key_vectors and value_vectors) or driver.capability() < _FAST_CAPABILITY:
         return Kernels()
@@ -67,8 +67,12 @@ def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> K
     return Kernels(short, tall if tall and tall.shared_bytes <= driver.max_shared_bytes() else None, wide)
 
 
-def _arrays(plane: Plane) -> tuple[Array, Array | None, Array | None]:
-    return plane.rows, plane.scales, plane.groups
+def _plan_table(sequences: Sequences, make_plan: Callable[[Sequences, Problem], Plan], problem: Problem) -> Array:
+    return once(make_plan, sequences, problem).table()
+
+
+def _block_tables(sequences: Sequences) -> Array:
+    return sequences.block_tables
 
 
 def _run(
@@ -87,12 +91,11 @@ def _run(
     _, block_size, kv_heads = keys.rows.shape[:3]
     group, bounds = query.shape[-2] // kv_heads, (min(scoring.left, 2 * LONGEST), min(scoring.right, 2 * LONGEST))
     problem = Problem(group, kv_heads, values.dim, *bounds, kernels)
-    purpose = make_plan, problem
-    plan = sequences.memo.get(purpose) or sequences.memo.setdefault(purpose, make_plan(sequences, problem))
-    table, tables = queue.resident(sequences.memo, purpose, plan.table), sequences.block_tables
+    plan = once(make_plan, sequences, problem)
+    table, tables = queue.resident(_plan_table, sequences, make_plan, problem), sequences.block_tables
     job = Job(
         query=describe(query),
-        keys=_side(keys, query.shape[-1])[0],
+        keys=once(_side, keys, query.shape[-1])[0],
         values=values,
         out=out,
         lse=lse,
@@ -103,7 +106,7 @@ def _run(
         softcap=scoring.softcap,
         left=problem.left,
         right=problem.right,
-        tables=queue.resident(sequences.memo, "block_tables", lambda: tables) if tables.size else 0,
+        tables=queue.resident(_block_tables, sequences) if tables.size else 0,
         table_stride=tables.shape[1] * tables.itemsize,
         block_size=divisor(min(max(block_size, 1), LONGEST)),
         kv_heads=kv_heads,
@@ -121,14 +124,15 @@ def attend(
     query: Array, keys: Plane, values: Plane, sequences: Sequences, scoring: Scoring, out: Array, lse: Array | None
 ) -> Recorder:
     options = scoring.mask, scoring.slopes, scoring.sinks
-    with call(query, *options, out, lse, *_arrays(keys), *_arrays(values)) as queue:
+    with call(query, *options, out, lse, *keys.arrays, *values.arrays) as queue:
         kernels, results = _fast_kernels(query, keys, values, out.shape[-1]), (describe(out), describe(lse))
-        _run(queue, plan_attention, kernels, query, keys, _side(values, out.shape[-1])[0], sequences, scoring, *results)
+        value_side, _ = once(_side, values, out.shape[-1])
+        _run(queue, plan_attention, kernels, query, keys, value_side, sequences, scoring, *results)
     return functools.partial(record, queue, None)
 
 
 def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
-    with call(query, scoring.mask, scoring.slopes, scoring.sinks, mass, *_arrays(keys)) as queue:
+    with call(query, scoring.mask, scoring.slopes, scoring.sinks, mass, *keys.arrays) as queue:
         tokens, heads, _ = query.shape
         peaks_and_factors = Rows(queue.scratch(tokens * heads * 8), 0, heads * 8, 8, 0, 4, FLOAT32)
         out = describe(mass[:, None])
@@ -138,6 +142,6 @@ def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Sco
 def attention_scores(
     query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: Array
 ) -> None:
-    with call(query, scoring.mask, scoring.slopes, scoring.sinks, scores, *_arrays(keys)) as queue:
+    with call(query, scoring.mask, scoring.slopes, scoring.sinks, scores, *keys.arrays) as queue:
         results = describe(scores), NO_ROWS, scores.shape[-1], unseen is None, unseen or 0.0
         _run(queue, plan_scores, Kernels(), query, keys, _NO_SIDE, sequences, scoring, *results)

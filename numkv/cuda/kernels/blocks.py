@@ -3,9 +3,7 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from numkv.core.operands import CHUNK, Array, Indices
+from numkv.core.operands import CHUNK, Array, Indices, block_slots
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, divisor
 from numkv.cuda.compiler.jit import kernel
@@ -44,9 +42,7 @@ def _as_runs(queue: Queue, array: Array, blocks: Indices) -> Side:
 
 
 def _as_tokens(queue: Queue, array: Array, blocks: Indices) -> Side:
-    size = array.shape[1]
-    slots = queue.resident(blocks.memo, ("slots", size), lambda: blocks.values[:, None] * size + np.arange(size))
-    return side(array, slots)
+    return side(array, queue.resident(block_slots, blocks, array.shape[1]))
 
 
 def _move(queue: Queue, source: Array, target: Array, src: Indices, dst: Indices) -> Move:

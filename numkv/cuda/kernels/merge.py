@@ -133,7 +133,7 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array], out: Array,
     columns = -(-channels // (_PACKS * pack.channels))
     with call(*outputs, *lses, out, lse) as queue:
         job = Merge(
-            parts=queue.resident({}, "parts", lambda: table),
+            parts=queue.upload(table),
             part_count=len(outputs),
             part_format=max(rows.format for rows in output_rows),  # Misaligned, if any of them is.
             out=out_rows,

@@ -1,5 +1,6 @@
 """Moving tokens from slots of one array to slots of another, bit for bit: the heart of every write, read and copy."""
 
+import operator
 from typing import Any, NamedTuple
 
 from numkv.core.operands import Array, Indices
@@ -42,8 +43,11 @@ _NO_SIDE = Side(NO_ROWS, divisor(1), 0)
 NO_MOVE = Move(_NO_SIDE, _NO_SIDE, 0, divisor(1), divisor(1), 0, 0)
 
 
+_values_of = operator.attrgetter("values")
+
+
 def resident(queue: Queue, indices: Indices) -> int:
-    return queue.resident(indices.memo, "values", lambda: indices.values)
+    return queue.resident(_values_of, indices)
 
 
 def side(array: Array, slots: int = 0) -> Side:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 
 from numkv.core.errors import NumKVError
+from numkv.core.memo import Owner, once
 from numkv.core.operands import Array
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.allocations import Allocation, allocate
@@ -21,6 +22,10 @@ class Launch(NamedTuple):
     kernel: "Kernel"
     run: driver.Launcher
     parameters: "array[int]"
+
+
+def _no_copies(*_: Any) -> dict[int, Memory]:
+    return {}
 
 
 class Queue:
@@ -114,15 +119,20 @@ class Queue:
         self.scratches.append((address, nbytes))
         return address
 
-    def resident(self, memo: dict[Any, Any], key: Hashable, build: Callable[[], np.ndarray]) -> int:
-        """The address of the contiguous array `build()`, which is uploaded once for each device and kept in `memo`."""
-        entry = Memory, self.ordinal, key
-        memory = memo.get(entry)
+    def upload(self, values: np.ndarray) -> int:
+        """The address of a copy of contiguous `values` in scratch memory."""
+        driver.upload(address := self.scratch(values.nbytes), values, self.stream)
+        return address
+
+    def resident(self, build: Callable[..., np.ndarray], owner: Owner, *args: Hashable) -> int:
+        """The address of the contiguous array `build(owner, *args)`, which is uploaded once for each device."""
+        copies = once(_no_copies, owner, build, args)
+        memory = copies.get(self.ordinal)
         if memory is None:
-            values = build()
+            values = build(owner, *args)
             allocation = Allocation(values.nbytes, self.ordinal, self.stream)
             driver.upload(allocation.address, values, self.stream)
-            memory = memo[entry] = Memory(allocation, self.ordinal, self.stream)
+            memory = copies[self.ordinal] = Memory(allocation, self.ordinal, self.stream)
         elif memory.last != self.stream:
             self._awaited.discard(memory.last)  # Another thread may have uploaded it after this call's earlier wait.
         self._use([memory])

@@ -6,6 +6,7 @@ caller checks in full: so there is one set of rules, and only it raises errors.
 """
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,19 @@ def _signature(array: DeviceArray) -> tuple[Any, ...]:
 
 
 def _slots_signature(slots: Any) -> tuple[Any, ...] | None:
-    """Slots must be the very same, since only the full checks look at other ones."""
-    return (
-        (slots.dtype, slots.shape, slots.tobytes()) if type(slots) is np.ndarray and slots.dtype.kind in "iu" else None
-    )
+    is_readable = type(slots) is np.ndarray and slots.dtype.kind in "iu"
+    return (slots.dtype, slots.shape, slots.tobytes()) if is_readable else None
 
 
-def _distances(arrays: list[DeviceArray], written: range) -> list[tuple[int, int, int, float, float]]:
+def _slots_checker(given: Any, checked: np.ndarray, rule: SlotRule) -> Callable[[Any], np.ndarray | None] | None:
+    """From a later call's first argument, its slots. An array must be the same: only full checks look at others."""
+    if type(given) is int:
+        return lambda position: checked + (position - given) if 0 <= position < rule.stop else None
+    signature = _slots_signature(given)
+    return (lambda slots: checked if _slots_signature(slots) == signature else None) if signature else None
+
+
+def _distances(arrays: list[DeviceArray], written: list[bool]) -> list[tuple[int, int, int, float, float]]:
     """Pairs of arrays, how far apart they are, and the open range in which any other distance is not to be trusted."""
     reaches = [[bound - array.address for bound in array.byte_bounds()] for array in arrays]
     rules: list[tuple[int, int, int, float, float]] = []
@@ -37,7 +44,7 @@ def _distances(arrays: list[DeviceArray], written: range) -> list[tuple[int, int
         distance = arrays[second].address - arrays[first].address
         if distance == 0:  # The parameters do not tell which of the two they point to.
             rules.append((first, second, 0, -np.inf, np.inf))
-        elif first in written or second in written:
+        elif written[first] or written[second]:
             (low, high), (other_low, other_high) = reaches[first], reaches[second]
             rules.append((first, second, distance, low - other_high, high - other_low))
     return rules
@@ -57,27 +64,34 @@ def _patches(queue: Queue, addresses: list[int]) -> list[list[tuple[int, int]]] 
 
 
 def record(
-    queue: Queue, checked: Indices | None, operands: tuple[Any, ...], written: range, rule: SlotRule | None = None
+    queue: Queue, checked: Indices | None, arguments: tuple[Any, ...], written: range, rule: SlotRule | None = None
 ) -> Replay | None:
     """With a finished call's queue and any slots bound, a `Recorder`."""
-    count, arrays, residents = len(operands), list(operands[:-1] if rule else operands), queue.residents
-    scratches, slots, uploaded = queue.scratches, None, None
+    count, residents, scratches, slots_of = len(arguments), queue.residents, queue.scratches, None
     if rule and checked:  # This replay may outlive any stream, so it holds no device memory, and uploads the slots.
-        slots, uploaded = _slots_signature(operands[-1]), checked.values
-        scratches, residents = [(residents[0].owner.address, uploaded.nbytes)], []
-    patches = _patches(queue, [*(array.address for array in arrays), *(address for address, _ in scratches)])
-    if patches is None or (rule and slots is None):
+        slots_of = _slots_checker(arguments[0], checked.values, rule)
+        scratches, residents = [(residents[0].owner.address, checked.values.nbytes)], []
+    arrays = {number: each for number, each in enumerate(arguments) if type(each) is DeviceArray}
+    patches = _patches(queue, [*(each.address for each in arrays.values()), *(address for address, _ in scratches)])
+    if patches is None or (rule and slots_of is None):
         return None
-    signatures, distances = list(map(_signature, arrays)), _distances(arrays, written)
+    signatures = [(number, _signature(array)) for number, array in arrays.items()]
+    types = [(number, type(each)) for number, each in enumerate(arguments) if number not in arrays]
+    distances = _distances([*arrays.values()], [number in written for number in arrays])
     launches = [(run, parameters, own) for (_, run, parameters), own in zip(queue.launches, patches, strict=True)]
     scratch_sizes = [nbytes for _, nbytes in scratches]
 
-    def replay(operands: tuple[Any, ...]) -> bool:
-        if len(operands) != count or (slots and _slots_signature(operands[-1]) != slots):
+    def replay(arguments: tuple[Any, ...]) -> bool:
+        if len(arguments) != count:
+            return False
+        for number, kind in types:
+            if type(arguments[number]) is not kind:
+                return False
+        if slots_of and (slots := slots_of(arguments[0])) is None:
             return False
         addresses, memories = [], []
-        for array, signature in zip(operands, signatures, strict=False):
-            if type(array) is not DeviceArray:
+        for number, signature in signatures:
+            if type(array := arguments[number]) is not DeviceArray:
                 try:
                     array = quick_view(array)
                 except (BufferError, RuntimeError):
@@ -92,8 +106,8 @@ def record(
         with Queue(memories + residents) as queue:
             for nbytes in scratch_sizes:
                 addresses.append(queue.scratch(nbytes))
-            if uploaded is not None:
-                driver.upload(addresses[-1], uploaded, queue.stream)
+            if slots_of and slots is not None:
+                driver.upload(addresses[-1], slots, queue.stream)
             for run, template, own in launches:
                 parameters = template[:]
                 for word, number in own:

@@ -16,8 +16,8 @@ from numkv.core.errors import BackendUnavailableError
 from numkv.cuda.runtime import allocations, driver
 from numkv.cuda.runtime.allocations import Allocation
 from numkv.dispatch import backends
-from numkv.ops import write
 from numkv.ops.attention import _dense_sequences
+from numkv.ops.checked import ABSENT
 from numkv.ops.scoring import _ONLY_SLOT, _uploaded
 from numkv.paged.storage import unit_scale
 
@@ -227,8 +227,7 @@ def forget_uploads() -> None:
     """What numkv remembers between calls."""
     for remembered in _dense_sequences, _plans, _uploaded, unit_scale:
         remembered.cache_clear()
-    for store in _ONLY_SLOT.memo, write._scatters, write._slot_writes:
+    for store in _ONLY_SLOT._memo, ABSENT._memo:
         store.clear()
-    write._last_update = write._NO_UPDATE
     for device in backends.keys() - {HOST}:
         del backends[device]
