@@ -190,7 +190,8 @@ cache, batch = numkv.PagedCache.allocate(2, 4, 1, 8), numkv.Batch([[0]], [1], bl
 numkv.write_kv(Foreign(), Foreign(), cache, batch)
 numkv.copy_blocks(cache, [0], [1])
 print(numkv.paged_attention(Foreign(), cache, batch, sinks=[-np.inf]).sum())
-print(*(name for name in sys.modules if name.startswith(("numkv.cuda", "numba.cuda", "cuda.", "torch", "cupy"))))
+names = [getattr(module, "__name__", "") for module in sys.modules.values()]  # a key may be a module's earlier name
+print(*(name for name in names if name.startswith(("numkv.cuda", "numba.cuda", "cuda.", "torch", "cupy"))))
 """
     assert run_script(script) == ["8.0"]
 
