@@ -126,6 +126,31 @@ def test_a_maximum_length_of_zero_skips_its_phase(memory, skipped):
     check_call(memory, twins(memory, mixed_call("dynamic") | {skipped: np.zeros(1, np.int32)}), "float16")
 
 
+@pytest.mark.parametrize(
+    ("encoder", "this_time"), [(1, 1), (5, 1), (5, 5)], ids=["one array for both", "old prompts", "both old"]
+)
+def test_a_decode_that_skips_the_prefill_may_reuse_its_lengths(memory, rng, encoder, this_time):
+    call = mixed_call() | packing([0, 0, 0], [5, 0, 6]) | {"qkv": normal(rng, (2, 128), "float16")}
+    call["seq_lens_encoder"][:], call["seq_lens_this_time"][::2] = encoder, this_time
+    check_call(memory, twins(memory, call | {"max_enc_len_this_time": np.int32([0])}), "float16")
+
+
+def test_a_prefill_that_skips_the_decode_may_reuse_its_lengths(memory):
+    call = mixed_call() | {"seq_lens_decoder": np.int32([4, 0, 6]), "max_dec_len_this_time": np.int32([0])}
+    check_call(memory, twins(memory, call), "float16")
+
+
+@pytest.mark.parametrize("neox", [False, True])
+def test_each_sequence_may_have_its_own_rope_table(memory, rng, neox):
+    call = model(rng, 4) | rope(16, neox)
+    call["rope_emb"] = np.concatenate([call["rope_emb"][:, :, shift : shift + 9] for shift in (0, 3, 7, 20)], axis=1)
+    call = twins(memory, call)
+    for prompts, cached in ([0, 4, 0, 3], [0] * 4), ([2, 0, 5, 0], [0, 4, 0, 3]):
+        step = packing(prompts, cached)
+        step["qkv"] = normal(rng, (len(step["padding_offsets"]), 128), "float16")
+        check_call(memory, call | twins(memory, step), "float16")
+
+
 def test_each_phase_rounds_by_its_own_rule(backend, rng):
     values = [0.5, 1.5, 2.5, -0.5, -2.5, 127, -200, 0]
 
@@ -262,7 +287,7 @@ def test_bad_arguments_are_refused_by_name(backend):
         ("max_enc_len_this_time", [4], BoundsError, dynamic),
         ("max_dec_len_this_time", [6, 6], ShapeError, dynamic),
         ("rope_emb", dynamic["rope_emb"][:, :, :6], BoundsError, dynamic),
-        *(("rope_emb", halves(*shape), ShapeError, dynamic) for shape in ((2, 3, 7, 1, 8), (2, 1, 7, 1, 16))),
+        *(("rope_emb", halves(*shape), ShapeError, dynamic) for shape in ((2, 2, 7, 1, 8), (2, 1, 7, 1, 16))),
         ("rope_theta", 500000.0, InvalidArgumentError, dynamic),
         *(("mask", halves(*shape), ShapeError, dynamic) for shape in ((3, 1, 4, 5), (3, 1, 5, 4), (2, 1, 5, 5))),
         *(("tgt_mask", halves(*shape), ShapeError, dynamic) for shape in ((3, 1, 1, 6), (3, 2, 1, 7))),

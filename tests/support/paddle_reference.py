@@ -21,11 +21,11 @@ def rounded(x, away, low=-127, high=127):
     return np.clip(np.sign(x) * np.floor(abs(x) + 0.5) if away else np.rint(x), low, high)
 
 
-def rotated(a, x, position):
+def rotated(a, x, b, position):
     if a.rope_emb is None:
         return x
     half = x.shape[-1] // 2
-    cos, sin = a.rope_emb[:, 0, position, 0, :half].astype(float)
+    cos, sin = a.rope_emb[:, b % a.rope_emb.shape[1], position, 0, :half].astype(float)
     first, second = (slice(half), slice(half, None)) if a.use_neox_style else (slice(0, None, 2), slice(1, None, 2))
     out = np.empty_like(x)
     out[:, first], out[:, second] = x[:, first] * cos - x[:, second] * sin, x[:, second] * cos + x[:, first] * sin
@@ -94,7 +94,7 @@ def block_multihead_attention(**arguments):
         prefix = len(keys.prefix)
         if prompt and a.max_enc_len_this_time != 0:
             for t in rows:
-                qkv[t, :-kv_heads] = held(rotated(a, qkv[t, :-kv_heads], positions[t]))
+                qkv[t, :-kv_heads] = held(rotated(a, qkv[t, :-kv_heads], b, positions[t]))
             key, value = qkv[rows, heads:-kv_heads], qkv[rows, -kv_heads:]
             for t in rows:
                 bias = np.where(np.arange(prompt) <= positions[t], 0, -np.inf) if not prefix else 0
@@ -107,7 +107,7 @@ def block_multihead_attention(**arguments):
             values.prefill(value, held)
         elif cached and len(rows) and a.max_dec_len_this_time != 0:
             (t,), place = rows, prefix + cached
-            query, key = np.split(held(rotated(a, qkv[t, :-kv_heads], cached)), [heads])
+            query, key = np.split(held(rotated(a, qkv[t, :-kv_heads], b, cached)), [heads])
             seen = []
             for side, new in (keys, key), (values, qkv[t, -kv_heads:]):
                 seen.append(np.stack([*map(side.read, range(place)), new]))

@@ -39,6 +39,7 @@ from numkv.dispatch import backends
 from numkv.interop.views import as_array, on_host
 
 _DEFAULT_THETA = 10000.0
+_ROPE_AXES = "[cos or sin, sequences or 1, positions, 1, angles]"
 _COMPUTE_DTYPES = {"default": None, "fp16": FLOAT16.dtype, "bf16": BFLOAT16.dtype, "fp32": FLOAT32.dtype}
 _QKV_FORMATS = COMPUTE_FORMATS | {INT32.dtype: INT32}
 
@@ -94,10 +95,9 @@ def _as_prefixes(keys: Any, values: Any, device: str, cache: Geometry, dtype: np
 def _check_theta(theta: float, rope: Rope, dim: int) -> None:
     """Paddle's decode takes its angles from theta, and numkv's from the table: they must not differ silently."""
     angles = theta ** (-np.arange(0, dim, 2) / dim)
-    if (
-        len(rope.sin) > 1
-        and not (abs(on_host(rope.sin[1, 0]).astype(float) - np.sin(angles)) <= 1e-2 * angles + 1e-7).all()
-    ):
+    if rope.table.shape[2] < 2:
+        return
+    if not (abs(on_host(rope.table[1, :, 1, 0]).astype(float) - np.sin(angles)) <= 1e-2 * angles + 1e-7).all():
         reason = f"rope_theta is {theta}, but rope_emb has other angles: leave it out, as numkv rotates by the table"
         raise InvalidArgumentError("rope_theta", reason)
 
@@ -107,18 +107,16 @@ def _as_rope(given: Any, neox: bool, theta: float, device: str, dim: int, step: 
         return None
     table, pairs = as_array("rope_emb", given, device), dim // 2
     format_of("rope_emb", table.dtype, FLOAT_FORMATS)
-    check_axes("rope_emb", table, "[cos or sin, 1, positions, 1, pairs]", 5)
+    check_axes("rope_emb", table, _ROPE_AXES, 5)
     if dim % 2:
         raise ShapeError("rope_emb", f"rope_emb rotates whole heads, but they have an odd size, {dim}")
-    known = table.shape[2]
-    if table.shape != (2, 1, known, 1, pairs):
-        check_shape(
-            "rope_emb", table, (2, 1, known, 1, dim if neox else pairs), "[cos or sin, 1, positions, 1, angles]"
-        )
+    count, known = 1 if table.shape[1] == 1 else step.size, table.shape[2]
+    if table.shape != (2, count, known, 1, pairs):
+        check_shape("rope_emb", table, (2, count, known, 1, dim if neox else pairs), _ROPE_AXES)
     needed = max(step.prefill.longest if step.prefill else 0, step.decode.longest + 1 if step.decode else 0)
     if needed > known:
         raise BoundsError("rope_emb", f"rope_emb has {known} positions, but a sequence has {needed} tokens")
-    rope = Rope(table[0, 0, :, :, :pairs], table[1, 0, :, :, :pairs], not neox)
+    rope = Rope(table[..., :pairs], not neox)
     if theta != _DEFAULT_THETA and not neox:
         _check_theta(theta, rope, dim)
     return rope
@@ -215,7 +213,7 @@ def block_multihead_attention(
     `cu_seqlens` `[B + 1]` must agree with them. `block_tables` is `[B, max_blocks]`. A maximum length of 0 skips its
     phase. A prefill stores the prefix `[B, G, P, D]` before its prompt, and is causal only without prefix and `mask`.
 
-    `rope_emb` is `[2, 1, positions, 1, D / 2]`, cos and then sin, or D wide in the neox style. `mask`
+    `rope_emb` is `[2, 1 or B, positions, 1, D / 2]`, cos and then sin, or D wide in the neox style. `mask`
     `[B, 1 or H, tokens, P + tokens]` is added in prefill, and `tgt_mask` `[B, 1 or H, 1, P + length + 1]` in decode;
     both may be larger. A uint8 cache takes four scales: `[G]`, or if dynamic `[B, G]`, which a prefill overwrites.
     With `out_scale > 0` the output is int8: `(out + out_shift) * out_smooth * out_scale * quant_max_bound`.

@@ -1,5 +1,6 @@
 """The work of a call that has been checked: its prompts, and then its decoding sequences."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,14 +9,24 @@ from numkv.compat._shared import attend
 from numkv.compat.paddle._bytes import Scales, planes_of, store_decoded, store_prompts
 from numkv.compat.paddle._step import BatchPlan, Decode, Prefill
 from numkv.core.formats import ARRAY_FORMATS, FLOAT32
-from numkv.core.operands import UNBOUNDED, Array, Plane, Scoring, Transform
+from numkv.core.operands import UNBOUNDED, Array, Indices, Plane, Scoring, Transform
 from numkv.dispatch import backends
 
 
 class Rope(NamedTuple):
-    cos: Array
-    sin: Array
+    """`table` is `[cos or sin, sequence or 1, position, 1, pair]`."""
+
+    table: Array
     interleaved: bool
+
+    def apply(self, x: Array, positions: Indices, rows: Iterable[tuple[int, slice]], out: Array) -> None:
+        """`rows` has each sequence's number and its tokens."""
+        rotate, table = backends[x.device].apply_rope, self.table
+        if table.shape[1] == 1:
+            rotate(x, positions, table[0, 0], table[1, 0], self.interleaved, out)
+            return
+        for seq, own in rows:
+            rotate(x[own], Indices(positions.values[own]), table[0, seq], table[1, seq], self.interleaved, out[own])
 
 
 class Call(NamedTuple):
@@ -38,7 +49,8 @@ def _unquantised(rows: Array) -> Plane:
 def run_prefill(call: Call, prefill: Prefill, qkv: Array, out: Array) -> None:
     backend, (_, _, kv_heads, dim), prefixes = backends[qkv.device], call.caches[0].shape, call.prefixes
     if call.rope:
-        backend.apply_rope(qkv[:, :-kv_heads], prefill.positions, *call.rope, qkv[:, :-kv_heads])
+        rotated = qkv[:, :-kv_heads]
+        call.rope.apply(rotated, prefill.positions, zip(prefill.members, prefill.rows, strict=True), rotated)
     query, key, value = qkv[:, : call.heads], qkv[:, call.heads : -kv_heads], qkv[:, -kv_heads:]
     key_rows, value_rows = key[:, None], value[:, None]
     if prefixes:
@@ -88,7 +100,8 @@ def run_decode(call: Call, decode: Decode, qkv: Array, out: Array) -> None:
     rotated = own[:, :-kv_heads]
     if call.rope:
         given, rotated = rotated, backend.empty(rotated.shape, qkv.dtype)
-        backend.apply_rope(given, decode.positions, *call.rope, rotated)
+        rows = ((member, slice(row, row + 1)) for row, member in enumerate(decode.members))
+        call.rope.apply(given, decode.positions, rows, rotated)
     query, new = rotated[:, : call.heads], [rotated[:, call.heads :], own[:, -kv_heads:]]
     if call.scales:
         _attend_to_bytes(call, call.scales, decode, query, new, own_out)

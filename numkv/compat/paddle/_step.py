@@ -215,8 +215,14 @@ def _check_lengths(given: tuple[Frozen, ...], tokens: int, max_seq_len: int, *mo
         _as_counts(arg, column, count, "one for each sequence")
         for arg, column in zip(Lengths._fields[:3], lengths[:3], strict=True)
     )
+    # A skipped phase's lengths may be left over from another step, as they are in Paddle's own tests.
+    if most[0] == 0:
+        new = np.where((cached > 0) & (new == prompts), np.minimum(new, 1), new)
+        prompts = np.where((cached > 0) | (new == 0), 0, prompts)
+    if most[1] == 0:
+        cached = np.where(prompts > 0, 0, cached)
     if (wrong := (prompts > 0) & (cached > 0)).any():
-        allowed = "must be 0 beside a prompt in seq_lens_encoder: a prefill never reads the cache"
+        allowed = "must be 0 beside a prompt in seq_lens_encoder, unless max_enc_len_this_time is 0 to skip the prefill"
         raise InvalidArgumentError("seq_lens_decoder", refuse_first("seq_lens_decoder", cached, wrong, allowed).reason)
     cached = np.where(new > 0, cached, 0)
     _check_equal("seq_lens_this_time", new, prompts + (cached > 0), "", "seq_lens_encoder and seq_lens_decoder")
