@@ -7,6 +7,7 @@ import weakref
 
 import pytest
 from hypothesis import strategies as st
+from support.processes import PACKAGE
 from support.values import one_of, property_test, rngs
 
 import numkv
@@ -36,6 +37,7 @@ EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 7},
+    "moshi": {"sliding_window": 7, "ffn_dim": 32},  # It makes no mask of its window, and leaves that to the cache.
     "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
     "gpt_oss": {"sliding_window": 7, **EXPERTS},
     "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, **EXPERTS},
@@ -115,8 +117,9 @@ def test_windows_softcaps_sinks_chunks_and_shared_layers(kind, cache):
     stock, ours = pair(kind)
     options = {"numkv": {"cache": NumKVCache(ours.config)}, "none": {"use_cache": False}, "stock": {}}
     inputs = prompts(29, 3, 18)
-    actual = generate(ours, inputs, **options.get(cache, {"cache_implementation": "static"}))
-    assert_same_generation(actual, generate(stock, inputs))
+    options = options.get(cache, {"cache_implementation": "static"})
+    expected = generate(stock, inputs, **({} if cache == "numkv" else options))
+    assert_same_generation(generate(ours, inputs, **options), expected)
 
 
 @pytest.mark.parametrize(
@@ -166,15 +169,16 @@ def test_a_mask_that_was_made_in_advance_is_passed_on():
     torch.testing.assert_close(actual[:, 5:], stock(**inputs).logits[:, 5:], atol=2e-4, rtol=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "moshi"])
 def test_a_second_turn_reuses_the_cache_and_a_copy_of_it(kind):
     (stock, ours), first, question = pair(kind), prompts(20, 9), prompts(2, 6)
     cache = NumKVCache(ours.config)
     answer = generate(ours, first, cache).sequences
     masks = first["attention_mask"], torch.ones(2, 8, dtype=torch.long), question["attention_mask"]
     second = {"input_ids": torch.hstack([answer, question["input_ids"]]), "attention_mask": torch.hstack(masks)}
+    expected = generate(stock, second, generate(stock, first).cache)
     for reused in copy.deepcopy(cache), cache:
-        assert_same_generation(generate(ours, second, reused), generate(stock, second))
+        assert_same_generation(generate(ours, second, reused), expected)
     assert (cache.get_seq_length(), cache.held()) == (20 + 8 + 6 + 7, [20 + 8 + 2 + 7, 9 + 8 + 6 + 7])
 
 
@@ -307,6 +311,22 @@ def test_compression_equals_dropping_the_same_tokens_from_a_stock_cache():
         torch.testing.assert_close(torch.stack(actual.logits)[:, seq], torch.cat(wanted), atol=2e-4, rtol=0)
 
 
+def test_a_policy_may_change_what_it_is_shown():
+    def select(query, key, context):
+        kept = SnapKV(12, 4).select(query, key, context)
+        for array in query, key, context.value:
+            array[:] = 0
+        context.options["scale"] = 9.0
+        return kept
+
+    (_, ours), inputs = pair(), prompts(30, 30)
+    meddling, plain = (
+        NumKVCache(ours.config, compression=each)
+        for each in (types.SimpleNamespace(window=4, select=select), SnapKV(12, 4))
+    )
+    assert_same_generation(generate(ours, inputs, meddling), generate(ours, inputs, plain))
+
+
 def test_a_compressed_prompt_can_lose_only_its_whole_tail():
     (_, ours), ids = pair(), prompts(60)["input_ids"]
     policy = types.SimpleNamespace(window=0, select=lambda *_: [[0, 9, 56, 57, 58, 59], [0, 8, 9, 57, 58, 59]])
@@ -376,6 +396,7 @@ REFUSALS = {
     "marked as padding": lambda model, cache: logits(model, TOKEN, cache),
     "must fit": lambda model, cache: logits(model, TOKEN, cache, torch.zeros(2, 1, 1, 9)),
     "output_attentions": lambda model, cache: model(TOKEN, MASK, past_key_values=cache, output_attentions=True),
+    "temperature.*unknown": lambda model, cache: model(TOKEN, MASK, past_key_values=cache, temperature=0.0),
     "model.eval": lambda model, cache: logits(build("llama", "numkv", attention_dropout=0.1).train(), TOKEN, cache),
     "only 9 can be removed": lambda model, cache: cache.crop(-10),
     "negative or 0": lambda model, cache: cache.crop(3),
@@ -423,6 +444,38 @@ def test_latent_attention_needs_the_stock_cache():
 def test_a_model_with_attention_of_its_own_is_refused():
     with pytest.raises(numkv.InvalidArgumentError, match="computes with its mask itself"):
         build("bloom", "numkv")(**prompts(5))
+
+
+def test_a_model_that_picks_its_attention_from_a_table_is_refused():
+    settings = {"attention_types": [[["global", "local"], 1]], "num_layers": 2}
+    with pytest.raises(numkv.InvalidArgumentError, match="gpt_neo has only attention of its own"):
+        build("gpt_neo", "numkv", **settings)
+    assert build("gpt_neo", "eager", **settings)(**prompts(5)).logits.shape == (1, 5, 97)
+
+
+def test_keywords_that_mean_nothing_to_attention_are_passed_over():
+    (stock, ours), inputs = pair(), prompts(5)
+    others = {"token_type_ids": inputs["attention_mask"], "output_hidden_states": True, "output_attentions": False}
+    actual = ours(**inputs, **others, unknown_but_absent=None).logits
+    torch.testing.assert_close(actual, stock(**inputs).logits, atol=2e-4, rtol=0)
+
+
+def test_a_compiled_model():
+    traced, inputs = [], prompts(9, 4)
+
+    def compiler(graph, examples):
+        traced.extend(node.stack_trace or "" for node in graph.graph.nodes)
+        return graph.forward
+
+    stock, ours = (build("llama", name, num_hidden_layers=1) for name in ("eager", "numkv"))
+    ours.forward = torch.compile(ours.forward, backend=compiler)
+    try:
+        actual = generate(ours, inputs, NumKVCache(ours.config), max_new_tokens=2)
+    finally:
+        torch.compiler.reset()
+    assert_same_generation(actual, generate(stock, inputs, max_new_tokens=2))
+    assert traced
+    assert not any(str(PACKAGE) in trace for trace in traced)
 
 
 def test_a_forward_pass_needs_no_no_grad_but_a_backward_pass_is_refused():

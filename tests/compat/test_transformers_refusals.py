@@ -38,6 +38,8 @@ def visibility():
 
 REFUSALS = [
     (InvalidArgumentError, "head_mask cannot", lambda: attend(head_mask=torch.zeros(1))),
+    (InvalidArgumentError, "made_up cannot", lambda: attend(made_up=False)),
+    (InvalidArgumentError, "makes no mask", lambda: forward(forward(cache("mistral", sliding_window=4)))),
     (DTypeError, "must be a tensor", lambda: attend([[True]])),
     (ShapeError, "must fit", lambda: attend(torch.ones(1, 1, 4))),
     (ShapeError, "must fit", lambda: attend(torch.ones(1, 1, 4, 4, 1))),

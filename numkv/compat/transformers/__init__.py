@@ -7,7 +7,7 @@ model.generate(**inputs, past_key_values=NumKVCache(model.config, dtype="int8"))
 from numkv.core.errors import BackendUnavailableError
 
 try:
-    import torch  # noqa: F401  (Transformers imports without it, and fails later)
+    import torch  # Transformers imports without it, and fails later.
     from transformers import AttentionInterface, AttentionMaskInterface
 except ImportError as error:
     raise BackendUnavailableError(
@@ -16,9 +16,12 @@ except ImportError as error:
 
 from numkv.compat.transformers._attention import attention_forward
 from numkv.compat.transformers._cache import NumKVCache
+from numkv.compat.transformers._internals import refuse_in_attention_tables
 from numkv.compat.transformers._masks import Visibility
 
 __all__ = ["NumKVCache"]
 
-AttentionInterface.register("numkv", attention_forward)
-AttentionMaskInterface.register("numkv", Visibility.describe)
+# torch.compile cannot follow calls into Numba's kernels, so it runs these as they are.
+AttentionInterface.register("numkv", torch.compiler.disable(attention_forward))
+AttentionMaskInterface.register("numkv", torch.compiler.disable(Visibility.describe))
+refuse_in_attention_tables("numkv")

@@ -10,6 +10,17 @@ from numkv.compat.transformers._masks import Visibility, as_dense
 from numkv.core.errors import InvalidArgumentError
 from numkv.ops.attention import attention
 
+_HONOURED = {"scaling", "softcap", "s_aux", "sinks", "is_causal", "sliding_window"}
+# Models hand their own arguments on to every layer. These mean nothing to the stock attention.
+_IRRELEVANT = {
+    *("use_cache", "return_dict", "output_hidden_states", "output_router_logits", "logits_to_keep"),
+    *("labels", "shift_labels", "num_items_in_batch"),
+    *("position_ids", "cache_position", "token_type_ids", "mm_token_type_ids", "seq_idx"),
+    *("encoder_hidden_states", "encoder_attention_mask"),
+    *("pixel_values", "image_sizes", "image_grid_thw", "video_grid_thw", "interpolate_pos_encoding"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "deterministic"),  # for FlashAttention
+}
+_KNOWN = _HONOURED | _IRRELEVANT
 _UNSUPPORTED = {
     "output_attentions": "the kernels never form the weights",
     "dropout": "the kernels are for inference: call model.eval()",
@@ -33,6 +44,13 @@ class _NoGradient(torch.autograd.Function):
         raise InvalidArgumentError("attn_implementation", reason)
 
 
+def _check_switched_off(name: str, option: Any) -> None:
+    """A keyword that numkv does not know might change the result, even with a value of 0."""
+    if name not in _UNSUPPORTED or hasattr(option, "shape") or option:
+        why = _UNSUPPORTED.get(name, 'it is unknown to numkv: leave it out, or load the model with "sdpa" or "eager"')
+        raise InvalidArgumentError(name, f'{name} cannot be used with attn_implementation="numkv": {why}')
+
+
 def attention_forward(
     module: torch.nn.Module, query: torch.Tensor, key: Any, value: Any, attention_mask: Any, **given: Any
 ) -> tuple[torch.Tensor, None]:
@@ -41,9 +59,8 @@ def attention_forward(
     `key` and `value` are what `NumKVCache.update` returned, or with another cache or none, tensors `[B, G, L, D]`.
     """
     for name, option in given.items():
-        if name in _UNSUPPORTED and (hasattr(option, "shape") or option):
-            reason = f'{name} cannot be used with attn_implementation="numkv": {_UNSUPPORTED[name]}'
-            raise InvalidArgumentError(name, reason)
+        if option is not None and name not in _KNOWN:
+            _check_switched_off(name, option)
     sinks = given.get("s_aux", given.get("sinks"))
     options = {
         "scale": given.get("scaling"),

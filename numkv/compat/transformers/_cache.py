@@ -4,15 +4,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from transformers import PreTrainedConfig
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers import Cache, PreTrainedConfig
 
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_integer, as_size
 from numkv.compat.transformers._forward import Forward
+from numkv.compat.transformers._internals import CacheLayerMixin, check_before_prefill
+from numkv.compat.transformers._masks import within_cache_window
 from numkv.compat.transformers._pages import Pages
 from numkv.compat.transformers._standin import StandIn
-from numkv.compat.transformers.settings import check_no_window, check_whole_prompt, stock_cache
+from numkv.compat.transformers.settings import check_no_window, checked_layers, windows_of
 from numkv.compression.policies import check_policy
 from numkv.core.errors import BoundsError, InvalidArgumentError
 from numkv.core.formats import parse_cache_formats
@@ -29,25 +30,33 @@ class NumKVCache(Cache):
     """
 
     def __init__(self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None) -> None:
-        stock = stock_cache(config)
+        layers = checked_layers(config)
+        self._windows = windows_of(layers)
         if dtype is not None:
             dtype = [*map(_format_name, dtype)] if isinstance(dtype, tuple | list) else _format_name(dtype)
             parse_cache_formats(dtype)
         if compression is not None:
             check_policy(compression)
-            check_no_window(config, stock)
+            check_no_window(config, self._windows)
+            check_before_prefill(_check_whole_prompt)
         self._dtype, self._policy = dtype, compression
         self._view = _LayerView()
         self._forward: Forward | None = None
         self._storage: dict[int, PagedCache | None] = {
-            layer: None for layer, shares in enumerate(stock.is_dummy) if not shares
+            index: None for index, layer in enumerate(layers) if layer is not None
         }
-        super().__init__(layers=[self._view] * len(stock.layers))
+        super().__init__(layers=[self._view] * len(layers))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_windows": {}} | state)  # an earlier release's pickle has none
+        if self._policy is not None:
+            check_before_prefill(_check_whole_prompt)
 
     @property
     def _pages(self) -> Pages:
         return self._view.pages
 
+    @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple["NewTokens", "NewTokens"]:
@@ -85,10 +94,9 @@ class NumKVCache(Cache):
         layer, (sequences, heads, count, _) = key.layer, query.shape
         forward, compresses = self._resume(layer, module), self._policy is not None and not self._pages.columns
         if forward is None:
-            if compresses:
-                check_whole_prompt(count)
             forward = Forward(self._pages, sequences, count, mask)
         queries = forward.queries(count)
+        mask = within_cache_window(mask, options, self._windows.get(layer), forward.before.columns)
         options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
         self._storage[layer] = storage = forward.write(self._storage[layer], key.tensor, value.tensor, self._dtype)
         result = queries.attend(query, storage, options)
@@ -157,6 +165,13 @@ class NumKVCache(Cache):
         )
 
 
+def _check_whole_prompt(cache: Any, tokens: int, chunk: int | None) -> None:
+    compresses = isinstance(cache, NumKVCache) and cache._policy is not None and not cache.is_initialized
+    if compresses and chunk is not None and chunk < tokens:
+        reason = f"prefill_chunk_size is {chunk}, but compression needs the prompt in one pass: set it to None"
+        raise InvalidArgumentError("prefill_chunk_size", reason)
+
+
 class NewTokens(StandIn):
     """A layer's new keys or values, on their way from `update` to its attention."""
 
@@ -179,6 +194,7 @@ class NewTokens(StandIn):
             return self.cache._attend(module, query, self, value, mask, options)
         forward, storage = self.stored  # A later layer shares these keys.
         queries = forward.queries(query.shape[2])
+        mask = within_cache_window(mask, options, self.cache._windows.get(self.layer), forward.before.columns)
         options = queries.translate(mask, query.shape[1], options, forward.before.fixed > 0)
         return queries.attend(query, storage, options)
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers.masking_utils import causal_mask_function, prepare_padding_mask, sdpa_mask
 
+from numkv.compat.transformers._internals import causal_mask_function, prepare_padding_mask, sdpa_mask
 from numkv.compat.transformers._standin import StandIn
-from numkv.core.errors import DTypeError, ShapeError
+from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
 
 
 class Visibility(StandIn):
@@ -36,6 +36,7 @@ class Visibility(StandIn):
         has_overlays = not arguments.get("allow_is_causal_skip", True)
         self.plain = function is causal_mask_function or (not has_overlays and _is_window(function, self.window))
         self.plain &= self.length <= keys
+        self._narrowed: dict[int, Visibility] = {}
 
     @classmethod
     def describe(cls, **arguments: Any) -> "Visibility":
@@ -52,6 +53,18 @@ class Visibility(StandIn):
         fewer = {"q_length": count - skipped, "q_offset": self._arguments["q_offset"] + skipped}
         return Visibility(**self._arguments | fewer)
 
+    def narrowed(self, window: int, past: int) -> "Visibility":
+        """Without the keys that a cache of this `window` has dropped, when it has seen `past` tokens."""
+        if window not in self._narrowed:
+            function, slides = self._arguments["mask_function"], self.plain and self.length == past + 1
+
+            def sees(sequence: Any, head: Any, query: Any, key: Any) -> Any:
+                return function(sequence, head, query, key) & (key > (query if slides else past) - window)
+
+            changes = {"mask_function": sees, "local_size": window if slides else None}
+            self._narrowed[window] = Visibility(**self._arguments | changes)
+        return self._narrowed[window]
+
     @functools.cached_property
     def dense(self) -> torch.Tensor:
         """Boolean `[B, 1, S, keys]`."""
@@ -64,6 +77,19 @@ def _is_window(function: Any, size: int | None) -> bool:
         return False
     zero, queries, keys = torch.tensor([[0] * 4, [size, size + 1, size, size], [1, 2, 0, size + 1]])
     return bool(function(zero, zero, queries, keys).tolist() == [True, True, False, False])
+
+
+def within_cache_window(mask: Any, options: dict[str, Any], window: int | None, past: int) -> Any:
+    """Some models, such as Moshi, leave their `window` to the stock cache, which drops the keys before it."""
+    if window is None or past < window or not (mask is None or isinstance(mask, Visibility)):
+        return mask
+    own = options.get("sliding_window") if mask is None else mask.window
+    if own is not None and own <= window:
+        return mask
+    if mask is None:
+        reason = f"config has a sliding_window of {window}, but the model makes no mask: it needs the stock cache"
+        raise InvalidArgumentError("config", reason)
+    return mask.narrowed(window, past)
 
 
 def as_dense(mask: Any, shape: tuple[int, ...]) -> torch.Tensor:
