@@ -1,6 +1,7 @@
-"""How much host memory is left, so that a size that does not fit is refused before it is allocated.
+"""What the system's limits leave to this process: memory, threads and processor time.
 
-Linux grants more memory than it has, and kills the process that then touches it.
+Linux grants more memory than it has, and kills the process that then touches it. So a size that does not fit is
+refused before it is allocated.
 """
 
 import contextlib
@@ -22,6 +23,8 @@ UNCHECKED_BYTES = 2**25  # looking takes a tenth of a millisecond, so anything s
 _PROC, _CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # A control group's files of its limit and its use, and the prefix in `memory.stat` that covers its children.
 _CGROUP_V1, _CGROUP_V2 = ("limit_in_bytes", "usage_in_bytes", "total_"), ("max", "current", "")
+_NO_LIMIT = OSError, ValueError, IndexError  # from reading a group that is not here, or a limit of "max"
+_THREAD_BYTES = 2**25  # a stack, with room to spare
 
 _granted: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 _granted_unchecked = 0
@@ -32,19 +35,25 @@ def _figures(path: Path, *names: str) -> list[int]:
     return [int(re.findall(rf"^{name}:?\s+(\d+)", text, re.MULTILINE)[0]) for name in names]
 
 
+def _cgroups(controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folder of each enclosing control group, and whether it is of version 1. A container sees only some."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in (_PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if not controllers or controller in controllers.split(","):
+                root = _CGROUPS / controller if controllers else _CGROUPS
+                for group in Path(path), *Path(path).parents:
+                    yield root / group.relative_to("/"), bool(controllers)
+
+
 def _cgroup_rooms(swap: int) -> Iterator[int]:
     """What each enclosing control group's limit leaves. The kernel drops cached files before it kills."""
-    for line in (_PROC / "self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        root, (limit, use, prefix) = _CGROUPS / controllers, _CGROUP_V1 if controllers else _CGROUP_V2
-        for group in Path(path), *Path(path).parents:
-            with contextlib.suppress(OSError, ValueError, IndexError):  # no such group here, or a limit of "max"
-                folder = root / group.relative_to("/")
-                if (room := int((folder / f"memory.{limit}").read_text())) < 2**62:
-                    files = _figures(folder / "memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
-                    yield room - int((folder / f"memory.{use}").read_text()) + sum(files) + _swap_of(folder, swap)
+    for folder, is_v1 in _cgroups("memory"):
+        limit, use, prefix = _CGROUP_V1 if is_v1 else _CGROUP_V2
+        with contextlib.suppress(*_NO_LIMIT):
+            if (room := int((folder / f"memory.{limit}").read_text())) < 2**62:
+                files = _figures(folder / "memory.stat", f"{prefix}active_file", f"{prefix}inactive_file")
+                yield room - int((folder / f"memory.{use}").read_text()) + sum(files) + _swap_of(folder, swap)
 
 
 def _swap_of(group: Path, swap: int) -> int:
@@ -60,10 +69,7 @@ def memory_room() -> int:
         free, swap = (1024 * each for each in _figures(_PROC / "meminfo", "MemAvailable", "SwapFree"))
     except (OSError, IndexError):
         return os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE if hasattr(os, "sysconf") else sys.maxsize // 2
-    rooms = [free + swap]
-    with contextlib.suppress(OSError):
-        rooms += _cgroup_rooms(swap)
-    return min(rooms)
+    return min([free + swap, *_cgroup_rooms(swap)])
 
 
 def address_room() -> int:
@@ -77,6 +83,34 @@ def address_room() -> int:
                 with contextlib.suppress(OSError, IndexError):
                     room = min(room, limit - 1024 * _figures(_PROC / "self/status", name)[0])
     return room
+
+
+def thread_room() -> int:
+    """How many more threads Linux is sure to grant. All of the machine's count against RLIMIT_NPROC here."""
+    import resource
+
+    rooms = [address_room() // _THREAD_BYTES]
+    if (limit := resource.getrlimit(resource.RLIMIT_NPROC)[0]) != resource.RLIM_INFINITY:
+        try:
+            rooms.append(limit - int((_PROC / "loadavg").read_text().split()[3].partition("/")[2]))
+        except _NO_LIMIT:
+            return 0
+    for folder, _ in _cgroups("pids"):
+        with contextlib.suppress(*_NO_LIMIT):
+            rooms.append(int((folder / "pids.max").read_text()) - int((folder / "pids.current").read_text()))
+    return min(rooms)
+
+
+def cpu_quota() -> int | None:
+    """How many processors' time the tightest control group allows, rounded up. None if none sets a quota."""
+    quotas = []
+    for folder, is_v1 in _cgroups("cpu"):
+        with contextlib.suppress(*_NO_LIMIT):
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if is_v1 else ("cpu.max",)
+            quota, period = (int(word) for name in files for word in (folder / name).read_text().split())
+            if quota > 0 and period > 0:
+                quotas.append(-(-quota // period))
+    return min(quotas, default=None)
 
 
 def _untouched(array: np.ndarray) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numkv.core.operands import CHUNK
+from numkv.cpu.compiler.numba_internals import cgutils
 from numkv.cpu.compiler.structs import I32, I64
 from numkv.cpu.compiler.target import CPU_NAME, LANES, VECTOR_UNIT
 from numkv.cpu.formats.minifloats import I16, bits_of, floats_of

@@ -8,17 +8,16 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from numba.core.compiler_lock import global_compiler_lock
-
 from numkv.core.forks import hold_during_forks
 from numkv.core.headroom import address_room
+from numkv.cpu.compiler.numba_internals import compiler_lock
 
 _STACK_BYTES = 2**24
 _THREAD_BYTES = 2**28  # with its own heap. glibc aborts if a thread that has started cannot allocate
 _starting = threading.RLock()  # the size of new stacks is one setting for the process
 
 hold_during_forks(_starting)
-hold_during_forks(global_compiler_lock)
+hold_during_forks(compiler_lock)
 
 
 def with_compiler(task: Callable[[], None]) -> None:
@@ -27,7 +26,7 @@ def with_compiler(task: Callable[[], None]) -> None:
 
     def run() -> None:
         try:
-            with global_compiler_lock:
+            with compiler_lock:
                 task()
         except BaseException as error:
             outcome.set_exception(error)
@@ -35,7 +34,7 @@ def with_compiler(task: Callable[[], None]) -> None:
             outcome.set_result(None)
 
     thread = threading.Thread(target=run, name="numkv compiler", daemon=False)
-    if not global_compiler_lock.is_locked() and address_room() > _THREAD_BYTES and _start(thread):
+    if not compiler_lock.is_locked() and address_room() > _THREAD_BYTES and _start(thread):
         outcome.exception()
         thread.join()
     else:

@@ -6,12 +6,12 @@ from typing import Any, get_type_hints
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 from numkv.core.headroom import require
-from numkv.cpu.compiler import disk_cache, pipeline, settings
+from numkv.cpu.compiler import disk_cache, pipeline
 from numkv.cpu.compiler.compiler_thread import with_compiler
+from numkv.cpu.compiler.numba_internals import address_in, cgutils
 from numkv.cpu.compiler.structs import I64, numba_type
 
 compiled: dict[str, Any] = {}  # by variant name; also keeps the machine code alive
@@ -56,7 +56,7 @@ def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str
         if name not in compiled:
             require("compiling a kernel", _COMPILER_BYTES)  # LLVM aborts the process when it runs out
             hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
-            with settings.for_compiling():
+            with pipeline.numba_adjusted():
                 result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
             disk_cache.save(name, result)
             compiled[name] = result
@@ -66,24 +66,19 @@ def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str
     return compiled[name]
 
 
-def _address(result: Any) -> int:
-    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
-
-
-def compile_address(function: Callable[..., None], *, parallel: bool = False) -> int:
+def compile_address(function: Callable[..., None]) -> int:
     """The address of `function`, for `call`."""
-    return _address(_compile(function, pipeline.compile_parallel if parallel else pipeline.compile_kernel))
+    return address_in(_compile(function, pipeline.compile_kernel))
 
 
 def compile_variant(function: Callable[..., None], variant: str, given: dict[Any, Any]) -> int:
     """The same, with the Numba types `given` in the place of some annotations. `variant` names that choice."""
-    return _address(_compile(function, pipeline.compile_kernel, variant, given))
+    return address_in(_compile(function, pipeline.compile_kernel, variant, given))
 
 
 def compile_callback(function: Callable[..., None]) -> int:
     """The address of `function`, for C to call."""
-    result = _compile(function, pipeline.compile_for_c, "c")
-    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+    return address_in(_compile(function, pipeline.compile_for_c, "c"), for_c=True)
 
 
 def compile_entry(function: Callable[..., Any], struct: type | None = None) -> Callable[..., Any]:

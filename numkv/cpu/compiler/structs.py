@@ -12,8 +12,6 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_origin, get_ty
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import (
     NativeValue,
     intrinsic,
@@ -27,6 +25,7 @@ from numba.extending import (
 )
 
 from numkv.core.operands import CHUNK
+from numkv.cpu.compiler.numba_internals import AttributeTemplate, cgutils, infer_getattr
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 BYTE_POINTER = I8.as_pointer()

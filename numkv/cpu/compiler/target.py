@@ -4,9 +4,9 @@ import re
 
 import llvmlite.binding as llvm
 from numba import config
-from numba.core.registry import cpu_target
 
 from numkv.core.errors import BackendUnavailableError
+from numkv.cpu.compiler.numba_internals import processor
 
 _PROBE = """
 define void @probe(ptr %halves, ptr %floats) {
@@ -20,7 +20,7 @@ define void @probe(ptr %halves, ptr %floats) {
 }
 """
 
-TRIPLE, CPU_NAME, FEATURES = cpu_target.target_context.codegen().magic_tuple()
+TRIPLE, CPU_NAME, FEATURES = processor()
 
 
 def _probe_assembly() -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from numkv.cpu.compiler.jit import compile_address, compile_entry
 from numkv.cpu.compiler.structs import Floats, Ints, address_of, check_fields, copy_struct
 from numkv.cpu.runtime import workers
-from numkv.cpu.runtime.thread_pool import THREADS, Enter, run, scratch_memory
+from numkv.cpu.runtime.thread_pool import THREADS, Enter, kernel_names, run, scratch_memory
 from numkv.cpu.runtime.workers import LaunchPlan, whole_pages
 
 kernels: list["Kernel"] = []
@@ -43,7 +43,9 @@ class Kernel:
 
     def compile(self) -> tuple[Enter, int]:
         if self._compiled is None:
-            self._compiled = compile_entry(_enter, self.struct), compile_address(self.worker)
+            enter, address = compile_entry(_enter, self.struct), compile_address(self.worker)
+            kernel_names[address] = self.worker.__name__
+            self._compiled = enter, address
         return self._compiled
 
     def prepare(self, scratch_floats: int, shared_floats: int) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from numkv.core.log import muted
 from numkv.core.replays import Replay, SlotRule
 from numkv.cpu.compiler.jit import compile_entry, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, address_of, as_struct, int32s_at, ints_at, stack_ints, words_of
@@ -193,7 +194,7 @@ def record(
     def replay(arguments: tuple[Any, ...], _: Any = alive) -> bool:
         if len(arguments) != count:
             return False
-        if is_bare:
+        if is_bare and muted:
             return enter(words, arguments, None, None)
         return thread_pool.run(enter, words, arguments, plan, nanoseconds)
 

@@ -6,9 +6,9 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import NativeValue, intrinsic, models, register_model, unbox
 
+from numkv.cpu.compiler.numba_internals import cgutils
 from numkv.cpu.compiler.structs import BYTE_POINTER, I8, I32, I64, array_members
 
 MOST_ARGUMENTS = 24

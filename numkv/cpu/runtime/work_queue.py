@@ -4,10 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from numkv.cpu.compiler.numba_internals import UNTRACKED, cgutils, iternext_impl
 from numkv.cpu.compiler.structs import BYTE_POINTER, I64, Floats, MutableStruct, words_of
 
 
@@ -52,7 +51,7 @@ def dequeue(typing: Any, queue: Any, stop: Any, step: Any) -> Any:
 
 
 @lower_builtin("iternext", _ItemsType)
-@iternext_impl(RefType.UNTRACKED)
+@iternext_impl(UNTRACKED)
 def _next_item(context: Any, builder: Any, signature: Any, args: Any, result: Any) -> None:
     queue, stop, step = cgutils.unpack_tuple(builder, args[0])
     item = _fetch_add(builder, queue, step)

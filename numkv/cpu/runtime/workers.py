@@ -2,20 +2,16 @@
 
 from typing import Any, NamedTuple
 
-import numba
-from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
-
 from numkv.cpu.compiler.jit import call, call_c, inlined
-from numkv.cpu.compiler.structs import I64, Floats, Ints, MutableStruct, address_of, ints_at, local, stack_ints
+from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct, address_of, ints_at, local
+from numkv.cpu.runtime.processor import swap_float_mode, ticks
 from numkv.cpu.runtime.work_queue import STARTED_THREADS, Queue, count_up
 
-# A thread pool is an int64 array: these words, then the time that each thread was busy.
-RUN, MAIN, SPAWN, SIZE, ELAPSED, BUSY = range(6)
+# A thread pool is an int64 array. It runs the C function MAIN on SIZE threads, by calling SPAWN as its KIND wants.
+# The launch's duration follows, and then the time that each thread was busy.
+KIND, SPAWN, MAILBOXES, MAIN, SIZE, ELAPSED, BUSY = range(7)
+OWN, OPENBLAS, OPENMP = range(3)
 _PAGE_FLOATS = 1024
-_MOST_NEW_THREADS = 64
 
 
 def whole_pages(floats: int) -> int:
@@ -45,37 +41,19 @@ class ParallelLaunch(MutableStruct):
     pool: Ints
 
 
-@intrinsic
-def _ticks(typing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        clock = cgutils.get_or_insert_function(builder.module, ir.FunctionType(I64, []), "llvm.readcyclecounter")
-        return builder.call(clock, [])
-
-    return types.int64(), generate
+@inlined
+def _work(worker: int, job: Any, queue: Any, scratch: Floats) -> None:
+    """In the default floating-point mode, or a result would depend on the thread that made it."""
+    mode = swap_float_mode(0)
+    call(worker, job, queue, scratch)
+    swap_float_mode(mode)
 
 
 def thread_main(launch: ParallelLaunch) -> None:
-    started, thread = _ticks(), count_up(ints_at(launch.queue) + STARTED_THREADS)
-    call(launch.worker, ints_at(launch.job), ints_at(launch.queue), launch.scratch + thread * launch.pitch)
-    launch.pool[BUSY + thread] = _ticks() - started
-
-
-def run_on_numba(launch: ParallelLaunch, main: int, size: int) -> None:
-    for _ in numba.prange(size):
-        call(main, launch)
-
-
-def run_on_new_threads(launch: ParallelLaunch, main: int, size: int) -> None:
-    """`main` is a C function. If the system has no more threads to give, fewer do the work."""
-    handles, started = stack_ints(_MOST_NEW_THREADS), 0
-    while started < min(size - 1, _MOST_NEW_THREADS):
-        if call_c("pthread_create", handles + started, 0, main, launch) & 0xFFFF_FFFF:
-            break
-        started += 1
-    call_c(main, launch)
-    for thread in range(started):
-        call_c("pthread_join", handles[thread], 0)
-    launch.pool[SIZE] = started + 1
+    started, thread = ticks(), count_up(ints_at(launch.queue) + STARTED_THREADS)
+    if thread < launch.pool[SIZE]:  # OpenMP runs its whole team
+        _work(launch.worker, ints_at(launch.job), ints_at(launch.queue), launch.scratch + thread * launch.pitch)
+        launch.pool[BUSY + thread] = ticks() - started
 
 
 @inlined
@@ -85,13 +63,17 @@ def start(plan: LaunchPlan, job: Any, scratch: Floats, pool: Ints) -> None:
     for counter in range(plan.counters):
         ints_at(address_of(scratch))[counter] = 0
     if not address_of(pool):
-        call(plan.worker, job, queue, own)
+        _work(plan.worker, job, queue, own)
         return
-    launch, started = local(ParallelLaunch), _ticks()
+    launch, started = local(ParallelLaunch), ticks()
     launch.worker, launch.job, launch.queue, launch.scratch = plan.worker, address_of(job), address_of(queue), own
     launch.pool, launch.pitch = pool, _whole_pages(plan.scratch_floats)
-    if pool[SPAWN]:
+    for thread in range(pool[SIZE]):
+        pool[BUSY + thread] = 0
+    if pool[KIND] == OWN:
+        call(pool[SPAWN], ints_at(pool[MAILBOXES]), pool[MAIN], address_of(launch), pool[SIZE])
+    elif pool[KIND] == OPENBLAS:
         call_c(pool[SPAWN], pool[SIZE], pool[MAIN], launch, 0)  # the last is the stride of the argument
     else:
-        call(pool[RUN], launch, pool[MAIN], pool[SIZE])
-    pool[ELAPSED] = _ticks() - started
+        call_c(pool[SPAWN], pool[MAIN], launch, 0, 0)
+    pool[ELAPSED] = ticks() - started

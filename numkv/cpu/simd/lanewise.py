@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from numba import types
-from numba.core import cgutils
 from numba.extending import lower_builtin, type_callable
 
+from numkv.cpu.compiler.numba_internals import cgutils
 from numkv.cpu.compiler.structs import I32
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.simd.tiles import Tile, TileType, call_llvm, constant, emit_splat, larger, retyped, shuffle, smaller

@@ -11,11 +11,10 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import intrinsic, lower_getattr_generic, models, register_model
 
 from numkv.core.operands import CHUNK
+from numkv.cpu.compiler.numba_internals import AttributeTemplate, cgutils, infer_getattr
 from numkv.cpu.compiler.structs import BYTE_POINTER, I32, I64
 from numkv.cpu.compiler.target import LANES
 
