@@ -25,7 +25,6 @@ USE = """
     for dtype in itertools.product({formats}, repeat=2):
         for query_dtype, dim, index_dtype in zip(INPUT_FLOATS, (16, 24, 64, 256), INDEX_DTYPES):
             use_every_operation(dtype, query_dtype, "NHD", dim, index_dtype)
-    thread_pool._scheduler = thread_pool._Scheduler(forked=True)
     use_other_systems_operators("float16")
     print("new:", *set(jit.compiled) - warmed)
 """

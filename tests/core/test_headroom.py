@@ -8,6 +8,7 @@ from support.processes import run
 
 import numkv
 from numkv.core import headroom
+from numkv.cpu.runtime import thread_pool
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems do not tell what is left")
 MIB = 2**20
@@ -99,7 +100,7 @@ def test_with_no_room_for_a_thread_a_call_runs_without_and_a_small_allocation_fa
     code = """
     from numkv.cpu.runtime import thread_pool
     from support.workout import Decode
-    thread_pool._passing_pool()
+    thread_pool.compile_pools()
     decode = Decode()
     numkv.read_kv(decode.cache, [0])
     cap(2**22)
@@ -160,6 +161,52 @@ VERSION_1 = {
 def test_the_tightest_limit_counts_and_cached_files_do_not(system, files, mebibytes):
     system(files)
     assert headroom.memory_room() == mebibytes * MIB
+
+
+def quota_1(folder, quota):
+    return {f"cg/cpu/{folder}/cpu.cfs_quota_us": quota, f"cg/cpu/{folder}/cpu.cfs_period_us": 50_000}
+
+
+NESTED_1 = {"proc/self/cgroup": "3:cpuset:/other\n2:cpuacct,cpu:/pod/app\n0::/\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "threads"),
+    [
+        ({}, 64),
+        ({"proc/self/cgroup": "nonsense"}, 64),
+        ({"cg/cpu.max": "max 100000\n"}, 64),
+        ({"cg/cpu.max": "200000 100000\n"}, 2),
+        ({"cg/cpu.max": "250000 100000\n"}, 3),
+        ({"cg/cpu.max": "1000 100000\n"}, 1),
+        ({"cg/cpu.max": "9900000 100000\n"}, 64),
+        (NESTED | {"cg/pod/cpu.max": "200000 100000", "cg/pod/app/cpu.max": "max 100000"}, 2),
+        (NESTED | {"cg/pod/cpu.max": "200000 100000", "cg/pod/app/cpu.max": "800000 100000"}, 2),
+        (NESTED | {"cg/pod/cpu.max": "800000 100000", "cg/pod/app/cpu.max": "30000 10000"}, 3),
+        (NESTED_1 | quota_1("pod/app", -1) | quota_1("other", 50_000), 64),
+        (NESTED_1 | quota_1("pod/app", -1) | quota_1("pod", 100_000), 2),
+        (NESTED_1 | quota_1("", 200_000), 4),  # a container sees its own group as the root
+    ],
+)
+def test_the_tightest_cpu_quota_sets_the_threads_unless_the_user_does(system, monkeypatch, files, threads):
+    system(files)
+    monkeypatch.setattr(thread_pool, "THREADS", 64)
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    assert thread_pool._default_threads() == threads
+    monkeypatch.setenv("NUMBA_NUM_THREADS", "64")
+    assert thread_pool._default_threads() == 64
+
+
+def test_the_tightest_limit_on_threads_counts(system, monkeypatch):
+    import resource
+
+    limits = {resource.RLIMIT_NPROC: (500, 500)}
+    monkeypatch.setattr(resource, "getrlimit", lambda kind: limits.get(kind, (resource.RLIM_INFINITY,) * 2))
+    assert headroom.thread_room() == 0
+    system({"proc/loadavg": "0.1 0.2 0.3 2/480 999\n"})
+    assert headroom.thread_room() == 20
+    system(NESTED | {"cg/pod/app/pids.max": "max", "cg/pod/pids.max": 12, "cg/pod/pids.current": 9})
+    assert headroom.thread_room() == 3
 
 
 def test_caches_that_fit_one_by_one_are_refused_together_until_they_are_written_or_dropped(system):

@@ -18,7 +18,7 @@ CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 VARIANTS = {
     "kernels": 9,
     "ways in, the replay and a table filler": 8,
-    "thread pools, their main function and OpenBLAS's clock": 5,
+    "the own threads' two functions, a pool's main function and a lender's clock": 4,
     "widening, narrowing and two sweeps for each cache format and uint8": 4 * (len(CACHE_DTYPES) + 1),
     "float64, bool, int32, all of int8 and finite e4m3": 7,
     "sweeps in int16, rounding their queries, and rescaling": 6,

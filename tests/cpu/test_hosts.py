@@ -8,14 +8,15 @@ import pytest
 from support.processes import run
 from support.workout import Workout
 
-from numkv.cpu.runtime.openblas import find_openblas
+from numkv.cpu.runtime.borrowed_threads import _find_openblas
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses fork, signals and /proc")
 needs_openblas = pytest.mark.skipif(
-    find_openblas() is None or len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2,
+    _find_openblas() is None or len(getattr(os, "sched_getaffinity", lambda _: ())(0)) < 2,
     reason="needs NumPy's own OpenBLAS, and two cores for it",
 )
-TWO_THREADS = {"NUMBA_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 2}
+needs_torch = pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+TWO_THREADS = {"NUMBA_NUM_THREADS": 2, "OPENBLAS_NUM_THREADS": 2, "NUMKV_THREAD_STRATEGY": None}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -29,13 +30,13 @@ PRELUDE = """
     import faulthandler, os, signal, sys, threading, time
     faulthandler.dump_traceback_later(240, exit=True)
     import numpy as np, numkv
-    from numkv.cpu.runtime import thread_pool
+    from numkv.cpu.runtime import borrowed_threads, thread_pool, workers
     from support.workout import Decode
     thread_pool._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
     decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Scheduler.run
 
     def spy(scheduler, pool, *arguments):
-        used.append("blas" if pool is scheduler._borrowed else "numba" if pool is scheduler._own else "new")
+        used.append(["own", "blas", "openmp"][pool[workers.KIND]])
         return run_on(scheduler, pool, *arguments)
 
     def pool_used():
@@ -63,8 +64,8 @@ PRELUDE = """
 
     def always_borrow():
         # A worker that waits for a core does not look as if it spins.
-        numkv.cpu.runtime.openblas.OpenBlas.is_spinning = lambda _: True
-        thread_pool._BLAS_SPIN_SECONDS = 0
+        borrowed_threads.Lender.is_spinning = lambda _: True
+        borrowed_threads._SPIN_SECONDS = 0
 
     thread_pool._Scheduler.run = spy
 """
@@ -77,43 +78,42 @@ def run_with_pools(code, **variables):
 @needs_openblas
 def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_their_limit():
     run_with_pools("""
-    until(pool_used, "numba")
-    thread_pool._BORROW_SECONDS = 0.3
+    until(pool_used, "own")
+    borrowed_threads._BORROW_SECONDS = 0.3
     until(after_matmul, "blas")
-    until(pool_used, "numba")
+    until(pool_used, "own")
 
     always_borrow()
     import ctypes
     linked = ctypes.CDLL(np._core._multiarray_umath.__file__)
-    names = [name.format("set_num_threads") for name in numkv.cpu.runtime.openblas._NAMES]
+    names = [name.format("set_num_threads") for name in borrowed_threads._OPENBLAS_NAMES]
     limit = next(linked[name] for name in names if hasattr(linked, name))  # as threadpoolctl does
     until(after_matmul, "blas")
     limit(1)
     assert "blas" not in {after_matmul() for _ in range(20)}
     limit(5)
     until(after_matmul, "blas")
-    assert thread_pool._scheduler._borrowed[numkv.cpu.runtime.workers.SIZE] == 2
+    assert thread_pool._scheduler._pools[workers.OPENBLAS][workers.SIZE] == 2
     numkv.set_num_threads(1)
     assert after_matmul() == "none"
     """)
 
 
 def test_a_serial_openblas_is_never_borrowed():
-    run_with_pools('    assert {after_matmul() for _ in range(20)} == {"numba"}', OPENBLAS_NUM_THREADS=1)
+    run_with_pools('    assert {after_matmul() for _ in range(20)} == {"own"}', OPENBLAS_NUM_THREADS=1)
 
 
 @needs_openblas
 def test_borrowing_beside_blas_calls_of_other_threads_which_may_hold_the_gil():
     run_with_pools("""
     import ctypes
-    from numkv.cpu.runtime.openblas import find_openblas
     holding_gil = ctypes.PyDLL(np._core._multiarray_umath.__file__)
     forever(lambda: holding_gil.gotoblas_pthread(2, holding_gil.getpid, None, 0))
     forever(lambda: (square @ square).sum())
-    blas = find_openblas()
+    blas = borrowed_threads._find_openblas()
     always_borrow()
     for _ in range(5):
-        blas.watch()
+        blas.watch(2)
         until(pool_used, "blas")
     os._exit(0)  # NumPy itself can hang at exit during a matmul
     """)
@@ -126,7 +126,7 @@ def test_forks_and_subprocesses_while_another_thread_borrows():
     always_borrow()
     until(after_matmul, "blas")
     in_child(lambda: [pool_used(), until(after_matmul, "blas")])
-    assert pool_used() != "blas" and not thread_pool._scheduler._blas.has_workers()  # numkv does not start them again
+    assert pool_used() != "blas" and not borrowed_threads._find_openblas().threads()  # numkv does not start them again
     forever(decode.check)
     for _ in range(3):
         square @ square
@@ -138,11 +138,11 @@ def test_forks_and_subprocesses_while_another_thread_borrows():
     """)
 
 
-@pytest.mark.parametrize("threads", ["numba", pytest.param("blas", marks=needs_openblas)])
+@pytest.mark.parametrize("threads", ["own", pytest.param("blas", marks=needs_openblas)])
 def test_exit_while_daemon_threads_are_in_kernels(threads):
     code = f"""
     {"always_borrow()" * (threads == "blas")}
-    until({"pool_used" if threads == "numba" else "after_matmul"}, "{threads}")
+    until({"pool_used" if threads == "own" else "after_matmul"}, "{threads}")
     forever(decode.check), forever(decode.check)
     time.sleep(0.05)
     """
@@ -151,13 +151,13 @@ def test_exit_while_daemon_threads_are_in_kernels(threads):
 
 def test_a_forked_child_of_any_thread_starts_threads_of_its_own():
     code = """
-    until(pool_used, "numba")
-    in_child(lambda: [until(pool_used, "new"), in_child(lambda: until(pool_used, "new"))])
+    until(pool_used, "own")
+    in_child(lambda: [until(pool_used, "own"), in_child(lambda: until(pool_used, "own"))])
     from concurrent.futures import ThreadPoolExecutor
-    ThreadPoolExecutor().submit(in_child, lambda: until(pool_used, "new")).result()
-    until(pool_used, "numba")
+    ThreadPoolExecutor().submit(in_child, lambda: until(pool_used, "own")).result()
+    until(pool_used, "own")
     """
-    run_with_pools(code, NUMBA_THREADING_LAYER="omp", OPENBLAS_NUM_THREADS=1)
+    run_with_pools(code, OPENBLAS_NUM_THREADS=1)
 
 
 def test_a_fork_while_another_thread_imports_the_back_end_or_compiles(expected):
@@ -202,10 +202,10 @@ def test_multiprocessing_in_each_start_method_after_use(expected):
     assert run(code, quiet=True, **TWO_THREADS).split() == [expected] * 3
 
 
-def test_the_work_queue_is_left_to_a_prange_that_another_thread_may_be_in():
+def test_beside_a_prange_of_another_thread_in_numbas_work_queue():
     code = """
     import numba
-    assert pool_used() == "numba"
+    assert pool_used() == "own"
 
     @numba.njit(parallel=True, nogil=True)
     def busy(count):
@@ -216,7 +216,7 @@ def test_the_work_queue_is_left_to_a_prange_that_another_thread_may_be_in():
 
     busy(1)
     forever(lambda: busy(10**6))
-    assert {pool_used() for _ in range(30)} == {"new"}
+    assert {pool_used() for _ in range(30)} == {"own"}
     os._exit(0)
     """
     run_with_pools(code, NUMBA_THREADING_LAYER="workqueue", OPENBLAS_NUM_THREADS=1)
@@ -237,7 +237,7 @@ def test_interrupts_anywhere_leave_the_threads_usable():
 
     signal.signal(signal.SIGALRM, lambda *_: [small.check(), signal.setitimer(signal.ITIMER_REAL, 0.002)])
     signal.setitimer(signal.ITIMER_REAL, 0.002)
-    assert {pool_used() for _ in range(30)} == {"numba"}
+    assert {pool_used() for _ in range(30)} == {"own"}
     signal.signal(signal.SIGALRM, signal.SIG_IGN)
     """
     run_with_pools(code, OPENBLAS_NUM_THREADS=1)
@@ -284,14 +284,15 @@ def test_small_thread_stacks(expected):
     code = """
         import threading
         from support.workout import Workout
+        threading.stack_size(2**15)  # numkv's own threads get it too
         Workout().digest()
         threading.stack_size(2**16)
         threading.Thread(target=lambda: print(Workout().digest())).start()
     """
-    assert run(code, quiet=True, OMP_STACKSIZE="32K", **TWO_THREADS) == expected
+    assert run(code, quiet=True, **TWO_THREADS) == expected
 
 
-@pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="needs torch")
+@needs_torch
 @pytest.mark.parametrize("first", ["import torch; torch.ones(10**6).sum()", "Workout().digest()"])
 def test_beside_the_openmp_of_torch_whose_thread_count_stays(expected, first):
     code = f"""
@@ -309,3 +310,105 @@ def test_beside_the_openmp_of_torch_whose_thread_count_stays(expected, first):
         print(*digests, os.waitpid(child, 0)[1])
     """
     assert run(code, quiet=True, NUMBA_NUM_THREADS=3, OMP_NUM_THREADS=2).split() == [expected, "0"]
+
+
+@needs_torch
+def test_torchs_threads_are_borrowed_by_each_thread_that_can_have_a_team_but_not_after_a_fork():
+    code = """
+    assert pool_used() == "own"
+    import torch
+    from concurrent.futures import ThreadPoolExecutor
+    always_borrow()
+    until(pool_used, "openmp")
+    numkv.set_num_threads(2)  # of a team of three
+    assert pool_used() == "openmp"
+    ThreadPoolExecutor(1).submit(until, pool_used, "openmp").result()
+    in_child(lambda: os._exit({pool_used() for _ in range(5)} != {"own"}))
+
+    borrowed_threads.thread_room = lambda: 1
+    assert ThreadPoolExecutor(1).submit(lambda: {pool_used() for _ in range(5)}).result() == {"own"}
+
+    keys = decode.cache.key_cache.astype(np.float32)
+    decode.cache = numkv.PagedCache(keys, keys * np.float32(1e-36))
+    decode.expected = decode.run()
+    assert torch.set_flush_denormal(True)
+    assert {pool_used() for _ in range(50)} == {"openmp"}
+    """
+    run_with_pools(code, NUMBA_NUM_THREADS=3, OMP_NUM_THREADS=3, MKL_DYNAMIC="false", OPENBLAS_NUM_THREADS=1)
+
+
+def test_with_no_thread_to_be_had_a_second_thread_compiles_and_runs_alone():
+    code = """
+    import contextlib, ctypes, resource
+    from concurrent.futures import ThreadPoolExecutor
+    from numkv.cpu.compiler import disk_cache, jit
+    from numkv.cpu.runtime.processor import ticks
+
+    def clock(start: int) -> None:
+        ticks()
+
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libgomp.so.1")  # as torch does
+    always_borrow()
+    thread_pool.compile_pools()  # the user below may be unable to read files
+    disk_cache.load, disk_cache.save = lambda name: None, lambda name, result: None
+    jit.compile_address(clock)
+    second = ThreadPoolExecutor(1)
+    second.submit(int).result()
+    if os.getuid() == 0:  # the limit does not bind root
+        os.setuid(65534)
+    limits = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (1, limits[1]))
+    assert second.submit(lambda: {pool_used() for _ in range(5)}).result() == {"none"}
+    assert second.submit(jit.compile_callback, clock).result()
+    resource.setrlimit(resource.RLIMIT_NPROC, limits)
+    while second.submit(pool_used).result() == "none":
+        time.sleep(0.05)
+    """
+    run_with_pools(code, OMP_NUM_THREADS=2, OPENBLAS_NUM_THREADS=1)
+
+
+def test_the_isolated_strategy_borrows_and_patches_nothing():
+    code = """
+    import contextlib, ctypes, gc, numba, pytest
+    from numba.core.types.functions import BaseFunction
+    from numkv.cpu.compiler import disk_cache, jit, pipeline
+
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libgomp.so.1")
+    borrowed_threads.Lender.__init__ = None
+    assert {after_matmul() for _ in range(20)} == {"own"}
+
+    def state():
+        return gc.isenabled(), dict(os.environ), *map(dict, map(vars, (np, numba.config, BaseFunction)))
+
+    def nothing(argument: int) -> None:
+        pass
+
+    states, compile_ = [], pipeline._compile
+    pipeline._compile = lambda *args, **flags: states.append(state()) or compile_(*args, **flags)
+    disk_cache.load, disk_cache.save = lambda name: None, lambda name, result: None
+    before = state()
+    jit.compile_address(nothing)
+    assert states == [before]
+    numba.config.DISABLE_JIT = 1
+    with pytest.raises(numkv.BackendUnavailableError, match="unset NUMBA_DISABLE_JIT"):
+        jit.compile_callback(nothing)
+    """
+    run_with_pools(code, NUMKV_THREAD_STRATEGY="isolated")
+
+
+def test_an_unknown_strategy_is_refused_by_name_until_it_is_put_right():
+    code = """
+        import os, numkv
+        for call in numkv.get_num_threads, lambda: numkv.PagedCache.allocate(1, 1, 1, 1):
+            try:
+                call()
+            except numkv.InvalidArgumentError as error:
+                print(error)
+        os.environ["NUMKV_THREAD_STRATEGY"] = "shared"
+        from support.workout import Decode
+        Decode().check()
+    """
+    refusal = "NUMKV_THREAD_STRATEGY is 'openmp', but must be 'shared' or 'isolated'"
+    assert run(code, NUMKV_THREAD_STRATEGY="openmp").splitlines() == [refusal] * 2

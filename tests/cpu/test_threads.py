@@ -1,7 +1,9 @@
 """The launcher: the same bits on any number of threads, and no way for threads or fork to end the process."""
 
-import ctypes.util
+import ctypes
+import logging
 import os
+import platform
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,22 +11,22 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.processes import run
-from support.workout import Workout
+from support.workout import Decode, Workout
 
 import numkv
+from numkv.core import log, strategy
+from numkv.cpu.compiler.jit import call_c
 from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct
 from numkv.cpu.runtime import thread_pool, workers
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, count_up, dequeue
 
-LAYERS = ["default", "workqueue"]  # the default is TBB if that is installed, and else OpenMP
-LAYERS += ["omp"] * bool(ctypes.util.find_library("tbb"))
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform has no fork")
 
 
 @pytest.fixture(autouse=True)
 def _serial_blas(monkeypatch):
-    """Otherwise a short subprocess would end before it has used Numba's threads."""
+    """Otherwise a short subprocess would end before it has used numkv's own threads."""
     monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
 
 
@@ -39,18 +41,7 @@ def test_same_bits_on_any_number_of_threads(expected, count):
     assert run(code, NUMBA_NUM_THREADS=count).split() == [expected, str(count)]
 
 
-def test_a_threading_layer_that_cannot_be_loaded_is_done_without(expected):
-    code = """
-        import sys
-        sys.modules["numba.np.ufunc.omppool"] = None
-        from support.workout import Workout
-        print(Workout().digest())
-    """
-    assert run(code, NUMBA_THREADING_LAYER="omp", NUMBA_NUM_THREADS=2) == expected
-
-
-@pytest.mark.parametrize("layer", LAYERS)
-def test_calls_from_several_python_threads(expected, layer):
+def test_calls_from_several_python_threads(expected):
     code = """
         from concurrent.futures import ThreadPoolExecutor
         from support.workout import Workout
@@ -58,7 +49,7 @@ def test_calls_from_several_python_threads(expected, layer):
         with ThreadPoolExecutor(4) as pool:
             print(*set(pool.map(lambda _: workout.digest(), range(24))))
     """
-    assert run(code, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == expected
+    assert run(code, NUMBA_NUM_THREADS=2) == expected
 
 
 FORK = """
@@ -80,65 +71,94 @@ KEEP_BUSY = """import threading, time
 
 
 @needs_fork
-@pytest.mark.parametrize("layer", LAYERS)
 @pytest.mark.parametrize(
     "before",
     ["", "Workout().digest()", USE_PRANGE, KEEP_BUSY],
     ids=["unused", "used", "only the program used Numba's threads", "in use by another thread"],
 )
-def test_parent_and_child_work_after_a_fork(expected, layer, before):
-    assert run(FORK.format(before=before), NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2).split() == [expected] * 2
+def test_parent_and_child_work_after_a_fork(expected, before):
+    assert run(FORK.format(before=before), NUMBA_NUM_THREADS=2).split() == [expected] * 2
 
 
-def test_starting_the_threads_leaves_the_environment_as_it_was():
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_a_large_call_starts_threads_and_none_loads_openmp_or_numbas_layer():
     code = """
-        import os, numba
-        from support.workout import Workout
-        before = dict(os.environ)
-        Workout().digest()
-        print(numba.threading_layer() in ("omp", "tbb", "workqueue"), dict(os.environ) == before)
-    """
-    assert run(code, NUMBA_NUM_THREADS=2) == "True True"
+        import os, time, numba, numkv, pytest
+        from support.workout import Decode
+        environment, before = dict(os.environ), set(os.listdir("/proc/self/task"))
 
+        def started(count):
+            while len(set(os.listdir("/proc/self/task")) - before) != count:  # the compiler's thread takes time to end
+                assert time.process_time() < 120
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's settings")
-@pytest.mark.parametrize(("chosen", "spins"), [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7")])
-def test_idle_openmp_threads_spin_briefly_unless_the_user_chose(chosen, spins):
-    code = """
-        import os
-        os.dup2(1, 2)
-        from support.workout import Workout
-        Workout().digest()
-    """
-    unset = {"GOMP_SPINCOUNT": None, "OMP_WAIT_POLICY": None}
-    output = run(code, OMP_DISPLAY_ENV="verbose", NUMBA_NUM_THREADS=2, **unset | chosen)
-    assert f"GOMP_SPINCOUNT = '{spins}'" in output or "OPENMP" not in output  # Numba may have another layer.
-
-
-def test_a_small_call_starts_no_threads():
-    code = """
-        import numba, numpy as np, numkv
-        cache = numkv.PagedCache.allocate(16, 16, 3, 64)
-        batch = numkv.Batch([range(16)], [256], block_size=16)
-        key = np.ones((1, 3, 64), np.float32)
-        numkv.write_kv(key, key, cache, batch)
-        numkv.paged_attention(np.ones((1, 9, 64), np.float32), cache, batch)
-        try:
+        Decode(length=64).check()
+        started(0)
+        Decode().check()
+        started(2)
+        with pytest.raises(ValueError, match="not initialized"):
             numba.threading_layer()
-        except ValueError:
-            print("not started")
+        print("libgomp" in open("/proc/self/maps").read(), dict(os.environ) == environment)
     """
-    assert run(code, NUMBA_NUM_THREADS=2) == "not started"
+    assert run(code, NUMBA_NUM_THREADS=3) == "False True"
+
+
+@pytest.mark.skipif((sys.platform, platform.machine()) != ("linux", "x86_64"), reason="sets x86's MXCSR")
+@pytest.mark.parametrize("bits", [0x8040, 0x4000, 0x6000], ids=["flush to zero", "round up", "round to zero"])
+def test_the_callers_floating_point_mode_changes_no_bit_and_stays(pool, bits):
+    libm, (usual, changed, after) = ctypes.CDLL("libm.so.6"), ((ctypes.c_uint32 * 8)() for _ in range(3))
+    calls = Decode(), Decode(length=16)
+    for decode in calls:
+        keys = decode.cache.key_cache.astype(np.float32)
+        decode.cache = numkv.PagedCache(keys, keys * np.float32(1e-37))
+        decode.expected = decode.run()
+        assert decode.expected.all()
+    libm.fegetenv(usual), libm.fegetenv(changed)
+    changed[7] |= bits
+    libm.fesetenv(changed)
+    try:
+        for decode in calls * 20:
+            decode.check()
+        libm.fegetenv(after)
+    finally:
+        libm.fesetenv(usual)
+    assert after[7] >> 6 == changed[7] >> 6  # the low bits are flags
+
+
+def test_the_logger_names_each_launch_from_the_moment_that_it_is_on_until_it_is_off(pool, caplog):
+    decode, key = Decode(), np.ones((1, 2, 64), np.float32)
+    threads = f"{min(2, thread_pool.THREADS)} of numkv's threads".replace("1 of numkv's threads", "the calling thread")
+    numkv.set_num_threads(min(2, thread_pool.THREADS))
+
+    def messages():
+        caplog.clear()
+        for _ in range(3):  # the first is checked, and the others are replayed
+            numkv.write_kv(key, key, decode.cache, decode.batch)
+            decode.run()
+        with pytest.raises(numkv.ShapeError):
+            numkv.write_kv(key[:, :1], key, decode.cache, decode.batch)
+        return caplog.messages
+
+    assert messages() == []
+    assert log.muted
+    for name in "numkv", None:
+        with caplog.at_level(logging.DEBUG, name):
+            said = ["transfer_tokens ran on the calling thread", f"decode ran on {threads}"]
+            assert messages() == [f"{each} (strategy {strategy.chosen()})" for each in said] * 3
+        assert messages() == []
 
 
 class Tally(MutableStruct):
     counts: Ints
     items: int
+    awaited: int
 
 
 @Kernel
 def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
     count_up(job.counts + job.items)
+    for _ in range(10**5):  # or the caller could finish before another thread has joined
+        if job.counts[job.items] < job.awaited:
+            call_c("usleep", 100)
     for item in dequeue(queue, job.items, 1):
         count_up(job.counts + item)
 
@@ -146,13 +166,15 @@ def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
 @pytest.fixture
 def pool(monkeypatch):
     monkeypatch.setattr(thread_pool, "_scheduler", thread_pool._Scheduler())
-    thread_pool._scheduler._blas = None
+    monkeypatch.setattr(thread_pool, "_threads", thread_pool.THREADS)
+    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 0)  # the cores may be busy with other tests
+    thread_pool._scheduler.lenders = list
     return thread_pool._scheduler
 
 
-def workers_in_a_launch(nanoseconds):
+def workers_in_a_launch(nanoseconds, awaited=1):
     counts = np.zeros(1001, np.int64)
-    tally.launch(Tally(counts=counts, items=1000), nanoseconds)
+    tally.launch(Tally(counts=counts, items=1000, awaited=awaited), nanoseconds)
     assert (counts[:-1] == 1).all()
     return counts[-1]
 
@@ -161,34 +183,32 @@ def test_every_item_is_taken_once_by_one_thread_or_by_all(pool):
     assert workers_in_a_launch(0) == 1
     with thread_pool._lock, ThreadPoolExecutor(1) as other:
         assert other.submit(workers_in_a_launch, 1e9).result() == 1
-    assert workers_in_a_launch(1e9) == thread_pool.THREADS
+    assert workers_in_a_launch(1e9, thread_pool.THREADS) == thread_pool.THREADS
 
 
-@pytest.mark.parametrize("is_safe", [True, False], ids=["Numba's threads", "new threads"])
-def test_set_num_threads_limits_every_later_call(pool, monkeypatch, is_safe):
-    monkeypatch.setattr(thread_pool, "_threads", thread_pool.THREADS)
-    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 0)
-    if not is_safe:
-        pool._layer.is_safe = lambda: False
-    for count in {1, min(2, thread_pool.THREADS), min(64, thread_pool.THREADS)}:
+def test_set_num_threads_limits_every_later_call(pool, monkeypatch):
+    monkeypatch.setattr(thread_pool, "THREADS", 20)  # so that threads wake each other
+    for count in 1, 2, 20, 9, 10:
         numkv.set_num_threads(np.int8(count))
         with ThreadPoolExecutor(1) as other:
-            assert other.submit(workers_in_a_launch, 1e9).result() == numkv.get_num_threads() == count
+            assert other.submit(workers_in_a_launch, 1e9, count).result() == numkv.get_num_threads() == count
 
 
 @pytest.mark.parametrize("count", [0, -1, thread_pool.THREADS + 1, 2**70, 1.0, True, None, "1"])
-def test_a_refused_thread_count_changes_nothing(count):
+def test_a_refused_thread_count_changes_nothing(pool, count):
     with pytest.raises(numkv.BoundsError if type(count) is int else numkv.DTypeError, match="count is"):
         numkv.set_num_threads(count)
     assert numkv.get_num_threads() == thread_pool.THREADS
 
 
-def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool):
+def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool, monkeypatch):
+    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 2)
+
     def settle(seconds, busy_share):
         words = np.zeros(workers.BUSY + 2, np.int64)
         words[workers.SIZE], words[workers.ELAPSED], words[workers.BUSY :] = 2, 1000, 500 * busy_share
         now = time.perf_counter()
-        pool._settle(words, now - seconds, now)
+        pool._settle(words.tolist(), now - seconds, now)
 
     settle(0.01, busy_share=2)
     settle(0.004, busy_share=0.1)

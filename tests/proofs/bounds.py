@@ -22,7 +22,7 @@ import numpy as np
 from numkv.cpu import backend as cpu
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Work
-from numkv.cpu.compiler import disk_cache, jit, pipeline
+from numkv.cpu.compiler import disk_cache, jit, numba_internals
 from numkv.cpu.compiler.structs import address_of, ints_at, stack_ints
 from numkv.cpu.runtime import memory, replay, workers
 from numkv.cpu.runtime.kernel import Kernel
@@ -206,10 +206,12 @@ def install():
     llvm.add_symbol("numkv_check_access", install.checker.address)
     table[STACK_TOP] = int(re.search(r"-(\w+) .*\[stack\]", Path("/proc/self/maps").read_text())[1], 16)
     table[SPARE] = _spare.ctypes.data
-    optimize, compile_entry, record = pipeline._Program._optimize_final_module, jit.compile_entry, replay.record
+    optimize, compile_entry, record = numba_internals._Program._optimize_final_module, jit.compile_entry, replay.record
 
     def optimize_and_instrument(library):
         optimize(library)
+        if library.name in ("run", "serve", "report_clock"):  # The pools' own code, which touches no array.
+            return
         name = library._final_module.name
         library._final_module = llvm.parse_assembly(instrument(str(library._final_module), library.name))
         library._final_module.name = name
@@ -223,7 +225,7 @@ def install():
 
     sizes = plan._scratch_sizes
     plan._scratch_sizes = lambda *args: [size + _GAP_FLOATS for size in sizes(*args)]
-    pipeline._Program._optimize_final_module = optimize_and_instrument
+    numba_internals._Program._optimize_final_module = optimize_and_instrument
     _replace(compile_entry, functools.wraps(compile_entry)(lambda *args: _checked_entry(compile_entry(*args))))
     _replace(record, record_with_kept_arrays)
     cpu.merge_attention = _holding(_also_live, lambda *args: args, cpu.merge_attention)
