@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from numkv.core import strategy
 from numkv.core.errors import BackendUnavailableError
 
 
@@ -14,6 +15,8 @@ from numkv.core.errors import BackendUnavailableError
 def _row_stack_supplied() -> Iterator[None]:
     """numba-cuda 0.30 names `np.row_stack` while it loads, and NumPy 2.5 has none."""
     missing = not hasattr(np, "row_stack")
+    if missing:
+        strategy.require_shared("lend NumPy a `row_stack` while numba-cuda loads", "unset it, or install NumPy 2.4")
     vars(np).setdefault("row_stack", np.vstack)
     try:
         yield

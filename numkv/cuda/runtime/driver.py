@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from numkv.core.errors import BackendUnavailableError, DriverError, OutOfMemoryError
+from numkv.core.log import logger, muted
 
 if TYPE_CHECKING:
     from numkv.cuda.compiler.jit import Kernel
@@ -313,5 +314,7 @@ def launcher(kernel: "Kernel", grid: tuple[int, ...], shared_bytes: int) -> Laun
         address = options.buffer_info()[0]
         options[1], options[3] = address + 48, address + 40
         _checked(api.cuLaunchKernel(*fixed, stream, 0, address))
+        if not muted:
+            logger.debug("%s was queued on CUDA stream %#x (grid %s)", kernel.name, stream, grid)
 
     return run
