@@ -4,6 +4,6 @@
     asv continuous main HEAD           a branch against main
     asv run && asv publish             this commit, and a site of all results in .asv/html
 
-`--launch-method=forkserver` is several times quicker. Import torch only in `setup`, because numkv runs on one thread
-in a forked process that inherited GNU OpenMP.
+`--launch-method=forkserver` is several times quicker. Import torch only in `setup`, because its OpenMP threads do not
+survive a fork.
 """

@@ -4,6 +4,7 @@ The public API is what `__all__` lists. Every other module is private and may ch
 """
 
 from numkv import _moved, reference  # noqa: F401
+from numkv.cli.info import show_config
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import (
     BackendUnavailableError,
@@ -65,5 +66,6 @@ __all__ = [
     "rope_tables",
     "set_num_threads",
     "shard_heads",
+    "show_config",
     "write_kv",
 ]

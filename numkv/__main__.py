@@ -18,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "run a paged cache, check it against the reference, and time it beside plain NumPy"
     demo = commands.add_parser("demo", help=summary, description=summary)
     demo.set_defaults(module="numkv.cli.demo")
+    summary = "print the versions, instruction set, threads, kernel folders and GPUs, as for a bug report"
+    commands.add_parser("info", help=summary, description=summary).set_defaults(module="numkv.cli.info")
     summary = "name the most exact format, or the compression, that fits a model's cache in a memory budget"
     plan = commands.add_parser("plan", help=summary, description=summary)
     plan.set_defaults(module="numkv.cli.plan")

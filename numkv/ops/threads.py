@@ -14,14 +14,17 @@ def _launcher() -> ModuleType:
 
 
 def get_num_threads() -> int:
-    """The most threads that a call on the host uses: at first `NUMBA_NUM_THREADS`, which defaults to the cores."""
+    """The most threads that a call on the host uses.
+
+    At first it is `NUMBA_NUM_THREADS` if that is set, and otherwise the cores, or a container's CPU quota if lower.
+    """
     return int(_launcher().get_num_threads())
 
 
 def set_num_threads(count: int) -> None:
     """Use at most `count` threads in every later call of this process. Results do not depend on it.
 
-    It can be from 1 to `NUMBA_NUM_THREADS`. The settings of Numba and of other libraries stay as they are.
+    It can be from 1 to `NUMBA_NUM_THREADS`, which defaults to the cores. No other library's setting changes.
     """
     count, threads = as_size("count", count), _launcher()
     if count > threads.THREADS:

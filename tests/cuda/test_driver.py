@@ -81,6 +81,15 @@ def test_a_driver_older_than_the_compiler_is_named(fake):
         launch(scale, 1, 0, 0, 0, 0, 1.0)
 
 
+def test_the_logger_names_each_launch(fake, caplog):
+    driver.current_device()
+    run = driver.launcher(scale, (2, 1, 1), 0)
+    run(0, scale.pack((0, 0, 1.0)))
+    with caplog.at_level("DEBUG", "numkv"):
+        run(0, scale.pack((0, 0, 1.0)))  # as a replay does
+    assert caplog.messages == ["scale was queued on CUDA stream 0x0 (grid (2, 1, 1))"]
+
+
 def test_a_missing_gpu_is_named(fake):
     fake.capabilities = []
     with pytest.raises(BackendUnavailableError, match="needs a GPU"):

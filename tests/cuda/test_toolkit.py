@@ -26,6 +26,13 @@ print(hasattr(np, "row_stack"))
     assert result.stdout == "False\n", result.stderr
 
 
+def test_the_isolated_strategy_refuses_to_lend_numpy_a_row_stack(monkeypatch):
+    monkeypatch.setattr(toolkit.strategy, "chosen", lambda: "isolated")
+    monkeypatch.delattr(toolkit.np, "row_stack", raising=False)
+    with pytest.raises(numkv.BackendUnavailableError, match=r"row_stack.*=isolated"), toolkit._row_stack_supplied():
+        pass
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_ptx_asks_only_for_the_first_driver_of_its_toolkit(architecture):
     text = merge.ptx(ARCHITECTURES[architecture])
