@@ -28,7 +28,7 @@ class Instruction(NamedTuple):
 
 def pinned(text: str, kernel: Kernel, fields: dict[str, int]) -> str:
     """The PTX with constants for the parameters whose names end as in `fields`, so that it has one format's path."""
-    for number, name in enumerate(kernel.parameters):
+    for number, name in enumerate(kernel.parameters.fields):
         for ending, value in fields.items():
             if name.endswith(ending):
                 load = rf"ld\.param\.([us]\d+)\s+(%\w+), \[{kernel.name}_param_{number}\]"

@@ -51,11 +51,10 @@ def _compile_for_gpu(chosen: list[Format], device: str, arch: str | None) -> Non
         )
     print(f"Compiling for {gpu}")
     count, results = compile_all(capability, chosen, ordinal)
-    for number, (name, seconds, path) in enumerate(results, 1):
+    for number, (name, seconds, folder) in enumerate(results, 1):
         print(f"[{number:2}/{count}] {name:<40}{seconds:5.1f} s", flush=True)
-        if path is None:
+        if folder is None:
             raise _unsaved(name)
-        folder = path.parent
     print(f"{count} kernels are in {folder}")
 
 

@@ -21,13 +21,13 @@ def _compile(name: str, capability: tuple[int, int], ordinal: int | None) -> tup
     if ordinal is not None:  # The driver turns PTX into machine code, and keeps that on disk too.
         with driver.use_device(ordinal):
             driver.launcher(kernel, (1, 1, 1), 0)
-    return name, time.perf_counter() - started, kernel.saved_at(capability)
+    return name, time.perf_counter() - started, kernel.folder(capability)
 
 
 def compile_all(
     capability: tuple[int, int], formats: Collection[Format], ordinal: int | None
 ) -> tuple[int, Iterator[tuple[str, float, Path | None]]]:
-    """How many kernels caches of these formats can need. Then each one's name, seconds, and file if it was saved."""
+    """How many kernels caches of these formats can need. Then each one's name, seconds, and folder if it was saved."""
     names = [kernel.name for kernel in variants(capability, formats)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -14,7 +14,8 @@ from support.ptx import launch
 import numkv
 from numkv.core.errors import BackendUnavailableError
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Address, Float32, Int32, kernel
+from numkv.cuda.compiler.jit import kernel
+from numkv.cuda.compiler.scalars import Address, Float32, Int32
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.allocations import Allocation
 from numkv.cuda.runtime.memory import from_host
@@ -46,7 +47,8 @@ def test_the_fake_has_the_parameters_of_the_binding(name):
 
 
 def refusal_in_new_process(setup="", **environment):
-    script = f"import sys\n{setup}\nfrom numkv.cuda import driver\nprint('numba.cuda' in sys.modules)\ndriver.require()"
+    script = f"import sys\n{setup}\nfrom numkv.cuda.runtime import driver\n"
+    script += "print('numba.cuda' in sys.modules)\ndriver.require()"
     result = subprocess.run(
         [sys.executable, "-c", script], env=os.environ | environment, capture_output=True, text=True
     )

@@ -11,7 +11,10 @@ from support.cuda_backend import cuda_backend
 from support.ptx import launch
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Address, Int32, device, f32, i32, i64, kernel, loop, tile, u32
+from numkv.cuda.compiler.jit import device, kernel
+from numkv.cuda.compiler.loops import loop
+from numkv.cuda.compiler.scalars import Address, Int32, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats import codecs
 from numkv.cuda.formats.division import divide_each
 from numkv.cuda.runtime import driver

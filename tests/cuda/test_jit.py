@@ -1,17 +1,23 @@
 """How kernels are declared, given their arguments, compiled and cached."""
 
+import collections
 import dis
+import functools
 import itertools
 import struct
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import pytest
 from numba.core.errors import TypingError
 from support.ptx import assemble, float64_arithmetic, interpreted_gpu, launch
 
-from numkv.cuda.compiler import jit, ptx
-from numkv.cuda.compiler.jit import Address, Float32, Int32, Int64, device, f32, kernel, loop, tile, unroll
+from numkv.cuda.compiler import jit, ptx, toolkit
+from numkv.cuda.compiler.jit import kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, Float32, Int32, Int64, f32, u32
+from numkv.cuda.compiler.tiles import tile
 
 pytestmark = pytest.mark.cuda
 
@@ -36,21 +42,39 @@ class View(NamedTuple):
 
 @kernel(threads=32)
 def unpack_view(view: View, last: Int32):
-    ptx.store_i64(view.address, view.flag)
-    ptx.store_i64(view.address + 8, view.strides.row)
-    ptx.store_i64(view.address + 16, view.strides.block)
-    ptx.store_i64(view.address + 24, ptx.round_to_i32(view.scale * f32(last)))
+    ptx.store64(view.address, (u32(view.flag), u32(view.strides.row)))
+    ptx.store64(view.address + 8, (u32(view.strides.block >> 32), u32(ptx.round_to_i32(view.scale * f32(last)))))
 
 
 def test_nested_named_tuples_arrive_field_by_field(gpu):
-    out = gpu.to_device(np.zeros(4, np.int64))
+    out = gpu.to_device(np.zeros(4, np.int32))
     launch(unpack_view, 1, 0, 0, View(True, out.address, Strides(np.int64(-2), 2**40), 1.5), 6)
-    assert gpu.to_host(out, np.int64).tolist() == [1, -2, 2**40, 9]
+    assert gpu.to_host(out, np.int32).tolist() == [1, -2, 2**8, 9]
 
 
-def test_an_integer_too_wide_for_its_annotation_is_refused():
-    with pytest.raises(struct.error):
-        unpack_view.pack((View(0, 0, Strides(2**31, 0), 0.0), 0))
+VIEW = View(1, 2, Strides(3, 4), 5.0)
+
+
+def test_arguments_are_found_by_name_in_any_order():
+    swapped = VIEW._replace(strides=collections.namedtuple("Swapped", "block row")(4, 3))
+    packed = unpack_view.parameters.pack({"last": 6, "view": swapped})
+    assert packed.tobytes() == struct.pack("iqiqfi", 1, 2, 3, 4, 5.0, 6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"view": VIEW}, TypeError, "takes view, last"),
+        ({"view": VIEW, "last": 0, "lats": 0}, TypeError, "lats"),
+        ({"view": tuple(VIEW), "last": 0}, AttributeError, "flag"),
+        ({"view": VIEW._replace(strides=VIEW), "last": 0}, AttributeError, "row"),
+        ({"view": VIEW, "last": 2**31}, struct.error, None),
+        ({"view": VIEW, "last": 0.5}, struct.error, None),
+    ],
+)
+def test_arguments_that_do_not_fit_the_annotations_are_refused(arguments, error, message):
+    with pytest.raises(error, match=message):
+        unpack_view.parameters.pack(arguments)
 
 
 def test_declarations_are_checked():
@@ -80,48 +104,45 @@ def test_a_python_float_is_found_as_float64_arithmetic():
     assert "mul.f64" in float64_arithmetic(widened.ptx((8, 0)))
 
 
-def storing(value):
-    @device
-    def constant():
-        return value
-
-    @kernel(threads=32)
+def storing(value, name="store", module="numkv.sample"):
     def store(out: Address):
-        ptx.store32(out, constant())
+        ptx.store32(out, value)
 
-    return store
+    store.__module__ = module
+    return kernel(threads=32, name=name)(store)
 
 
-def test_the_disk_cache_tells_variants_apart_and_survives_damage(tmp_path, monkeypatch):
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path))
-    first = storing(1234).ptx((8, 0))
-    (entry,) = tmp_path.rglob("*.ptx")
-    assert "4321" in storing(4321).ptx((8, 0))
-    assert "sm_90" in storing(1234).ptx((9, 0))
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(jit, "_disk", functools.cache(jit._disk.__wrapped__))
+    return tmp_path / "numkv"
+
+
+def test_the_disk_cache_tells_names_targets_and_compilers_apart(folder, monkeypatch):
+    first = storing(1234)
+    first.prepare([(8, 0), (9, 0)])
+    assert first.folder((8, 0)) == folder
+    assert ("sm_80" in first.ptx((8, 0)), "sm_90" in first.ptx((9, 0))) == (True, True)
+    assert "4321" in storing(4321, "other").ptx((8, 0))
     with monkeypatch.context() as patch:
-        patch.setattr(jit, "compile_ptx", None)
-        assert storing(1234).ptx((8, 0)) == first
-    entry.write_text(entry.read_text()[:-20])
-    assert storing(1234).ptx((8, 0)) == first
+        patch.setattr(toolkit, "lower_kernel", None)
+        assert [storing(1234).ptx(each) for each in ((8, 0), (9, 0))] == [first.ptx((8, 0)), first.ptx((9, 0))]
+    jit._disk.cache_clear()
+    monkeypatch.setattr(toolkit, "describe_compiler", lambda: "another release")
+    assert "4321" in storing(4321).ptx((8, 0))
 
 
-def test_the_disk_cache_notices_reordered_fields():
-    def storing_first(fields):
-        pair_type = NamedTuple("pair_type", [(field, Int32) for field in fields])
-
-        @kernel(threads=32)
-        def store(out: Address, pair: pair_type):
-            ptx.store32(out, pair.first)
-
-        return store.ptx((8, 0))
-
-    assert storing_first(["first", "second"]) != storing_first(["second", "first"])
+def test_a_kernel_from_outside_the_package_is_not_kept_on_disk(folder):
+    assert "1234" in storing(1234, module=__name__).ptx((8, 0))
+    assert not folder.exists()
 
 
-def test_kernels_compile_where_the_cache_cannot_be_written(tmp_path, monkeypatch):
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("NUMBA_CACHE_DIR", str(tmp_path / "file"))
-    assert ".entry store" in storing(1).ptx((8, 0))
+def test_kernels_compile_where_the_cache_cannot_be_written(folder):
+    folder.touch()
+    unsaved = storing(1)
+    assert ".entry store" in unsaved.ptx((8, 0))
+    assert unsaved.folder((8, 0)) is None
 
 
 @pytest.mark.parametrize(("count", "in_registers"), [(unroll, True), (loop, False)])

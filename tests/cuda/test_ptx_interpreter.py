@@ -12,7 +12,9 @@ from support.ptx.gpu import REPLACED
 from support.ptx.scheduler import Program
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Address, Int32, device, kernel, loop
+from numkv.cuda.compiler.jit import device, kernel
+from numkv.cuda.compiler.loops import loop
+from numkv.cuda.compiler.scalars import Address, Int32
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.allocations import Allocation
 
@@ -214,10 +216,12 @@ def syncwarp_before_overwriting_another_warps_read(thread, data, shared, flaw):
 
 def copy_still_in_flight(thread, data, shared, flaw):
     for group in loop(2):
-        ptx.copy_async4(shared + thread * 8 + group * 4, data, 4)
+        if thread < 32:
+            ptx.copy_async16(shared + thread * 32 + group * 16, data, 16)
         ptx.commit_copies()
     ptx.wait_copies(1)
-    ptx.shared_load32(shared + thread * 8 + flaw * 4)
+    if thread < 32:
+        ptx.shared_load32(shared + thread * 32 + flaw * 16)
 
 
 def copy_never_committed(thread, data, shared, flaw):

@@ -109,7 +109,6 @@ REFUSALS = [
     (ValueError, "whole warps", lambda _: jit.Kernel(scale.function, "scale", 1056, None)),
     (ValueError, "an identifier", lambda _: jit.Kernel(scale.function, "échelle", 32, None)),
     (ValueError, "an identifier", lambda _: jit.Kernel(scale.function, "a scale", 32, None)),
-    (jit._UncacheableError, None, lambda _: list(jit._describe(object(), []))),
 ]
 
 

@@ -1,8 +1,11 @@
 """What depends on the versions of NumPy, numba-cuda and the toolkit. `.ci/cuda` runs this with several."""
 
+import inspect
+import pkgutil
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.ptx import assemble
@@ -13,6 +16,32 @@ from numkv.cuda.compiler import toolkit
 from numkv.cuda.runtime.driver import ARCHITECTURES
 
 pytestmark = pytest.mark.cuda
+
+
+# What numba-cuda does not promise to keep, and the parameters of each that `toolkit` relies on.
+PRIVATE_PARTS = {
+    "compiler:compile_cuda": "pyfunc return_type args forceinline cc",
+    "compiler:_compile_pyfunc_with_fixup": "pyfunc sig debug device cc opt abi launch_bounds",
+    "codegen:CUDACodeLibrary.get_asm_str": "cc",
+    "core.compiler_lock:global_compiler_lock": "func",
+    "core.imputils:iternext_impl": "ref_type",
+    "cudadrv.libs:get_cudalib": "lib",
+    "target:CUDATargetContext.add_linking_libs": "libs",
+    "target:CUDATargetContext.call_internal": "builder fndesc sig args",
+    "target:CUDATargetContext.insert_string_const_addrspace": "builder string",
+}
+
+
+@pytest.mark.parametrize("part", PRIVATE_PARTS)
+def test_a_private_part_of_numba_cuda_is_as_the_toolkit_expects(part):
+    found, wanted = inspect.signature(pkgutil.resolve_name(f"numba.cuda.{part}")), PRIVATE_PARTS[part].split()
+    assert [name for name in found.parameters if name in wanted] == wanted
+
+
+def test_only_the_toolkit_imports_numba():
+    sources = Path(toolkit.__file__).parents[1].rglob("*.py")
+    importers = [each.name for each in sources if re.search(r"(?m)^ *(from|import) numba", each.read_text())]
+    assert importers == ["toolkit.py"]
 
 
 def test_the_compiler_loads_beside_a_numpy_without_row_stack_and_leaves_it_so():

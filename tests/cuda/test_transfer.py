@@ -21,7 +21,8 @@ import numkv
 from numkv import reference
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import Divisor, divisor, split
-from numkv.cuda.compiler.jit import Address, kernel
+from numkv.cuda.compiler.jit import kernel
+from numkv.cuda.compiler.scalars import Address, u32
 from numkv.cuda.runtime.array import DeviceArray
 
 pytestmark = pytest.mark.cuda
@@ -274,9 +275,8 @@ def test_slots_and_offsets_past_32_bits(interpreted, rng, given):
 @kernel(threads=32)
 def divide_each(numbers: Address, by: Divisor):
     address = numbers + 16 * ptx.thread_index()
-    quotient, remainder = split(ptx.load_i64(address), by)
-    ptx.store_i64(address, quotient)
-    ptx.store_i64(address + 8, remainder)
+    quotient, remainder = split(ptx.load_i64_nc(address), by)
+    ptx.store128(address + 512, (u32(quotient), u32(quotient >> 32), u32(remainder), u32(remainder >> 32)))
 
 
 @pytest.mark.parametrize("value", [1, 2, 3, 7, 16, 641, 2**31 - 1, 2**32 + 1, 2**62 + 1])
@@ -285,6 +285,6 @@ def test_division_by_a_reciprocal_is_exact_for_63_bits(cuda, rng, value):
     numbers = np.array(
         [0, value - 1, value, last_multiple - 1, last_multiple, 2**63 - 1, *rng.integers(2**63, size=26)]
     )
-    pairs = cuda.put(np.stack([numbers, numbers], axis=1))
+    pairs = cuda.put(np.tile(numbers[:, None], (2, 2)))
     launch_kernel(divide_each, 1, 0, 0, pairs.address, divisor(value))
-    assert_array_equal(cuda.get(pairs).T, np.divmod(numbers, value))
+    assert_array_equal(cuda.get(pairs)[32:].T, np.divmod(numbers, value))

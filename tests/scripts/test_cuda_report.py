@@ -9,7 +9,10 @@ import pytest
 from support.values import QUANTISED
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Address, Int32, f32, kernel, loop, tile, unroll
+from numkv.cuda.compiler.jit import kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, Int32, f32
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.runtime.driver import ARCHITECTURES
 from numkv.cuda.variants import variants
 

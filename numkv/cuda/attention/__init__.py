@@ -25,7 +25,7 @@ from numkv.cuda.runtime.replay import record
 _LATENT_DIMS = 576, 512
 FAST_DIMS = (64, 64), (128, 128), (256, 256), _LATENT_DIMS
 _FAST_CAPABILITY = 8, 0
-_NO_SIDE = Side(NO_ROWS, NO_ROWS, NO_ROWS, 0, 0, 0)
+_NO_SIDE = Side(rows=NO_ROWS, scales=NO_ROWS, groups=NO_ROWS, dim=0, width=0, rotated=False)
 
 
 def variants(capability: tuple[int, int], formats: Collection[Format] = CACHE_FORMATS.values()) -> Iterator[Kernel]:
@@ -44,7 +44,8 @@ def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
     if packed:
         rows = rows._replace(chunk_stride=rows.channel_stride, channel_stride=0)
     width = channels_of(plane.rows) * (CHUNK if packed else 1)
-    side = Side(rows, describe(plane.scales), describe(plane.groups), dim, width, plane.rotated)
+    scales, groups = describe(plane.scales), describe(plane.groups)
+    side = Side(rows=rows, scales=scales, groups=groups, dim=dim, width=width, rotated=plane.rotated)
     return side, packed or allows_vectors(plane.rows)
 
 
@@ -86,7 +87,7 @@ def _run(
     scoring: Scoring,
     out: Rows,
     lse: Rows,
-    *extra: float,
+    **extra: float,
 ) -> None:
     _, block_size, kv_heads = keys.rows.shape[:3]
     group, bounds = query.shape[-2] // kv_heads, (min(scoring.left, 2 * LONGEST), min(scoring.right, 2 * LONGEST))
@@ -115,9 +116,10 @@ def _run(
         partials=queue.scratch(plan.partial_bytes) if plan.partial_bytes else 0,
     )
     for kernel, shared_bytes, pieces, merges, rows in plan.launches:
-        queue.launch(kernel, len(pieces) * kv_heads, shared_bytes, job, table + pieces.start * PIECE_BYTES, *extra)
+        first_piece, first_merge = table + pieces.start * PIECE_BYTES, table + merges.start * PIECE_BYTES
+        queue.launch(kernel, len(pieces) * kv_heads, shared_bytes, job=job, pieces=first_piece, **extra)
         if merges:
-            queue.launch(merge, len(merges) * kv_heads * rows, 0, job, table + merges.start * PIECE_BYTES, rows)
+            queue.launch(merge, len(merges) * kv_heads * rows, 0, job=job, pieces=first_merge, most_rows=rows)
 
 
 def attend(
@@ -134,7 +136,8 @@ def attend(
 def attention_mass(query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
     with call(query, scoring.mask, scoring.slopes, scoring.sinks, mass, *keys.arrays) as queue:
         tokens, heads, _ = query.shape
-        peaks_and_factors = Rows(queue.scratch(tokens * heads * 8), 0, heads * 8, 8, 0, 4, FLOAT32)
+        pairs = queue.scratch(tokens * heads * 8)
+        peaks_and_factors = Rows(address=pairs, token_stride=heads * 8, head_stride=8, channel_stride=4, format=FLOAT32)
         out = describe(mass[:, None])
         _run(queue, plan_mass, Kernels(), query, keys, _NO_SIDE, sequences, scoring, out, peaks_and_factors)
 
@@ -143,5 +146,5 @@ def attention_scores(
     query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: Array
 ) -> None:
     with call(query, scoring.mask, scoring.slopes, scoring.sinks, scores, *keys.arrays) as queue:
-        results = describe(scores), NO_ROWS, scores.shape[-1], unseen is None, unseen or 0.0
-        _run(queue, plan_scores, Kernels(), query, keys, _NO_SIDE, sequences, scoring, *results)
+        out, extra = describe(scores), {"columns": scores.shape[-1], "softmax": unseen is None, "unseen": unseen or 0.0}
+        _run(queue, plan_scores, Kernels(), query, keys, _NO_SIDE, sequences, scoring, out, NO_ROWS, **extra)

@@ -31,7 +31,10 @@ from numkv.cuda.attention.softmax import (
 )
 from numkv.cuda.attention.terms import OPERANDS
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 
 ROWS = 8
 _WARPS, STEP = 4, 16

@@ -31,7 +31,10 @@ from numkv.cuda.attention.softmax import (
     sum_of_lanes,
 )
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Address, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.compiler.jit import WARP, device, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
 from numkv.cuda.formats.rows import channel_offset
 

@@ -8,7 +8,10 @@ from numkv.core.formats import GROUP
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, locate_groups, or_zeros
 from numkv.cuda.attention.terms import narrow_groups
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, i32, tile, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import i32, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import Words
 from numkv.cuda.formats.packs import halves_of_both_packs, transposed
 from numkv.cuda.formats.rows import VECTOR_BYTES

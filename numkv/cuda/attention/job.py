@@ -8,7 +8,10 @@ from typing import NamedTuple
 
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import Divisor, split32
-from numkv.cuda.compiler.jit import Address, Float32, Int32, Int64, Tile, device, f32, i32, i64, loop, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, Float32, Int32, Int64, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import Tile
 from numkv.cuda.formats.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
 from numkv.cuda.formats.rows import Rows, row_address
 

@@ -7,7 +7,10 @@ from numkv.cuda.attention.general import KEYS, LANE_KEYS, ROWS, SCORING_BYTES, T
 from numkv.cuda.attention.job import Job, load_piece, or_zeros, row_in, with_rows
 from numkv.cuda.attention.softmax import ZERO, exp
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Address, kernel, loop, tile, unroll
+from numkv.cuda.compiler.jit import WARP, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats.rows import row_address
 
 _WARPS = THREADS // WARP

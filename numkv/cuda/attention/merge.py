@@ -13,7 +13,10 @@ from numkv.cuda.attention.softmax import (
     sum_of_lanes,
 )
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Address, Int32, kernel, loop, tile, unroll
+from numkv.cuda.compiler.jit import WARP, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, Int32
+from numkv.cuda.compiler.tiles import tile
 
 _THREADS = 128
 _AT_ONCE = 8  # Splits whose loads a thread has in flight.

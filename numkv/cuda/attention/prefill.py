@@ -33,7 +33,10 @@ from numkv.cuda.attention.softmax import (
 from numkv.cuda.attention.staging import TileShape, copiers, moved, swizzled
 from numkv.cuda.attention.terms import OPERANDS, Half
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Address, Kernel, Tile, device, f32, i32, i64, kernel, loop, tile, u32, unroll
+from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import store_value
 
 FORMATS = FLOAT16, BFLOAT16

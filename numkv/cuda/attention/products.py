@@ -17,7 +17,10 @@ from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
 from numkv.cuda.attention.softmax import ZERO
 from numkv.cuda.attention.terms import Operand, int4_channel
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Tile, device, i32, i64, tile, unroll
+from numkv.cuda.compiler.jit import WARP, device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import i32, i64
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import UINT8, Floats, Words
 from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 

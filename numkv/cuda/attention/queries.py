@@ -5,7 +5,10 @@ from numkv.cuda.attention.rotation import RUN, rotate
 from numkv.cuda.attention.softmax import ZERO, max_of_lanes
 from numkv.cuda.attention.terms import unit_and_inverse
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, i32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import i32
+from numkv.cuda.compiler.tiles import Tile
 
 ROW_LANES = 16
 

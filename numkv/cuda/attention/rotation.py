@@ -4,7 +4,10 @@ is the rotated sum, so only queries and results are ever turned.
 
 from numkv.core.formats import GROUP, ROTATION_SIGNS
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import f32
+from numkv.cuda.compiler.tiles import Tile
 
 RUN = 4
 _GROUP_BITS = GROUP.bit_length() - 1

@@ -12,7 +12,10 @@ import numpy as np
 from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, position_of, query_and_head, row_in
 from numkv.cuda.attention.rotation import rotate_back
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, i32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import f32, i32
+from numkv.cuda.compiler.tiles import Tile
 from numkv.cuda.formats.codecs import FLOAT32, store_value
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.

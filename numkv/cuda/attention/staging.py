@@ -4,7 +4,9 @@ from typing import Any, NamedTuple
 
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, Slot, address_from, locate, or_zeros, query_address
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, device, i32, loop, unroll
+from numkv.cuda.compiler.jit import WARP, device
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import i32
 from numkv.cuda.formats.codecs import load_bits
 from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 

@@ -9,7 +9,10 @@ from typing import Any
 from numkv.core import formats
 from numkv.cuda.attention.softmax import max_of_lanes
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import f32, u32
+from numkv.cuda.compiler.tiles import Tile
 from numkv.cuda.formats.codecs import Words, widen_e4m3, widen_e5m2
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632

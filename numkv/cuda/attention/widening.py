@@ -26,7 +26,10 @@ from numkv.cuda.attention.softmax import (
 from numkv.cuda.attention.staging import swizzled
 from numkv.cuda.attention.terms import OPERANDS, Operand, narrow_groups
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import WARP, Tile, device, f32, i32, i64, loop, tile, u32, unroll
+from numkv.cuda.compiler.jit import WARP, device
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import FLOAT8_E4M3, INT4, INT8
 from numkv.cuda.formats.rows import channel_offset, row_address
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Int32, Int64, device, i32, i64, u32
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.scalars import Int32, Int64, i32, i64, u32
 
 THREADS = 128
 
@@ -22,7 +23,8 @@ def divisor(value: int) -> Divisor:
     """A rounded-up reciprocal of 64 bits gives the exact quotient of any 63-bit number (Granlund and Montgomery)."""
     shift = (value - 1).bit_length()
     reciprocal = -(-(1 << 63 + shift) // value)
-    return Divisor(value, reciprocal - 2**64, shift)  # Its top bit is always set, and parameters are signed.
+    signed = reciprocal - 2**64  # Its top bit is always set, and parameters are signed.
+    return Divisor(value=value, reciprocal=signed, shift=shift)
 
 
 def blocks_for(threads: int) -> int:

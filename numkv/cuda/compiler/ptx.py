@@ -1,6 +1,6 @@
 """Every PTX instruction that the kernels name, as an intrinsic.
 
-All assemble from sm_75 on, but for `mma`, `cp.async` and bfloat16 arithmetic, which need sm_80, and float8: sm_90.
+All assemble from sm_75 on, but for `mma` and `cp.async`, which need sm_80, and float8: sm_90.
 
 Global addresses are int64 and shared addresses int32, both in bytes and aligned to the size of the access.
 A word is a uint32 of raw bits; where it holds two or four values, the first is in the lowest bits.
@@ -11,8 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 
-from numkv.cuda.compiler.jit import device, f32, i32, u32
-from numkv.cuda.compiler.toolkit import cgutils, intrinsic, types
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.scalars import f32, i32, u32
+from numkv.cuda.compiler.toolkit import cgutils, constant_string, intrinsic, types
 
 _VOID, _INT, _WORD, _LONG, _FLOAT = types.none, types.int32, types.uint32, types.int64, types.float32
 _WORD2, _WORD4 = types.UniTuple(_WORD, 2), types.UniTuple(_WORD, 4)
@@ -82,7 +83,7 @@ def architecture(typing_context: Any) -> Any:
     """The target, as 900 for sm_90. NVVM folds it, so a branch on it may hold instructions that other targets lack."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        name = context.insert_string_const_addrspace(builder, "__CUDA_ARCH")
+        name = constant_string(context, builder, "__CUDA_ARCH")
         reflect = ir.FunctionType(ir.IntType(32), [name.type])
         return builder.call(cgutils.get_or_insert_function(builder.module, reflect, "__nvvm_reflect"), [name])
 
@@ -94,10 +95,6 @@ thread_index = _pure("mov.u32 $0, %tid.x;", _INT)
 lane_index = _pure("mov.u32 $0, %laneid;", _INT)
 block_x = _pure("mov.u32 $0, %ctaid.x;", _INT)
 block_y = _pure("mov.u32 $0, %ctaid.y;", _INT)
-block_z = _pure("mov.u32 $0, %ctaid.z;", _INT)
-grid_x = _pure("mov.u32 $0, %nctaid.x;", _INT)
-grid_y = _pure("mov.u32 $0, %nctaid.y;", _INT)
-grid_z = _pure("mov.u32 $0, %nctaid.z;", _INT)
 
 sync_block = _asm("bar.sync 0;", _VOID)
 sync_warp = _asm("bar.warp.sync -1;", _VOID)
@@ -123,8 +120,6 @@ load16 = _asm("ld.global.u16 $0, [$1];", _WORD, _LONG)
 load32 = _asm("ld.global.u32 $0, [$1];", _WORD, _LONG)
 load64 = _asm("ld.global.v2.u32 {$0, $1}, [$2];", _WORD2, _LONG)
 load128 = _asm("ld.global.v4.u32 {$0, $1, $2, $3}, [$4];", _WORD4, _LONG)
-load_i32 = _asm("ld.global.s32 $0, [$1];", _INT, _LONG)
-load_i64 = _asm("ld.global.s64 $0, [$1];", _LONG, _LONG)
 load_f32 = _asm("ld.global.f32 $0, [$1];", _FLOAT, _LONG)
 load128_or_zeros = _asm(
     "{ .reg .pred wanted; setp.ne.s32 wanted, $5, 0; mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
@@ -133,11 +128,9 @@ load128_or_zeros = _asm(
     _LONG,
     _INT,
 )
-load_f64_as_f32 = _asm("{ .reg .f64 wide; ld.global.f64 wide, [$1]; cvt.rn.f32.f64 $0, wide; }", _FLOAT, _LONG)
 
 # Through the read-only cache: only for memory that no thread of the launch writes.
 load8_nc = _asm("ld.global.nc.u8 $0, [$1];", _WORD, _LONG)
-load16_nc = _asm("ld.global.nc.u16 $0, [$1];", _WORD, _LONG)
 load32_nc = _asm("ld.global.nc.u32 $0, [$1];", _WORD, _LONG)
 load64_nc = _asm("ld.global.nc.v2.u32 {$0, $1}, [$2];", _WORD2, _LONG)
 load128_nc = _asm("ld.global.nc.v4.u32 {$0, $1, $2, $3}, [$4];", _WORD4, _LONG)
@@ -150,24 +143,15 @@ store16 = _asm("st.global.u16 [$0], $1;", _VOID, _LONG, _WORD)
 store32 = _asm("st.global.u32 [$0], $1;", _VOID, _LONG, _WORD)
 store64 = _asm("st.global.v2.u32 [$0], {$1, $2};", _VOID, _LONG, _WORD2)
 store128 = _asm("st.global.v4.u32 [$0], {$1, $2, $3, $4};", _VOID, _LONG, _WORD4)
-store_i64 = _asm("st.global.s64 [$0], $1;", _VOID, _LONG, _LONG)
 store_f32 = _asm("st.global.f32 [$0], $1;", _VOID, _LONG, _FLOAT)
 
-# Each returns the old value.
-atomic_exchange = _asm("atom.global.exch.b32 $0, [$1], $2;", _INT, _LONG, _INT)
-atomic_min = _asm("atom.global.min.s32 $0, [$1], $2;", _INT, _LONG, _INT)
-atomic_add = _asm("atom.global.add.s32 $0, [$1], $2;", _INT, _LONG, _INT)
-atomic_min_i64 = _asm("atom.global.min.s64 $0, [$1], $2;", _LONG, _LONG, _LONG)
 
 # Shared memory.
-shared_load8 = _asm("ld.shared.u8 $0, [$1];", _WORD, _INT)
-shared_load16 = _asm("ld.shared.u16 $0, [$1];", _WORD, _INT)
 shared_load32 = _asm("ld.shared.u32 $0, [$1];", _WORD, _INT)
 shared_load64 = _asm("ld.shared.v2.u32 {$0, $1}, [$2];", _WORD2, _INT)
 shared_load128 = _asm("ld.shared.v4.u32 {$0, $1, $2, $3}, [$4];", _WORD4, _INT)
 shared_load_f32 = _asm("ld.shared.f32 $0, [$1];", _FLOAT, _INT)
 shared_load_f32x4 = _asm("ld.shared.v4.f32 {$0, $1, $2, $3}, [$4];", _FLOAT4, _INT)
-shared_store8 = _asm("st.shared.u8 [$0], $1;", _VOID, _INT, _WORD)
 shared_store16 = _asm("st.shared.u16 [$0], $1;", _VOID, _INT, _WORD)
 shared_store32 = _asm("st.shared.u32 [$0], $1;", _VOID, _INT, _WORD)
 shared_store64 = _asm("st.shared.v2.u32 [$0], {$1, $2};", _VOID, _INT, _WORD2)
@@ -177,7 +161,6 @@ shared_store_f32x4 = _asm("st.shared.v4.f32 [$0], {$1, $2, $3, $4};", _VOID, _IN
 
 # (shared address, global address, source bytes): reads that many bytes, and fills the rest with zeros.
 copy_async16 = _asm("cp.async.cg.shared.global [$0], [$1], 16, $2;", _VOID, _INT, _LONG, _INT)
-copy_async4 = _asm("cp.async.ca.shared.global [$0], [$1], 4, $2;", _VOID, _INT, _LONG, _INT)
 commit_copies = _asm("cp.async.commit_group;", _VOID)
 
 
@@ -312,7 +295,6 @@ divide = _pure("div.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)
 multiply = _pure("mul.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Unlike `*`, never fused with an addition.
 fma = _pure("fma.rn.f32 $0, $1, $2, $3;", _FLOAT, _FLOAT, _FLOAT, _FLOAT)
 fma_f16x2 = _pure("fma.rn.f16x2 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
-fma_bf16x2 = _pure("fma.rn.bf16x2 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
 fabs = _pure("abs.f32 $0, $1;", _FLOAT, _FLOAT)
 fmax = _pure("max.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Like fmin, ignores a NaN operand.
 fmin = _pure("min.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)

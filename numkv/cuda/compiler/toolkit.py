@@ -2,8 +2,10 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+import importlib.metadata
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -34,11 +36,15 @@ with _row_stack_supplied():
         raise BackendUnavailableError("Numba's CUDA simulator cannot run inline PTX: unset NUMBA_ENABLE_CUDASIM")
 
     importlib.import_module("numba.cuda.np.arrayobj")
-    from numba.cuda import cgutils, compile_ptx, types
-    from numba.cuda.compiler import compile_cuda
+    from numba.cuda import cgutils, types
+    from numba.cuda.compiler import _compile_pyfunc_with_fixup, compile_cuda
+    from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.core.imputils import RefType, iternext_impl
     from numba.cuda.cudadrv.libs import get_cudalib
     from numba.cuda.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+# Numba asks a driver for the compute capability unless it is given one, though its LLVM IR does not depend on it.
+_ANY_CAPABILITY = 8, 0
 
 
 def nvvm_path() -> Path:
@@ -50,14 +56,48 @@ def nvvm_path() -> Path:
         raise BackendUnavailableError(f"CUDA needs the toolkit's NVVM and NVRTC ({error}): {remedy}") from error
 
 
+def describe_compiler() -> tuple[object, ...]:
+    """All that decides what a kernel's source compiles to."""
+    versions = (importlib.metadata.version(package) for package in ("numba", "numba-cuda", "llvmlite", "numpy"))
+    nvvm = nvvm_path()  # It does not tell its release, but its size does.
+    return *versions, nvvm.name, nvvm.stat().st_size
+
+
+@global_compiler_lock
+def lower_kernel(
+    function: Callable[..., None], arg_types: tuple[Any, ...], launch_bounds: tuple[int, ...]
+) -> Callable[[tuple[int, int]], str]:
+    """Lower a kernel to LLVM IR. The result translates that to the PTX for a compute capability."""
+    options = {"device": False, "abi": "numba", "debug": False, "opt": True, "cc": _ANY_CAPABILITY}
+    library, _ = _compile_pyfunc_with_fixup(function, arg_types, launch_bounds=launch_bounds, **options)
+    return global_compiler_lock(library.get_asm_str)  # type: ignore[no-any-return]
+
+
+def lower_helper(function: Callable[..., Any], arg_types: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]]:
+    """Lower a helper to LLVM IR. Gives its signature, and a function that emits a call of it."""
+    result = compile_cuda(function, None, arg_types, forceinline=True, cc=_ANY_CAPABILITY)
+
+    def emit_call(context: Any, builder: Any, values: Any) -> Any:
+        context.add_linking_libs([result.library])
+        return context.call_internal(builder, result.fndesc, result.signature, values)
+
+    return result.signature, emit_call
+
+
+def constant_string(context: Any, builder: Any, text: str) -> Any:
+    return context.insert_string_const_addrspace(builder, text)
+
+
 __all__ = [
     "RefType",
     "cgutils",
-    "compile_cuda",
-    "compile_ptx",
+    "constant_string",
+    "describe_compiler",
     "intrinsic",
     "iternext_impl",
     "lower_builtin",
+    "lower_helper",
+    "lower_kernel",
     "models",
     "nvvm_path",
     "register_model",

@@ -9,7 +9,9 @@ import numpy as np
 
 from numkv.core import formats
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import device, f32, i32, loop, u32
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import loop
+from numkv.cuda.compiler.scalars import f32, i32, u32
 
 Words = tuple[int, ...]
 Floats = tuple[float, ...]

@@ -1,7 +1,10 @@
 """Dividing many values by one divisor, to the bits of IEEE division, in three instructions each instead of ten."""
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, i32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import f32, i32
+from numkv.cuda.compiler.tiles import Tile
 
 _LEAST, _GREATEST = f32(2.0**-50), f32(2.0**50)
 

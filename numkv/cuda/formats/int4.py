@@ -5,7 +5,10 @@ from typing import Any
 from numkv.core.formats import GROUP, ROTATION_SIGNS
 from numkv.core.operands import CHUNK
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, i32, tile, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import f32, i32, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import Floats, Words
 from numkv.cuda.formats.division import divide_each, largest_magnitude
 from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import device, i64, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import i64, u32
 from numkv.cuda.formats import codecs
 from numkv.cuda.formats.codecs import BFLOAT16, FLOAT16, FLOAT32, Floats, Words
 from numkv.cuda.formats.rows import VECTOR_BYTES, Rows, in_vectors

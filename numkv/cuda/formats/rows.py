@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from numkv.core.operands import CHUNK, Array
-from numkv.cuda.compiler.jit import Address, Int32, Int64, device, i64
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.scalars import Address, Int32, Int64, i64
 from numkv.cuda.formats.codecs import CODECS, CODES, ITEM_BYTES, UNALIGNED
 from numkv.cuda.runtime.array import VECTOR_BYTES
 
@@ -16,16 +17,16 @@ class Rows(NamedTuple):
     Strides are in bytes, and 0 along an axis of size 1, which therefore broadcasts.
     """
 
-    address: Address
-    block_stride: Int64
-    token_stride: Int64
-    head_stride: Int64
-    chunk_stride: Int64
-    channel_stride: Int64
-    format: Int32
+    address: Address = 0
+    block_stride: Int64 = 0
+    token_stride: Int64 = 0
+    head_stride: Int64 = 0
+    chunk_stride: Int64 = 0
+    channel_stride: Int64 = 0
+    format: Int32 = 0
 
 
-NO_ROWS = Rows(0, 0, 0, 0, 0, 0, 0)
+NO_ROWS = Rows()
 
 
 def describe(array: Array | None) -> Rows:
@@ -40,7 +41,15 @@ def describe(array: Array | None) -> Rows:
     block, token, head, chunk, channel = strides
     misaligned = (array.address | block | token | head | chunk | channel) % array.itemsize
     code = CODES.get(array.dtype, 0) | (UNALIGNED if misaligned else 0)
-    return Rows(array.address, block, token, head, chunk, channel, code)
+    return Rows(
+        address=array.address,
+        block_stride=block,
+        token_stride=token,
+        head_stride=head,
+        chunk_stride=chunk,
+        channel_stride=channel,
+        format=code,
+    )
 
 
 def channels_of(array: Array) -> int:

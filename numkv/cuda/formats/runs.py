@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from numkv.core.formats import GROUP
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.jit import Tile, device, f32, i32, loop, tile, u32, unroll
+from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import f32, i32, u32
+from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import (
     BFLOAT16,
     CODECS,

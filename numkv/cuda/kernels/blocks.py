@@ -1,5 +1,6 @@
 """Copying whole blocks on one device: keys, values and their scales in one launch."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -38,7 +39,8 @@ def _is_one_run(source: Array, target: Array) -> bool:
 
 def _as_runs(queue: Queue, array: Array, blocks: Indices) -> Side:
     """Each block as a single row of bytes, which moves in vectors whatever the layout and the head size."""
-    return Side(Rows(array.address, array.strides[0], 0, 0, CHUNK, 1, 0), divisor(1), resident(queue, blocks))
+    rows = Rows(address=array.address, block_stride=array.strides[0], chunk_stride=CHUNK, channel_stride=1)
+    return Side(rows=rows, block_size=divisor(1), slots=resident(queue, blocks))
 
 
 def _as_tokens(queue: Queue, array: Array, blocks: Indices) -> Side:
@@ -57,4 +59,5 @@ def _move(queue: Queue, source: Array, target: Array, src: Indices, dst: Indices
 def copy_blocks(sources: Sequence[Array], targets: Sequence[Array], src: Indices, dst: Indices) -> None:
     with call(*sources, *targets) as queue:
         moves = [_move(queue, source, target, src, dst) for source, target in zip(sources, targets, strict=True)]
-        queue.launch(copy_planes, grid_for(*moves), 0, *moves, *[NO_MOVE] * (4 - len(moves)))
+        planes = itertools.zip_longest(copy_planes.parameters.names, moves, fillvalue=NO_MOVE)
+        queue.launch(copy_planes, grid_for(*moves), 0, **dict(planes))

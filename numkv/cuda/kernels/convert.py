@@ -4,14 +4,17 @@ import functools
 from typing import NamedTuple
 
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.grid import THREADS, divisor, split
-from numkv.cuda.compiler.jit import WARP, Float32, Int32, Kernel, device, f32, i32, i64, kernel, loop, tile, unroll
+from numkv.cuda.compiler.grid import THREADS, split
+from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Float32, Int32, f32, i32, i64
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats.codecs import INT4, INT4_GROUPS
 from numkv.cuda.formats.division import divide_each, largest_magnitude
 from numkv.cuda.formats.int4 import load_int4, store_int4
 from numkv.cuda.formats.rows import NO_ROWS, Rows, row_address
 from numkv.cuda.formats.runs import RUN, Run, further, load_run, store_run
-from numkv.cuda.kernels.transfer import Move, Side, copy_bits, locate, slot_of
+from numkv.cuda.kernels.transfer import Move, Side, copy_bits, locate, move_of, slot_of
 
 UNSCALED, DEQUANTISE, QUANTISE, MEASURE_AND_QUANTISE = range(4)
 
@@ -38,7 +41,7 @@ def converting_move(source: Side, target: Side, tokens: int, heads: int, channel
     """Runs come in pairs. To find a head's largest value by shuffles, they are a power of two of a warp's lanes."""
     pairs = -(-channels // (2 * RUN))
     lanes = 2 * pairs if INT4 in (source.rows.format, target.rows.format) else min(WARP, 2 << (pairs - 1).bit_length())
-    return Move(source, target, tokens, divisor(heads * lanes), divisor(lanes), 0, 0, tokens_each=1)
+    return move_of(source, target, tokens, heads, lanes, tokens_each=1)
 
 
 @device

@@ -10,21 +10,10 @@ import numpy as np
 from numkv.core.operands import Array
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, Divisor, blocks_for, divisor, grid_thread, split
-from numkv.cuda.compiler.jit import (
-    Address,
-    Int32,
-    Int64,
-    Kernel,
-    device,
-    f32,
-    i32,
-    i64,
-    kernel,
-    loop,
-    tile,
-    u32,
-    unroll,
-)
+from numkv.cuda.compiler.jit import Kernel, device, kernel
+from numkv.cuda.compiler.loops import loop, unroll
+from numkv.cuda.compiler.scalars import Address, Int32, Int64, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats.codecs import load_bits
 from numkv.cuda.formats.packs import Pack, widest_pack
 from numkv.cuda.formats.rows import Rows, channel_offset, describe, row_address
@@ -144,4 +133,4 @@ def merge_attention(outputs: Sequence[Array], lses: Sequence[Array], out: Array,
             columns=divisor(columns),
             channels=channels,
         )
-        queue.launch(merger(pack), blocks_for(lse.size * columns), 0, job)
+        queue.launch(merger(pack), blocks_for(lse.size * columns), 0, job=job)

@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 from numkv.core.operands import Array, Indices
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, Divisor, blocks_for, divisor, grid_thread, split
-from numkv.cuda.compiler.jit import Address, Int32, Int64, Kernel, device, f32, i32, i64, kernel, tile, u32, unroll
+from numkv.cuda.compiler.jit import Kernel, device, kernel
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import Address, Int32, Int64, f32, i32, i64, u32
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats import codecs
 from numkv.cuda.formats.codecs import FLOAT16, FLOAT32, Floats, Words
 from numkv.cuda.formats.packs import SINGLE, VECTOR, Pack, widest_pack
@@ -158,4 +161,4 @@ def apply_rope(x: Array, positions: Indices, cos: Array, sin: Array, interleaved
             pairs=pairs,
             interleaved=interleaved,
         )
-        queue.launch(rotator(pack), blocks_for(tokens * head_groups * columns), 0, job)
+        queue.launch(rotator(pack), blocks_for(tokens * head_groups * columns), 0, job=job)

@@ -6,7 +6,10 @@ from typing import Any, NamedTuple
 from numkv.core.operands import Array, Indices
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, Divisor, blocks_for, divisor, grid_thread, split
-from numkv.cuda.compiler.jit import Address, Int32, Int64, device, i32, i64, kernel, tile, unroll
+from numkv.cuda.compiler.jit import device, kernel
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import Address, Int32, Int64, i32, i64
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats.rows import NO_ROWS, Rows, channel_offset, describe, row_address, widest_access
 from numkv.cuda.runtime.queue import Queue
 
@@ -34,13 +37,18 @@ class Move(NamedTuple):
     tokens: Int64
     columns: Divisor
     pieces: Divisor
-    piece_bytes: Int32
-    item_shift: Int32
+    piece_bytes: Int32 = 0
+    item_shift: Int32 = 0
     tokens_each: Int32 = TOKENS
 
 
-_NO_SIDE = Side(NO_ROWS, divisor(1), 0)
-NO_MOVE = Move(_NO_SIDE, _NO_SIDE, 0, divisor(1), divisor(1), 0, 0)
+def move_of(source: Side, target: Side, tokens: int, heads: int, pieces: int, **rest: int) -> Move:
+    columns = divisor(heads * pieces)
+    return Move(source=source, target=target, tokens=tokens, columns=columns, pieces=divisor(pieces), **rest)
+
+
+_NO_SIDE = Side(rows=NO_ROWS, block_size=divisor(1), slots=0)
+NO_MOVE = move_of(_NO_SIDE, _NO_SIDE, tokens=0, heads=1, pieces=1)
 
 
 _values_of = operator.attrgetter("values")
@@ -51,7 +59,7 @@ def resident(queue: Queue, indices: Indices) -> int:
 
 
 def side(array: Array, slots: int = 0) -> Side:
-    return Side(describe(array), divisor(array.shape[0 if array.ndim == 3 else 1]), slots)
+    return Side(rows=describe(array), block_size=divisor(array.shape[0 if array.ndim == 3 else 1]), slots=slots)
 
 
 def bit_copy(source: Side, target: Side, tokens: int, heads: int, channels: int, itemsize: int) -> Move:
@@ -59,7 +67,7 @@ def bit_copy(source: Side, target: Side, tokens: int, heads: int, channels: int,
         return NO_MOVE
     width = min(widest_access(source.rows, itemsize, channels), widest_access(target.rows, itemsize, channels))
     pieces = channels * itemsize // width
-    return Move(source, target, tokens, divisor(heads * pieces), divisor(pieces), width, itemsize.bit_length() - 1)
+    return move_of(source, target, tokens, heads, pieces, piece_bytes=width, item_shift=itemsize.bit_length() - 1)
 
 
 def grid_for(*moves: Move) -> tuple[int, int]:

@@ -8,11 +8,24 @@ from typing import NamedTuple
 
 from numkv.core.operands import Array, Indices, Transform
 from numkv.cuda.compiler import ptx
-from numkv.cuda.compiler.grid import THREADS, Divisor, divisor
-from numkv.cuda.compiler.jit import Float32, Int32, device, f32, i32, kernel, tile, u32, unroll
+from numkv.cuda.compiler.grid import THREADS, Divisor
+from numkv.cuda.compiler.jit import device, kernel
+from numkv.cuda.compiler.loops import unroll
+from numkv.cuda.compiler.scalars import Float32, Int32, f32, i32, u32
+from numkv.cuda.compiler.tiles import tile
 from numkv.cuda.formats.codecs import INT8, INT32, UINT8, decode_value, is_format, load_bits, load_value, store_value
 from numkv.cuda.formats.rows import Rows, describe
-from numkv.cuda.kernels.transfer import TOKENS, Move, grid_for, load_slots, locate, resident, side, slot_address
+from numkv.cuda.kernels.transfer import (
+    TOKENS,
+    Move,
+    grid_for,
+    load_slots,
+    locate,
+    move_of,
+    resident,
+    side,
+    slot_address,
+)
 from numkv.cuda.runtime.queue import call
 
 _HALF = f32(0.5)
@@ -75,7 +88,16 @@ def transform_rows(move: Move, steps: Steps) -> None:
 
 def transform(source: Array, steps: Transform, target: Array, slots: Indices | None) -> None:
     *tokens, heads, channels = source.shape
-    with call(source, *steps[:3], target) as queue:
+    with call(source, steps.scale, steps.bias, steps.gain, target) as queue:
         sides = side(source), side(target, 0 if slots is None else resident(queue, slots))
-        move = Move(*sides, math.prod(tokens), divisor(heads * channels), divisor(channels), 0, 0)
-        queue.launch(transform_rows, grid_for(move), 0, move, (*map(describe, steps[:3]), *steps[3:]))
+        move = move_of(*sides, math.prod(tokens), heads, channels)
+        given = Steps(
+            scale=describe(steps.scale),
+            bias=describe(steps.bias),
+            gain=describe(steps.gain),
+            factor=steps.factor,
+            low=steps.low,
+            high=steps.high,
+            ties_away=steps.ties_away,
+        )
+        queue.launch(transform_rows, grid_for(move), 0, move=move, steps=given)

@@ -53,19 +53,20 @@ def _copy(source: Side, target: Side, tokens: Array) -> Move:
 def _conversion(leg: _Leg, vectors: bool) -> Conversion:
     source, target, tokens, plane, scaling = leg
     if not leg.converts:
-        return Conversion(_copy(source, target, tokens))
+        return Conversion(move=_copy(source, target, tokens))
     if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
         source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
     count, heads, channels = tokens.shape
     move = converting_move(source, target, count, heads, channels)
     if plane.format is INT4:
         move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, plane.rows.shape[3]))
-    return Conversion(move, channels, vectors, scaling, describe(_scales_of(plane)), plane.format.limit)
+    scales, limit = describe(_scales_of(plane)), plane.format.limit
+    return Conversion(move=move, channels=channels, in_vectors=vectors, scaling=scaling, scales=scales, limit=limit)
 
 
 def _launch_copies(queue: Queue, moves: list[Move]) -> None:
     keys, values, *_ = *(move for move in moves if move.tokens), NO_MOVE, NO_MOVE
-    queue.launch(copy_tokens, grid_for(keys, values), 0, keys, values)
+    queue.launch(copy_tokens, grid_for(keys, values), 0, keys=keys, values=values)
 
 
 def _launch(queue: Queue, legs: list[_Leg]) -> None:
@@ -74,9 +75,9 @@ def _launch(queue: Queue, legs: list[_Leg]) -> None:
         _launch_copies(queue, [_copy(leg.source, leg.target, leg.tokens) for leg in legs])
         return
     vectors = all(leg.in_vectors for leg in converted)
-    keys, values, *_ = *(_conversion(leg, vectors) for leg in legs), Conversion(NO_MOVE)
+    keys, values, *_ = *(_conversion(leg, vectors) for leg in legs), Conversion(move=NO_MOVE)
     with_int4 = any(leg.plane.format is INT4 for leg in legs)
-    queue.launch(converter(with_int4), grid_for(keys.move, values.move), 0, keys, values)
+    queue.launch(converter(with_int4), grid_for(keys.move, values.move), 0, keys=keys, values=values)
 
 
 def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder:

@@ -20,7 +20,7 @@ from numkv.core.log import logger, muted
 if TYPE_CHECKING:
     from numkv.cuda.compiler.jit import Kernel
 
-Launcher = Callable[[int, "array[int]"], None]  # Takes a stream, and the parameters that `Kernel.pack` makes.
+Launcher = Callable[[int, "array[int]"], None]  # Takes a stream, and the parameters that `Parameters.pack` makes.
 
 # Only the tested targets are compiled. The driver translates the nearest one below for any other GPU.
 ARCHITECTURES = {"sm_75": (7, 5), "sm_80": (8, 0), "sm_90": (9, 0)}
@@ -307,7 +307,7 @@ def launcher(kernel: "Kernel", grid: tuple[int, ...], shared_bytes: int) -> Laun
         function.shared_limit = max_shared_bytes()
     fixed = function.handle, *grid, kernel.threads, 1, 1, shared_bytes
     # The driver's list of options, and then the size that it points to. The parameters will follow.
-    header = array("q", [_PARAMETER_BUFFER, 0, _PARAMETER_BUFFER_SIZE, 0, _PARAMETERS_END, kernel.parameter_bytes])
+    header = array("q", [_PARAMETER_BUFFER, 0, _PARAMETER_BUFFER_SIZE, 0, _PARAMETERS_END, kernel.parameters.nbytes])
 
     def run(stream: int, parameters: "array[int]") -> None:
         options = header + parameters

@@ -106,10 +106,10 @@ class Queue:
                 self._wait_for(last)
                 memory.move_to(stream)
 
-    def launch(self, kernel: "Kernel", grid: int | tuple[int, ...], shared_bytes: int, *args: Any) -> None:
+    def launch(self, kernel: "Kernel", grid: int | tuple[int, ...], shared_bytes: int, /, **arguments: Any) -> None:
         """With so much dynamic shared memory a block. An empty grid does nothing."""
         if math.prod(shape := driver.grid_shape(grid)):
-            launch = Launch(kernel, driver.launcher(kernel, shape, shared_bytes), kernel.pack(args))
+            launch = Launch(kernel, driver.launcher(kernel, shape, shared_bytes), kernel.parameters.pack(arguments))
             launch.run(self.stream, launch.parameters)
             self.launches.append(launch)
 

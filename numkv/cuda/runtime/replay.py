@@ -56,7 +56,7 @@ def _patches(queue: Queue, addresses: list[int]) -> list[list[tuple[int, int]]] 
     kept = [range(each.owner.address, each.owner.address + each.owner.nbytes) for each in queue.residents]
     patches = []
     for kernel, _, parameters in queue.launches:
-        pointers = {word: parameters[word] for word in kernel.address_words if parameters[word]}
+        pointers = {word: parameters[word] for word in kernel.parameters.address_words if parameters[word]}
         if not all(address in numbers or any(address in each for each in kept) for address in pointers.values()):
             return None
         patches.append([(word, numbers[address]) for word, address in pointers.items() if address in numbers])

@@ -1,6 +1,5 @@
-"""Loads, stores, atomics and asynchronous copies."""
+"""Loads, stores and asynchronous copies."""
 
-import operator
 import re
 
 import numpy as np
@@ -10,7 +9,6 @@ from .machine import DTYPES, Machine, Operands, decodes
 from .parser import Instruction, Pointer, Register
 
 _VECTOR = r"(?:\.v[24])?\.([bsuf](?:8|16|32|64))"
-_ATOMICS = {"exch": lambda old, new: new, "add": operator.add, "min": min, "max": max, "or": operator.or_}
 
 
 def shared_access_bytes(instruction: Instruction) -> int | None:
@@ -76,27 +74,7 @@ def store(operands: Operands, space, kind):
     return step
 
 
-@decodes(r"atom\.global\.(exch|add|min|max|or)\.([bsu](?:32|64)|f32)")
-def atomic(operands: Operands, name, kind):
-    write, addresses_of = operands.writer(operands[0], kind), address_reader(operands, operands[1])
-    read, combine = operands.reader(operands[2], kind), _ATOMICS[name]
-
-    def step(machine: Machine):
-        addresses, places = np.unique(addresses_of(machine), return_inverse=True)
-        current = machine.memory.load(addresses, DTYPES[kind], 1)
-        values = machine.gather(read(machine.registers))
-        old = np.empty((len(values), 1), DTYPES[kind])
-        # The hardware promises no order. Going backwards exposes kernels that count on the lowest thread winning.
-        for lane in reversed(range(len(values))):
-            old[lane] = before = current[places[lane], 0]
-            current[places[lane]] = combine(before, values[lane])
-        machine.memory.store(addresses, current)
-        write(machine, machine.scatter(old)[0])
-
-    return step
-
-
-@decodes(r"cp\.async\.c[ag]\.shared\.global")
+@decodes(r"cp\.async\.cg\.shared\.global")
 def copy_async(operands: Operands):
     targets_of, sources_of = address_reader(operands, operands[0]), address_reader(operands, operands[1])
     size = operands[2]

@@ -50,7 +50,7 @@ def assemble(text: str, *, disassemble: bool = False) -> Assembled:
 
 
 def float64_arithmetic(text: str) -> set[str]:
-    """The opcodes on float64, other than those that load one and narrow it."""
+    """The opcodes on float64, other than conversions to and from float32."""
     opcodes = {instruction.opcode for instruction in parse(text).instructions}
-    conversions = {"ld.global.f64", "cvt.rn.f32.f64", "cvt.rm.f32.f64", "cvt.rp.f32.f64", "cvt.f64.f32"}
+    conversions = {"cvt.rn.f32.f64", "cvt.rm.f32.f64", "cvt.rp.f32.f64", "cvt.f64.f32"}
     return {opcode for opcode in opcodes if ".f64" in opcode} - conversions

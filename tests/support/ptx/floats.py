@@ -86,7 +86,7 @@ def _packed(low, high):
     return low | high.astype(np.uint32) << 16
 
 
-@decodes(r"fma\.rn\.(f16|bf16)x2")
+@decodes(r"fma\.rn\.(f16)x2")
 def paired_multiply_add(operands: Operands, kind):
     def function(*words):
         halves = zip(*(_halves(word, kind) for word in words), strict=True)

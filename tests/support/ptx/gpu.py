@@ -167,7 +167,7 @@ class InterpretedGPU:
             record = Launch(kernel.name, stream, grid, shared_bytes, self.profile)
             self.events.append(Event("launch", stream, kernel.name))
             self.launches.append(record)
-            program.run(self.memory, parameters.tobytes()[: kernel.parameter_bytes], kernel.threads, record)
+            program.run(self.memory, parameters.tobytes()[: kernel.parameters.nbytes], kernel.threads, record)
 
         return run
 
@@ -175,7 +175,8 @@ class InterpretedGPU:
 def launch(kernel, grid: int | tuple[int, ...], shared_bytes: int, stream: int, *args) -> None:
     """A test's own kernel, on whatever stands behind the driver. An empty grid does nothing."""
     if math.prod(shape := driver.grid_shape(grid)):
-        driver.launcher(kernel, shape, shared_bytes)(stream, kernel.pack(args))
+        arguments = dict(zip(kernel.parameters.names, args, strict=True))
+        driver.launcher(kernel, shape, shared_bytes)(stream, kernel.parameters.pack(arguments))
 
 
 @contextlib.contextmanager
