@@ -60,7 +60,7 @@ class Field:
         for name in self._workers.keys() - {entry.contender for entry in (ours, limit, *rivals)}:
             self._workers[name].call("release")
         expected(work)  # Once here, and not by every worker at once.
-        self.worker(ours).ask("prepare", work, ours)  # Alone: numkv gives up its threads for a while on busy cores.
+        self.worker(ours).ask("prepare", work, ours)
         running = [(ours, self._prepared(ours))]
         for entry in (limit, *rivals):
             self.worker(entry).ask("prepare", work, entry)

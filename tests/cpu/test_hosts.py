@@ -32,7 +32,6 @@ PRELUDE = """
     import numpy as np, numkv
     from numkv.cpu.runtime import borrowed_threads, thread_pool, workers
     from support.workout import Decode
-    thread_pool._LONGEST_REST_SECONDS = 0  # the cores may be busy with other tests
     decode, square, used, run_on = Decode(), np.ones((256, 256), np.float32), [], thread_pool._Scheduler.run
 
     def spy(scheduler, pool, *arguments):
@@ -93,7 +92,7 @@ def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_
     assert "blas" not in {after_matmul() for _ in range(20)}
     limit(5)
     until(after_matmul, "blas")
-    assert thread_pool._scheduler._pools[workers.OPENBLAS][workers.SIZE] == 2
+    assert thread_pool._scheduler.choose()[workers.SIZE] == 2
     numkv.set_num_threads(1)
     assert after_matmul() == "none"
     """)
@@ -342,17 +341,16 @@ def test_with_no_thread_to_be_had_a_second_thread_compiles_and_runs_alone():
     import contextlib, ctypes, resource
     from concurrent.futures import ThreadPoolExecutor
     from numkv.cpu.compiler import disk_cache, jit
-    from numkv.cpu.runtime.processor import ticks
 
-    def clock(start: int) -> None:
-        ticks()
+    def nothing(argument: int) -> None:
+        pass
 
     with contextlib.suppress(OSError):
         ctypes.CDLL("libgomp.so.1")  # as torch does
     always_borrow()
     thread_pool.compile_pools()  # the user below may be unable to read files
     disk_cache.load, disk_cache.save = lambda name: None, lambda name, result: None
-    jit.compile_address(clock)
+    jit.compile_address(nothing)
     second = ThreadPoolExecutor(1)
     second.submit(int).result()
     if os.getuid() == 0:  # the limit does not bind root
@@ -360,7 +358,7 @@ def test_with_no_thread_to_be_had_a_second_thread_compiles_and_runs_alone():
     limits = resource.getrlimit(resource.RLIMIT_NPROC)
     resource.setrlimit(resource.RLIMIT_NPROC, (1, limits[1]))
     assert second.submit(lambda: {pool_used() for _ in range(5)}).result() == {"none"}
-    assert second.submit(jit.compile_callback, clock).result()
+    assert second.submit(jit.compile_callback, nothing).result()
     resource.setrlimit(resource.RLIMIT_NPROC, limits)
     while second.submit(pool_used).result() == "none":
         time.sleep(0.05)

@@ -14,7 +14,7 @@ import numkv
 from numkv.compat import _shared
 from numkv.core.formats import INT8, UINT8
 from numkv.core.operands import Plane, Scoring
-from numkv.cpu.runtime import replay, thread_pool
+from numkv.cpu.runtime import replay
 from numkv.ops import attention, write
 
 
@@ -169,16 +169,6 @@ def test_no_array_of_a_caller_is_kept_alive():
     del arena, arguments
     gc.collect()
     assert memory() is None
-
-
-def test_a_declined_replay_does_not_count_against_the_threads(monkeypatch):
-    monkeypatch.setattr(thread_pool, "_scheduler", thread_pool._Scheduler())
-    cache, batch = numkv.PagedCache.allocate(512, 16, 2, 64), numkv.Batch([range(512)], [8192], block_size=16)
-    numkv.paged_attention(np.ones((1, 4, 64), "f4"), cache, batch)
-    credit = thread_pool._scheduler._credit
-    with pytest.raises(numkv.ShapeError):
-        numkv.paged_attention(np.ones((1, 3, 64), "f4"), cache, batch)
-    assert thread_pool._scheduler._credit == credit
 
 
 @pytest.mark.parametrize("changed", ["slopes", "sinks", "mask", "lse", "format"])

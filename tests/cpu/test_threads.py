@@ -5,7 +5,6 @@ import logging
 import os
 import platform
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,7 +16,7 @@ import numkv
 from numkv.core import log, strategy
 from numkv.cpu.compiler.jit import call_c
 from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct
-from numkv.cpu.runtime import thread_pool, workers
+from numkv.cpu.runtime import thread_pool
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, count_up, dequeue
 
@@ -136,6 +135,8 @@ def test_the_logger_names_each_launch_from_the_moment_that_it_is_on_until_it_is_
             decode.run()
         with pytest.raises(numkv.ShapeError):
             numkv.write_kv(key[:, :1], key, decode.cache, decode.batch)
+        with pytest.raises(numkv.ShapeError):
+            numkv.paged_attention(decode.query[:, :3], decode.cache, decode.batch)
         return caplog.messages
 
     assert messages() == []
@@ -167,7 +168,6 @@ def tally(job: Tally, queue: Queue, scratch: Floats) -> None:
 def pool(monkeypatch):
     monkeypatch.setattr(thread_pool, "_scheduler", thread_pool._Scheduler())
     monkeypatch.setattr(thread_pool, "_threads", thread_pool.THREADS)
-    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 0)  # the cores may be busy with other tests
     thread_pool._scheduler.lenders = list
     return thread_pool._scheduler
 
@@ -199,21 +199,3 @@ def test_a_refused_thread_count_changes_nothing(pool, count):
     with pytest.raises(numkv.BoundsError if type(count) is int else numkv.DTypeError, match="count is"):
         numkv.set_num_threads(count)
     assert numkv.get_num_threads() == thread_pool.THREADS
-
-
-def test_the_pool_rests_only_once_it_has_lost_more_than_it_saved(pool, monkeypatch):
-    monkeypatch.setattr(thread_pool, "_LONGEST_REST_SECONDS", 2)
-
-    def settle(seconds, busy_share):
-        words = np.zeros(workers.BUSY + 2, np.int64)
-        words[workers.SIZE], words[workers.ELAPSED], words[workers.BUSY :] = 2, 1000, 500 * busy_share
-        now = time.perf_counter()
-        pool._settle(words.tolist(), now - seconds, now)
-
-    settle(0.01, busy_share=2)
-    settle(0.004, busy_share=0.1)
-    assert pool.resting_until == 0
-    settle(1.0, busy_share=0.1)
-    assert pool.resting_until > 0
-    pool.resting_until = float("inf")
-    assert workers_in_a_launch(1e9) == 1

@@ -41,8 +41,7 @@ class Lender:
     def __init__(self, spawn: "ctypes._NamedFuncPointer") -> None:
         self.spawn, self.spawn_address = spawn, ctypes.cast(spawn, ctypes.c_void_p).value or 0
         self._clock: int | None = None  # the CPU time of one worker
-        self._borrowing_until = self._shunned_until = 0.0
-        self.woken_until = 0.0  # they may spin until then because of us
+        self._borrowing_until = self._next_look = 0.0
 
     def threads(self) -> int:
         """How many can be used safely now, with the caller."""
@@ -57,9 +56,7 @@ class Lender:
         self._run(ctypes.c_void_p(compile_callback(report_clock)), clocks, threads)
         others = {ctypes.c_int(each).value for each in clocks[1:]} - {0}
         self._clock = max(others - {time.pthread_getcpuclockid(threading.get_ident())}, default=None)
-        self.woken_until = time.perf_counter() + _SPIN_SECONDS
-        if self._clock is None:
-            self._shunned_until = math.inf
+        self._next_look = math.inf if self._clock is None else time.perf_counter() + _SPIN_SECONDS
 
     def is_spinning(self) -> bool:
         if self._clock is not None:
@@ -73,7 +70,7 @@ class Lender:
         """How many threads to use: none, unless the program keeps them awake and there are about enough."""
         now = time.perf_counter()
         if now >= self._borrowing_until and (
-            now < max(self.woken_until, self._shunned_until) or (self._clock is not None and not self.is_spinning())
+            now < self._next_look or (self._clock is not None and not self.is_spinning())
         ):
             return 0
         threads = self.threads()
@@ -84,12 +81,8 @@ class Lender:
             return 0
         if now >= self._borrowing_until:
             self._borrowing_until = now + _BORROW_SECONDS
-        self.woken_until = self._borrowing_until + _SPIN_SECONDS
+            self._next_look = self._borrowing_until + _SPIN_SECONDS
         return min(threads, wanted)
-
-    def give_back(self) -> None:
-        """Stop borrowing them early."""
-        self._borrowing_until, self.woken_until = 0.0, time.perf_counter() + _SPIN_SECONDS
 
 
 class OpenBlas(Lender):
@@ -122,7 +115,7 @@ class OpenMp(Lender, threading.local):
     def threads(self) -> int:
         team = int(self._threads())
         if team > self._team and thread_room() < 2 * team:  # OpenMP ends the process if it cannot start a thread
-            self._borrowing_until, self._shunned_until = 0.0, time.perf_counter() + _BORROW_SECONDS
+            self._borrowing_until, self._next_look = 0.0, time.perf_counter() + _BORROW_SECONDS
             return 0
         self._team = team
         return team

@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from numkv.core.headroom import address_room
-from numkv.cpu.compiler.jit import call_c, compile_callback, inlined
+from numkv.cpu.compiler.jit import call_c, compile_address, compile_callback, inlined
 from numkv.cpu.compiler.structs import Ints
 from numkv.cpu.runtime.processor import pause
 
@@ -102,6 +102,7 @@ class OwnThreads:
 
     def __init__(self, most: int) -> None:
         self.mailboxes: int = _calloc(most * _MAILBOX_WORDS, 8)
+        self.spawn_address = compile_address(run)
         self._serve, self._size, self._retry_at = compile_callback(serve), 1, 0.0
 
     def grow(self, size: int) -> int:

@@ -1,4 +1,4 @@
-"""The instructions that a launch needs beside arithmetic: a clock, a pause, and the floating-point mode."""
+"""The instructions that a launch needs beside arithmetic: a pause, and the floating-point mode."""
 
 from typing import Any
 
@@ -64,8 +64,3 @@ def pause(typing: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(), generate
-
-
-@intrinsic
-def ticks(typing: Any) -> Any:
-    return types.int64(), lambda context, builder, signature, args: _call(builder, "readcyclecounter", I64)

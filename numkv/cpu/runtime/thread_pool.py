@@ -1,11 +1,12 @@
 """The one launcher. A kernel is a worker that takes items from a queue; a pool runs one on each of its threads.
 
 Results never depend on who takes what, so any call may run on the calling thread alone. It does so when it is
-small, when another Python thread has the pool, and while the cores are busy with other work. The pool is another
+small, when another Python thread has the pool, and when the system has no thread to give. The pool is another
 library's threads while those are awake, and otherwise numkv's own.
 """
 
 import atexit
+import functools
 import os
 import threading
 import time
@@ -27,9 +28,6 @@ from numkv.cpu.runtime.workers import LaunchPlan, whole_pages
 THREADS: int = numba.config.NUMBA_NUM_THREADS  # the most that `set_num_threads` allows
 PARALLEL_NANOSECONDS = 60_000  # below this, waking the pool costs more than it saves
 
-_MOST_CREDIT_SECONDS = 0.02
-_REST_PER_SECOND_LOST = 50
-_LONGEST_REST_SECONDS = 2.0
 _OWNERS = {workers.OWN: "numkv", workers.OPENBLAS: "OpenBLAS", workers.OPENMP: "OpenMP"}
 
 Enter = Callable[[Any, Any, np.ndarray | None, np.ndarray | None], Any]  # two arguments of its own, scratch and pool
@@ -46,67 +44,33 @@ def compile_pools() -> None:
         compile_callback(report_clock)
 
 
+@functools.cache
+def _pool(kind: int, spawn: int, size: int, mailboxes: int = 0) -> np.ndarray:
+    return np.array([kind, spawn, size, mailboxes, compile_callback(workers.thread_main)], np.int64)
+
+
 class _Scheduler:
     """The threads. Only the holder of `_lock` uses them."""
 
     def __init__(self) -> None:
         self.lenders: Callable[[], list[Lender]] = Lenders() if strategy.chosen() == strategy.SHARED else list
-        self.resting_until = 0.0
-        self._credit = _MOST_CREDIT_SECONDS
         self._own: own_threads.OwnThreads | None = None
-        self._pools: dict[int, np.ndarray] = {}
-
-    def _add_pool(self, kind: int, spawn: int, mailboxes: int = 0) -> None:
-        pool = np.zeros(workers.BUSY + THREADS, np.int64)
-        pool[: workers.SIZE] = kind, spawn, mailboxes, compile_callback(workers.thread_main)
-        self._pools[kind] = pool
-
-    def _sized(self, kind: int, size: int) -> np.ndarray:
-        pool = self._pools[kind]
-        pool[workers.SIZE] = size
-        return pool
 
     def choose(self) -> np.ndarray | None:
         for lender in self.lenders():
             if size := lender.lend(_threads):
-                if lender.kind not in self._pools:
-                    self._add_pool(lender.kind, lender.spawn_address)
-                return self._sized(lender.kind, size)
-        if time.perf_counter() < self.resting_until:
-            return None
+                return _pool(lender.kind, lender.spawn_address, size)
         if self._own is None:
-            own = own_threads.OwnThreads(THREADS)
-            self._add_pool(workers.OWN, compile_address(own_threads.run), own.mailboxes)
-            self._own = own
+            self._own = own_threads.OwnThreads(THREADS)
         size = self._own.grow(_threads)
-        return self._sized(workers.OWN, size) if size > 1 else None
+        return _pool(workers.OWN, self._own.spawn_address, size, self._own.mailboxes) if size > 1 else None
 
     def run(self, pool: np.ndarray, enter: Enter, first: Any, second: Any, plan: LaunchPlan) -> Any:
-        pool[workers.ELAPSED] = 0  # a replay may decline
         scratch = scratch_memory.reserve(plan.shared_floats + whole_pages(plan.scratch_floats) * THREADS)
-        started = time.perf_counter()
         result = enter(first, second, scratch, pool)
-        ended, words = time.perf_counter(), pool.tolist()
-        if words[workers.ELAPSED] > 0:
-            self._settle(words, started, ended)
-            if not muted:
-                _log(plan, f"{words[workers.SIZE]} of {_OWNERS[words[workers.KIND]]}'s threads")
+        if not muted and result is not False:  # a replay may decline
+            _log(plan, f"{pool[workers.SIZE]} of {_OWNERS[pool[workers.KIND]]}'s threads")
         return result
-
-    def _settle(self, words: list[int], started: float, ended: float) -> None:
-        """Rest the pool once it has lost more time than it saved: a thread that loses its core stalls the caller."""
-        lenders = self.lenders()
-        if words[workers.KIND] == workers.OWN and any(started < lender.woken_until for lender in lenders):
-            return  # what it lost to threads that we woke says nothing of later calls
-        busy = sum(words[workers.BUSY : workers.BUSY + words[workers.SIZE]])
-        saved = (ended - started) * (busy / words[workers.ELAPSED] - 1)
-        self._credit = min(self._credit + saved, _MOST_CREDIT_SECONDS)
-        if self._credit < 0:
-            self.resting_until = ended + min(-self._credit * _REST_PER_SECOND_LOST, _LONGEST_REST_SECONDS)
-            self._credit = 0.0
-            for lender in lenders:
-                if lender.kind == words[workers.KIND]:
-                    lender.give_back()
 
 
 def _log(plan: LaunchPlan, threads: str) -> None:

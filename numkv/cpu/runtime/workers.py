@@ -4,12 +4,11 @@ from typing import Any, NamedTuple
 
 from numkv.cpu.compiler.jit import call, call_c, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, MutableStruct, address_of, ints_at, local
-from numkv.cpu.runtime.processor import swap_float_mode, ticks
+from numkv.cpu.runtime.processor import swap_float_mode
 from numkv.cpu.runtime.work_queue import STARTED_THREADS, Queue, count_up
 
 # A thread pool is an int64 array. It runs the C function MAIN on SIZE threads, by calling SPAWN as its KIND wants.
-# The launch's duration follows, and then the time that each thread was busy.
-KIND, SPAWN, MAILBOXES, MAIN, SIZE, ELAPSED, BUSY = range(7)
+KIND, SPAWN, SIZE, MAILBOXES, MAIN = range(5)
 OWN, OPENBLAS, OPENMP = range(3)
 _PAGE_FLOATS = 1024
 
@@ -38,7 +37,7 @@ class ParallelLaunch(MutableStruct):
     queue: int
     scratch: Floats
     pitch: int
-    pool: Ints
+    threads: int
 
 
 @inlined
@@ -50,10 +49,9 @@ def _work(worker: int, job: Any, queue: Any, scratch: Floats) -> None:
 
 
 def thread_main(launch: ParallelLaunch) -> None:
-    started, thread = ticks(), count_up(ints_at(launch.queue) + STARTED_THREADS)
-    if thread < launch.pool[SIZE]:  # OpenMP runs its whole team
+    thread = count_up(ints_at(launch.queue) + STARTED_THREADS)
+    if thread < launch.threads:  # OpenMP runs its whole team
         _work(launch.worker, ints_at(launch.job), ints_at(launch.queue), launch.scratch + thread * launch.pitch)
-        launch.pool[BUSY + thread] = ticks() - started
 
 
 @inlined
@@ -65,15 +63,12 @@ def start(plan: LaunchPlan, job: Any, scratch: Floats, pool: Ints) -> None:
     if not address_of(pool):
         _work(plan.worker, job, queue, own)
         return
-    launch, started = local(ParallelLaunch), ticks()
+    launch = local(ParallelLaunch)
     launch.worker, launch.job, launch.queue, launch.scratch = plan.worker, address_of(job), address_of(queue), own
-    launch.pool, launch.pitch = pool, _whole_pages(plan.scratch_floats)
-    for thread in range(pool[SIZE]):
-        pool[BUSY + thread] = 0
+    launch.threads, launch.pitch = pool[SIZE], _whole_pages(plan.scratch_floats)
     if pool[KIND] == OWN:
         call(pool[SPAWN], ints_at(pool[MAILBOXES]), pool[MAIN], address_of(launch), pool[SIZE])
     elif pool[KIND] == OPENBLAS:
         call_c(pool[SPAWN], pool[SIZE], pool[MAIN], launch, 0)  # the last is the stride of the argument
     else:
         call_c(pool[SPAWN], pool[MAIN], launch, 0, 0)
-    pool[ELAPSED] = ticks() - started
