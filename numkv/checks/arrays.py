@@ -24,6 +24,17 @@ def check_shape(arg: str, array: Array, shape: tuple[int, ...], meaning: str) ->
         raise ShapeError(arg, f"{arg} has shape {array.shape}, but must have {shape}: {meaning}")
 
 
+def check_heads_and_channels(arg: str, array: Array) -> None:
+    """Of an array whose second axis is its heads, and whose last is their channels."""
+    if not array.shape[1] or not array.shape[-1]:
+        raise ShapeError(arg, f"{arg} has shape {array.shape}, but needs at least one head and one channel")
+
+
+def check_numeric(arg: str, array: Array) -> None:
+    if array.dtype.kind not in "biufc" and array.dtype.type.__module__ != "ml_dtypes":
+        raise DTypeError(arg, f"{arg} has dtype {array.dtype}, but must have a numeric one")
+
+
 def check_dtype(arg: str, array: Array, dtype: np.dtype, whose: str) -> None:
     if array.dtype != dtype:
         raise DTypeError(arg, f"{arg} has dtype {array.dtype}, but must have {dtype}, like {whose}")

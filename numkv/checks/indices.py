@@ -83,6 +83,14 @@ def check_range(arg: str, exact: np.ndarray, stop: int, allowed: str) -> np.ndar
     return exact.astype(np.int64, copy=False)
 
 
+def check_starts(arg: str, exact: np.ndarray, tokens: int, capacity: int, circular: bool) -> np.ndarray:
+    """The positions from which `tokens` are written to a contiguous cache, as int64."""
+    if circular:
+        return check_range(arg, exact, 2**63 - tokens, "must be from 0, and end within 64 bits")
+    allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
+    return check_range(arg, exact, capacity - tokens + 1, allowed)
+
+
 def find_repeat(indices: np.ndarray) -> tuple[int, int] | None:
     """Two places that hold the same index, leaving out negative ones."""
     if len(indices) <= _FEW and len(set(indices.tolist())) == len(indices):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from numkv.checks.arrays import check_axes
+from numkv.checks.arrays import check_axes, check_heads_and_channels
 from numkv.checks.scalars import as_floats, as_size
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of
@@ -86,8 +86,7 @@ def _as_query_and_key(query: Any, key: Any) -> tuple[Array, Array]:
     format_of("key", key.dtype, TOKEN_FORMATS)
     format_of("query", query.dtype, FLOAT_FORMATS)
     _, kv_heads, dim = key.shape
-    if not kv_heads or not dim:
-        raise ShapeError("key", f"key has shape {key.shape}, but needs at least one head and one channel")
+    check_heads_and_channels("key", key)
     if not query.shape[1] or query.shape[1] % kv_heads or query.shape[2] != dim:
         wanted = f"a multiple of key's {kv_heads} KV heads, of size {dim}"
         raise ShapeError("query", f"query has shape {query.shape}, but must have {wanted}")

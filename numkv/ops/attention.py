@@ -6,7 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, as_out, check_axes, check_destination, check_shape
+from numkv.checks.arrays import (
+    arrays_among,
+    as_out,
+    check_axes,
+    check_destination,
+    check_heads_and_channels,
+    check_shape,
+)
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag
 from numkv.core.errors import ShapeError
@@ -187,8 +194,7 @@ def attention(
     planes = []
     for arg, array in ("k_cache", k_cache), ("v_cache", v_cache):
         check_axes(arg, array, "[sequences, kv_heads, capacity, head_dim]", 4)
-        if not array.shape[1] or not array.shape[3]:
-            raise ShapeError(arg, f"{arg} has shape {array.shape}, but needs at least one head and one channel")
+        check_heads_and_channels(arg, array)
         stored = format_of(arg, array.dtype, BARE_FORMATS)
         planes.append(Plane(_tokens_first(array), stored, unit_scale(array.device) if stored.quantised else None))
     sequences, kv_heads, capacity, dim = k_cache.shape

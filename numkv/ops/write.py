@@ -10,12 +10,20 @@ from numkv.checks.arrays import (
     check_axes,
     check_destination,
     check_dtype,
+    check_numeric,
     check_shape,
     overlaps,
 )
-from numkv.checks.indices import INDEX_BYTES, as_integers, as_slots, as_vector, check_distinct, check_range
+from numkv.checks.indices import (
+    INDEX_BYTES,
+    as_integers,
+    as_slots,
+    as_vector,
+    check_distinct,
+    check_starts,
+)
 from numkv.checks.scalars import as_flag, as_integer
-from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError
+from numkv.core.errors import BoundsError, InvalidArgumentError, OverlapError, ShapeError
 from numkv.core.formats import FLOAT32, TOKEN_FORMATS, format_of
 from numkv.core.headroom import require
 from numkv.core.layouts import as_rows, check_layout, check_same_slots, geometry_of
@@ -45,11 +53,9 @@ def _private_view(slots: Any) -> Any:
 def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
     """`arrays` holds the key cache, the value cache, the new keys and the new values, by argument name."""
     (first, keys), (second, values), *sources = arrays.items()
-    dtype = keys.dtype
-    if dtype.kind not in "biufc" and dtype.type.__module__ != "ml_dtypes":
-        raise DTypeError(first, f"{first} has dtype {dtype}, but must have a numeric one")
+    check_numeric(first, keys)
     for arg, array in arrays.items():
-        check_dtype(arg, array, dtype, first)
+        check_dtype(arg, array, keys.dtype, first)
     inputs = dict(sources) | arrays_among(keys.device, **indices)
     check_destination(first, keys, inputs)
     check_destination(second, values, inputs | {first: keys})
@@ -85,11 +91,7 @@ def _update(position: Any, k_cache: Any, v_cache: Any, new_k: Any, new_v: Any, c
     exact = as_vector("position", position, sequences, "sequence", or_one=True)
     if tokens > capacity:
         raise BoundsError("new_k", f"new_k has {tokens} tokens, but the cache has room for {capacity}")
-    if circular:
-        starts = check_range("position", exact, 2**63 - tokens, "must be from 0, and end within 64 bits")
-    else:
-        allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
-        starts = check_range("position", exact, capacity - tokens + 1, allowed)
+    starts = check_starts("position", exact, tokens, capacity, circular)
     if not (new_k.size or new_v.size):
         return Outcome()
     require("the slots of new_k", sequences * tokens * INDEX_BYTES)

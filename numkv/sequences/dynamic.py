@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.checks.arrays import check_apart, check_axes, check_shape
+from numkv.checks.arrays import check_apart, check_axes, check_heads_and_channels, check_shape
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_size
 from numkv.compression.policies import Context, check_policy, select_from_copies
@@ -148,8 +148,7 @@ def _as_tokens(key: Any, value: Any, layer: _Layer | None) -> tuple[Array, Array
     for arg, array in ("key", key), ("value", value):
         check_axes(arg, array, "[sequences, kv_heads, tokens, head_dim]", 4)
         format_of(arg, array.dtype, TOKEN_FORMATS)
-        if not array.shape[1] or not array.shape[3]:
-            raise ShapeError(arg, f"{arg} has shape {array.shape}, but needs at least one head and one channel")
+        check_heads_and_channels(arg, array)
         if layer:
             check_apart(arg, array, {"the cache's keys": layer.storage.key_cache})
             check_apart(arg, array, {"the cache's values": layer.storage.value_cache})

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import check_axes, check_dtype, check_shape
+from numkv.checks.arrays import check_axes, check_dtype, check_heads_and_channels, check_shape
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag, as_float, as_size
 from numkv.compat._shared import (
@@ -52,8 +52,7 @@ def _as_rows(arg: str, array: Array, axes: int, count_arg: str, count: Any) -> A
         if heads is None:
             raise InvalidArgumentError(count_arg, f"{count_arg} must be given, since {arg} has 3 axes")
         return split_heads(arg, array, heads)
-    if not array.shape[1] or not array.shape[3]:
-        raise ShapeError(arg, f"{arg} has shape {array.shape}, but needs at least one head and one channel")
+    check_heads_and_channels(arg, array)
     if heads not in (None, array.shape[1]):
         raise ShapeError(count_arg, f"{count_arg} is {heads}, but {arg} has {array.shape[1]} heads")
     return tokens_first(array)

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from numkv.checks.arrays import arrays_among, check_destination, check_dtype, check_shape
-from numkv.checks.indices import as_vector, check_range
+from numkv.checks.arrays import arrays_among, check_destination, check_dtype, check_numeric, check_shape
+from numkv.checks.indices import as_vector, check_starts
 from numkv.checks.scalars import as_flag, as_integer
 from numkv.compat._shared import as_choice, remembered
-from numkv.core.errors import BoundsError, DTypeError, ShapeError
+from numkv.core.errors import BoundsError, ShapeError
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
@@ -46,8 +46,7 @@ def tensor_scatter(
     """
     past = as_array("past_cache", past_cache)
     new = as_array("update", update, past.device)
-    if past.dtype.kind not in "biufc" and past.dtype.type.__module__ != "ml_dtypes":
-        raise DTypeError("past_cache", f"past_cache has dtype {past.dtype}, but must have a numeric one")
+    check_numeric("past_cache", past)
     check_dtype("update", new, past.dtype, "past_cache")
     if past.ndim < 2:
         raise ShapeError("past_cache", f"past_cache has shape {past.shape}, but needs axes of sequences and tokens")
@@ -61,11 +60,8 @@ def tensor_scatter(
     if tokens > capacity:
         raise BoundsError("update", f"update has {tokens} tokens, but past_cache has room for {capacity}")
     exact = as_vector("write_indices", [0] * count if write_indices is None else write_indices, count, "sequence")
-    if as_choice("mode", mode, ("linear", "circular")) == "circular":
-        starts = check_range("write_indices", exact, 2**63 - tokens, "must be from 0, and end within 64 bits")
-    else:
-        allowed = f"{tokens} new tokens fit a capacity of {capacity} only from positions 0 to {capacity - tokens}"
-        starts = check_range("write_indices", exact, capacity - tokens + 1, allowed)
+    circular = as_choice("mode", mode, ("linear", "circular")) == "circular"
+    starts = check_starts("write_indices", exact, tokens, capacity, circular)
 
     order = 0, axis, *range(1, axis), *range(axis + 1, past.ndim)
     if as_flag("in_place", in_place):
