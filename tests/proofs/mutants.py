@@ -11,8 +11,8 @@ _CHECK = re.compile(r"_?(check|require|refuse|as_|format_of)")
 # Helpers that return one of their arguments once it has passed, and which one.
 _PASS_THROUGH = {"as_integer": 1, "as_size": 1, "as_flag": 1, "as_float": 1, "check_range": 1, "check_layout": 0}
 _ADMITTING = {"in_range", "starts_like", "_is_real", "is_real_dtype"}
+NAMED_FUNCTIONS = {*_PASS_THROUGH, *_ADMITTING, "check_each", "run", "_replay"}  # that these rules look for
 _COUNT = re.compile(r"len\(.*\)|.*\.ndim|.*\.shape\[-?\d\]")
-_REPLAY_CALL = re.compile(r"replay|_scatters|_slot_writes")
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,6 +103,10 @@ def _conditions(kind, node, admits):
     return ((what, kind, node, weaker) for what, weaker in weakenings(node, admits))
 
 
+def _has_launched(function, node):
+    return any(each.lineno < node.lineno and ast.unparse(each).startswith("record = ") for each in function.body)
+
+
 def _of_a_check(node, parent, function):
     match node:
         case ast.Raise(exc=error) if error is not None:
@@ -111,14 +115,12 @@ def _of_a_check(node, parent, function):
             yield f"no raise {what}", "raise", node, ast.Pass()
         case ast.If(body=body) if isinstance(body[-1], ast.Raise) or all(map(_is_check, body)):
             yield from _conditions("guard", node.test, False)
-        case ast.If() if function.name in ("paged_attention", "kv_cache_update", "reshape_and_cache", "write_kv"):
-            if _REPLAY_CALL.search(ast.unparse(node.body[0]) + ast.unparse(node.test)) or "kind =" in ast.unparse(node):
-                found = _conditions("replay", node.test, True)
-                yield from (each for each in found if not _REPLAY_CALL.search(each[0]))
+        case ast.If() if function.name == "run" and "replay" in ast.unparse(node):
+            yield from _conditions("replay", node.test, True)
+        case ast.If(body=[last]) if ast.unparse(last) == "return Outcome()" and _has_launched(function, node):
+            yield from _conditions("replay", node.test, False)
         case ast.Assign(targets=[ast.Name(id="wrong")]):
             yield from _conditions("guard", node.value, False)
-        case ast.Assign(targets=[ast.Name(id="is_plain")]):
-            yield from _conditions("replay", node.value, True)
         case ast.Return(value=value) if function.name in _ADMITTING:
             yield from _conditions("pass", value, True)
         case ast.Call(args=args):
@@ -147,8 +149,13 @@ def _of_a_replay(node, _, function):
             yield from _conditions(kind, node.test, False)
         case ast.Return(value=ast.Compare()):
             yield f"no decline unless {ast.unparse(node.value)}", kind, node.value, ast.Constant(True)
-        case ast.Return(value=ast.BoolOp()):
+        case ast.Return(value=ast.Call(func=ast.Name(id="bool"), args=[ast.Compare()])):
             yield from _conditions(kind, node.value, True)
+        case ast.Return(value=ast.BoolOp()) | ast.Assign(value=ast.BoolOp(), targets=[ast.Name(id="is_readable")]):
+            yield from _conditions(kind, node.value, True)
+        case ast.IfExp(orelse=ast.Constant(value=None)):
+            yield f"no decline unless {ast.unparse(node.test)}", kind, node.test, ast.Constant(True)
+            yield from _conditions(kind, node.test, True)
 
 
 def _in_functions(parent, function=None):
@@ -162,7 +169,7 @@ def find_mutants(path, tree):
     """`path` is relative to the package."""
     if _UNCHECKED.match(path):
         return []
-    find, seen, found = _of_a_replay if path == "cpu/runtime/replay.py" else _of_a_check, collections.Counter(), []
+    find, seen, found = _of_a_replay if path.endswith("/replay.py") else _of_a_check, collections.Counter(), []
     for node, parent, function in _in_functions(tree):
         for what, *rest in find(node, parent, function):
             name = f"{path} {function.name}: {what}"

@@ -9,33 +9,36 @@ import collections
 import faulthandler
 import gc
 import inspect
+import itertools
 import json
+import multiprocessing
 import os
 import re
 import resource
 import signal
 import sys
+import tempfile
 import time
-import tomllib
 from pathlib import Path
 
 import hypothesis
 import pytest
 import switchboard
 from _pytest.runner import runtestprotocol
-from switchboard import MUTANTS
+from switchboard import MUTANTS, REDUNDANT
 
 TESTS = Path(__file__).parent.parent
 _EXPECTS_AN_ERROR = re.compile(r"raises|refus|Error")
 _LEAVES_THE_PROCESS = re.compile(r"subprocess|processes\.|\b(run|start)\(\s*(f?\"\"\"|code)")
-_REPLAY_TESTS = re.compile(r".*(test_declines|cpu/test_replay.py::(?!test_each_layer|test_several))")
+_CPU_REPLAY_TESTS = re.compile(r"test_declines|cpu/test_replay.py::(?!test_each_layer|test_several)")
+_REPLAY_TESTS = re.compile(rf"{_CPU_REPLAY_TESTS.pattern}|cuda/test_replay.py")
 _TESTS_TRIED, _SECONDS_TRIED = 80, 15  # for one mutant
 _CPU_SECONDS, _MORE_BYTES = 40, 2**31  # for one child
 
 
 def _may_catch(item):
     source = inspect.getsource(item.function)
-    return _REPLAY_TESTS.match(item.nodeid) or (
+    return _REPLAY_TESTS.search(item.nodeid) or (
         _EXPECTS_AN_ERROR.search(source) and not _LEAVES_THE_PROCESS.search(source)
     )
 
@@ -70,64 +73,101 @@ def _in_child(mutant, items):
     return (items[begun - 1], signal.Signals(-status).name if status < 0 else "failed") if status else None
 
 
-class Hunt:
-    """A pytest plugin. `tests` has each test's seconds and the mutants that it felt; `caught`, what caught each."""
+def _side_by_side(jobs, work, parts):
+    """Share `parts` among `jobs` forked processes, each of which takes the next part when it is free."""
+    taken = multiprocessing.Value("i")
 
-    def __init__(self, names, notes):
-        self.names, self._notes = names, notes
-        self.tests, self.caught = json.loads(notes.read_text()) if notes and notes.exists() else ({}, {})
-        self._warm, self._sound = set(), {}
+    def job():
+        while True:
+            with taken.get_lock():
+                at = taken.value
+                taken.value += 1
+            if at >= len(parts):
+                return
+            print(f"\r{work.__name__.strip('_')} {at + 1} of {len(parts)}   ", end="", file=sys.__stderr__, flush=True)
+            work(parts[at])
+
+    processes = [multiprocessing.get_context("fork").Process(target=job) for _ in range(jobs)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
+    if statuses := [process.exitcode for process in processes if process.exitcode]:
+        raise RuntimeError(f"a job ended with status {statuses[0]}")
+
+
+class Notes:
+    """What is known so far, as lines of JSON to which every job appends.
+
+    `tests` has each test's seconds and the mutants that it felt; `caught`, how each mutant was caught and by what.
+    """
+
+    def __init__(self, path):
+        self._path, self.tests, self.caught = path, {}, {}
+        path.touch()
+        self.read()
+
+    def read(self):
+        for table, key, *values in map(json.loads, self._path.read_text().splitlines()):
+            getattr(self, table)[key] = values
+
+    def add(self, table, key, *values):
+        with self._path.open("ab", buffering=0) as file:
+            file.write(f"{json.dumps([table, key, *values])}\n".encode())
+
+
+class Hunt:
+    """A pytest plugin."""
+
+    def __init__(self, names, notes, jobs):
+        self._names, self._notes, self._jobs = names, notes, jobs
+        self._feeling, self._warm, self._sound = collections.defaultdict(list), set(), {}
 
     def pytest_runtestloop(self, session):
         if session.testsfailed:
             raise session.Interrupted("the tests could not be collected")
-        items = list(filter(_may_catch, session.items))
-        self._survey([item for item in items if item.nodeid not in self.tests])
-        items = [item for item in items if item.nodeid in self.tests]
-        items.sort(key=lambda item: self.tests[item.nodeid][0])
-        feeling = collections.defaultdict(list)
-        for item in items:
-            for name in self.tests[item.nodeid][1]:
-                feeling[name].append(item)
-        replays = [item for item in items if _REPLAY_TESTS.match(item.nodeid)]
-        for done, name in enumerate(self.names):
-            if name not in self.caught:
-                self._hunt(name, replays if MUTANTS[name].kind in ("replay", "compiled") else feeling[name])
-                self._progress("mutant", done, len(self.names))
-        self._save()
+        session.config._tmp_path_factory.getbasetemp()  # Or each fork would make it anew.
+        items, tests = list(filter(_may_catch, session.items)), self._notes.tests
+        new = itertools.groupby((item for item in items if item.nodeid not in tests), lambda item: item.function)
+        _side_by_side(self._jobs, self._survey, [list(cases) for _, cases in new])
+        self._notes.read()
+        compiled = [name for name, mutant in MUTANTS.items() if mutant.kind == "compiled"]
+        for item in sorted((item for item in items if item.nodeid in tests), key=lambda item: tests[item.nodeid][0]):
+            for name in tests[item.nodeid][1] + compiled * bool(_CPU_REPLAY_TESTS.search(item.nodeid)):
+                if name in MUTANTS and (MUTANTS[name].kind != "replay" or _REPLAY_TESTS.search(item.nodeid)):
+                    self._feeling[name].append(item)
+        _side_by_side(self._jobs, self._hunt, [name for name in self._names if name not in self._notes.caught])
+        self._notes.read()
         return True
 
     def _survey(self, items):
-        for done, item in enumerate(items):
+        for item in items:
             switchboard.noticed.clear()
             started = time.process_time()
-            self._warm.add(item.function)
             if _passes(item):
-                self.tests[item.nodeid] = time.process_time() - started, sorted(switchboard.noticed)
+                self._notes.add("tests", item.nodeid, time.process_time() - started, sorted(switchboard.noticed))
             else:
                 print(f"\nfails without a mutant: {item.nodeid}", file=sys.__stderr__)
-            self._progress("test", done, len(items))
-        self._save()
 
-    def _hunt(self, name, items):
+    def _hunt(self, name):
         """The quickest case of each test function goes first."""
-        ranks, seen = {}, collections.Counter()
+        items, tests, ranks, seen = self._feeling[name], self._notes.tests, {}, collections.Counter()
         for item in items:
             seen[item.function] += 1
             ranks[item] = seen[item.function]
         chosen, seconds = [], 0.0
         for item in sorted(items, key=ranks.get)[:_TESTS_TRIED]:
-            if not chosen or seconds + self.tests[item.nodeid][0] < _SECONDS_TRIED:
+            if not chosen or seconds + tests[item.nodeid][0] < _SECONDS_TRIED:
                 chosen.append(item)
-                seconds += self.tests[item.nodeid][0]
-        if chosen and chosen[0].function not in self._warm:  # After resuming, or every child would load kernels.
+                seconds += tests[item.nodeid][0]
+        if chosen and chosen[0].function not in self._warm:  # Or every child would load its kernels.
             self._warm.add(chosen[0].function)
             _passes(chosen[0])
         gc.freeze()  # A collection in the child would copy every page.
         while chosen and (failure := _in_child(name, chosen)):
             item, how = failure
             if self._is_sound(item):
-                self.caught[name] = how, item.nodeid
+                self._notes.add("caught", name, how, item.nodeid)
                 return
             chosen = chosen[chosen.index(item) + 1 :]
 
@@ -137,21 +177,13 @@ class Hunt:
             self._sound[item] = not _in_child(None, [item])
         return self._sound[item]
 
-    def _progress(self, what, done, count):
-        if done % 50 == 0:
-            print(f"\r{what} {done} of {count}   ", end="", file=sys.__stderr__, flush=True)
-            self._save()
-
-    def _save(self):
-        if self._notes:
-            self._notes.write_text(json.dumps([self.tests, self.caught]))
-
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tests", nargs="*", default=[str(TESTS)], help="test files (default: all)")
     parser.add_argument("--only", default="", metavar="REGEX", help="the mutants whose names match")
     parser.add_argument("--notes", type=Path, metavar="FILE", help="resume from this file, and keep it up to date")
+    parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)), help="(default: one for each core)")
     parser.add_argument("--list", action="store_true", help="print the mutants' names and stop")
     options = parser.parse_args()
     names = [name for name in MUTANTS if re.search(options.only, name)]
@@ -159,23 +191,23 @@ def main():
         print(*names, sep="\n")
         return 0
 
-    groups = tomllib.loads(Path(__file__).with_name("redundant.toml").read_text())
-    redundant = {name for group in groups.get("redundant", []) for name in group["mutants"]}
     switchboard.install()
     hypothesis.settings.register_profile("no shrinking", phases=["explicit", "generate"])
     hypothesis.settings.load_profile("no shrinking")
-    hunt = Hunt([name for name in names if name not in redundant], options.notes)
+    hunted = [name for name in names if name not in REDUNDANT]
     flags = ["-qq", "--tb=no", "--capture=sys", "--assert=plain", "-p", "no:cacheprovider", "-m", "not model"]
-    if status := pytest.main([*options.tests, *flags], plugins=[hunt]):
-        return status
+    with tempfile.TemporaryDirectory() as folder:
+        notes = Notes(options.notes or Path(folder, "notes"))
+        flags += ["--basetemp", f"{folder}/tests"]
+        if status := pytest.main([*options.tests, *flags], plugins=[Hunt(hunted, notes, options.jobs)]):
+            return status
 
-    survivors = [name for name in hunt.names if name not in hunt.caught]
-    for label, some in ("survived", survivors), ("no such mutant", sorted(redundant - set(MUTANTS))):
-        print(*(f"{label}: {name}" for name in some), sep="\n")
-    ways = collections.Counter(hunt.caught[name][0] for name in hunt.names if name in hunt.caught)
+    survivors = [name for name in hunted if name not in notes.caught]
+    print("", *(f"survived: {name}" for name in survivors), *switchboard.outdated(), sep="\n")
+    ways = collections.Counter(notes.caught[name][0] for name in hunted if name in notes.caught)
     print(
         f"{len(names)} mutants: {ways.total()} caught {dict(ways)},",
-        f"{len(names) - len(hunt.names)} redundant, {len(survivors)} survived",
+        f"{len(names) - len(hunted)} redundant, {len(survivors)} survived",
     )
     return int(bool(survivors))
 

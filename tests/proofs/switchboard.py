@@ -5,22 +5,39 @@ import collections
 import importlib.machinery
 import importlib.util
 import sys
+import tomllib
 from pathlib import Path
 
 import numpy as np
-from mutants import find_mutants, is_compiled
+from mutants import NAMED_FUNCTIONS, find_mutants, is_compiled
 
 PACKAGE = Path(importlib.util.find_spec("numkv").origin).parent
 SOURCES = {path.relative_to(PACKAGE).as_posix(): path.read_text() for path in sorted(PACKAGE.rglob("*.py"))}
 MUTANTS = {mutant.name: mutant for path, text in SOURCES.items() for mutant in find_mutants(path, ast.parse(text))}
+_GROUPS = tomllib.loads(Path(__file__).with_name("redundant.toml").read_text())["redundant"]
+REDUNDANT = {name for group in _GROUPS for name in group["mutants"]}
 
 active = None
 noticed = set()  # The mutants that would have changed what a check decided.
 
 
+def outdated():
+    """What the proofs name and the package no longer has."""
+    gone = [name for name in NAMED_FUNCTIONS if not any(f"def {name}(" in text for text in SOURCES.values())]
+    return [f"no such function: {name}" for name in sorted(gone)] + [
+        f"no such mutant: {name}" for name in sorted(REDUNDANT - set(MUTANTS))
+    ]
+
+
 def raises(name):
     noticed.add(name)
     return active != name
+
+
+def reached(names):
+    """To try a replay's condition both ways would run the call twice, so any test that gets there may feel them."""
+    noticed.update(names)
+    return True
 
 
 def called(call, names):
@@ -52,7 +69,9 @@ def _switched(node, mutants):
     choices = {mutant.name: f"({ast.unparse(mutant.replacement)})" for mutant in mutants}
     if kind == "call":
         text = f"_switchboard.called(lambda: {text}, {list(choices)})"
-    elif kind != "replay":  # To try a replay's condition both ways would run the call twice.
+    elif kind == "replay":
+        text = f"_switchboard.reached({list(choices)}) and ({text})"
+    else:
         alternatives = ", ".join(f"{name!r}: lambda: {choice}" for name, choice in choices.items())
         text = f"_switchboard.decided(({text}), {kind == 'pass'}, {{{alternatives}}})"
     switches = "".join(f"{choice} if _switchboard.active == {name!r} else " for name, choice in choices.items())
