@@ -1,6 +1,8 @@
 """The seam between the operation tests and the back ends. A new back end is one more parameter of `backend`."""
 
+import gc
 import importlib.util
+import os
 
 import numpy as np
 import pytest
@@ -17,6 +19,18 @@ def pytest_addoption(parser):
     parser.addoption(
         "--arch", help="the target of the CUDA kernels: sm_75, sm_80 or sm_90 (default: the GPU's, or sm_80)"
     )
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """The workers fill the cores, so the idle threads of BLAS and torch would spin in each other's way."""
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """The collector would walk every imported module and collected test again and again, most of all in Numba."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(tryfirst=True)

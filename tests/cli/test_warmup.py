@@ -5,7 +5,7 @@ import re
 
 import llvmlite.binding as llvm
 import pytest
-from support.processes import PACKAGE, run
+from support.processes import run
 
 from numkv.__main__ import main
 from numkv.cpu.compiler import disk_cache, target
@@ -76,11 +76,9 @@ def test_the_portable_avx2_setting_gives_right_results_and_is_refused_where_it_w
 
 # Numba compiles only for its host, so LLVM is handed the kernels' IR, with NEON's tiles, to translate for Arm.
 FOR_ARM = """
-    import importlib.util, sys
-    import llvmlite.binding as llvm
-    spec = importlib.util.spec_from_file_location("numkv.cpu.compiler.target", {target!r})
-    sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(target)
+    import gc, llvmlite.binding as llvm
+    from numkv.cpu.compiler import target
+    gc.disable()
     target.LANES, target.REGISTERS = 4, 32
     from numkv.__main__ import main
     from numkv.cpu.compiler import jit
@@ -103,7 +101,7 @@ def test_every_kernel_compiles_for_aarch64():
         llvm.Target.from_triple("aarch64-unknown-linux-gnu")
     except RuntimeError:
         pytest.skip("this llvmlite has no Arm back end")
-    assembly = run(FOR_ARM.format(target=str(PACKAGE / "cpu/compiler/target.py")))
+    assembly = run(FOR_ARM)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "fcvtl" in assembly
     assert "CNTVCT_EL0" in assembly  # not the cycle counter, which only the system may read

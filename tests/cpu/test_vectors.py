@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.processes import PACKAGE, run
+from support.processes import run
 from support.values import BFLOAT16, assert_same_bits
 
 import numkv
@@ -70,10 +70,8 @@ def test_exp_and_tanh_are_accurate_to_a_few_roundings():
 
 # LLVM splits vectors that are wider than the processor's, so any tile shape runs anywhere.
 WITH_SHAPE = """
-    import importlib.util, sys, pytest
-    spec = importlib.util.spec_from_file_location("numkv.cpu.compiler.target", {target!r})
-    sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(target)
+    import sys, pytest
+    from numkv.cpu.compiler import target
     target.LANES, target.REGISTERS = {shape} or (target.LANES, target.REGISTERS)
     sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-m", "not cuda", "-k", {chosen!r}, *{files}]))
 """
@@ -94,9 +92,7 @@ SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
 def test_the_kernels_are_right_with_other_vectors(shape, variables):
     names = "ops/test_attention ops/test_mass ops/test_rope paged/test_formats cpu/test_vectors cpu/test_integers"
     files = [str(Path(__file__).parents[1] / f"{name}.py") for name in names.split()]
-    code = WITH_SHAPE.format(
-        target=str(PACKAGE / "cpu/compiler/target.py"), shape=shape, chosen=KERNEL_TESTS, files=files
-    )
+    code = WITH_SHAPE.format(shape=shape, chosen=KERNEL_TESTS, files=files)
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
 
 

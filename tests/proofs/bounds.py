@@ -19,6 +19,7 @@ import llvmlite.binding as llvm
 import numba
 import numpy as np
 
+from numkv.core.operands import Indices
 from numkv.cpu import backend as cpu
 from numkv.cpu.attention import plan
 from numkv.cpu.attention.job import Work
@@ -120,7 +121,7 @@ def _arrays_in(value):
         return [value] if value.size else []
     if isinstance(value, tuple | list):
         return [array for each in value for array in _arrays_in(each)]
-    return _arrays_in(value.values) if hasattr(value, "memo") else []
+    return _arrays_in(value.values) if isinstance(value, Indices) else []
 
 
 def _describe(array):

@@ -7,7 +7,6 @@ reader of saved sequences instead. A failure names its seed, which `--seed N --r
 import argparse
 import collections
 import functools
-import importlib.util
 import itertools
 import os
 import sys
@@ -79,11 +78,8 @@ def _check_bounds(lanes):
     """Return what prepares a round."""
     os.environ["NUMBA_CACHE_DIR"] = str(HERE.parents[1] / "build" / "checked-kernels")
     if lanes:  # Before any kernel module reads it.
-        spec = importlib.util.spec_from_file_location(
-            "numkv.cpu.compiler.target", HERE.parents[1] / "numkv/cpu/compiler/target.py"
-        )
-        sys.modules[spec.name] = target = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(target)
+        from numkv.cpu.compiler import target
+
         target.LANES, target.REGISTERS = lanes, 16 if lanes == 8 else 32
     import bounds
 
