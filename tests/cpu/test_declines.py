@@ -103,6 +103,17 @@ def test_a_call_with_options_is_not_what_a_plain_one_repeats():
     assert np.array_equal(function(**arguments), function(**arguments | {"batch": step()}))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "positions", "circular"), [(2, (7, 1), True), (1, np.int64([[1, 2], [3, 4]]), False)], ids=str
+)
+def test_an_update_whose_slots_do_not_follow_one_position_is_not_repeated(rng, tokens, positions, circular):
+    pool, new = np.zeros((2, 2, 2, 1, 8, 1), np.float32), rng.standard_normal((2, 2, 1, tokens, 1), np.float32)
+    for position in positions:
+        numkv.kv_cache_update(*pool[0], *new, position, circular=circular)
+        numkv.reference.kv_cache_update(*pool[1], *new, position, circular=circular)
+    assert np.array_equal(*pool)
+
+
 def test_a_step_of_two_launches_is_not_recorded():
     cache, batch = numkv.PagedCache.allocate(1, 40, 1, 8), numkv.Batch([[0], [0]], [40, 1], [40, 1], block_size=40)
     assert not numkv.paged_attention(np.ones((41, 1, 8), np.float32), cache, batch).any()

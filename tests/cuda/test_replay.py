@@ -9,6 +9,7 @@ from support.values import assert_same_bits, normal
 import numkv
 from numkv.cuda.runtime.array import DeviceArray
 from numkv.ops import attention, write
+from numkv.ops.checked import ABSENT
 
 pytestmark = pytest.mark.cuda
 
@@ -86,8 +87,8 @@ ARRAY_CHANGES = {
 OTHER_CHANGES = {
     "cache": [lambda arena: arena.cache(8000), lambda arena: arena.cache(0), lambda arena: arena.cache(8001)],
     "slot_mapping": [lambda _, slots=slots: slots for slots in ([5, 0, 14], [5, 0, 16], [5, 5, 15], [5, 0])],
-    "pad_slot": [lambda _: None, lambda _: 5],
-    "position": [lambda _: 6, lambda _: 7],
+    "pad_slot": [lambda _: None, lambda _: 5, lambda _: -1.0],
+    "position": [lambda _, position=position: position for position in (-1, 0, 6, 7, 1.0)],
     "out": [lambda _: None],
 }
 
@@ -145,6 +146,32 @@ def test_slots_that_were_changed_in_place_are_checked(cuda):
     arguments["slots"][2] = 16
     with pytest.raises(numkv.BoundsError):
         function(**arguments)
+
+
+def test_slots_that_cannot_be_compared_by_their_bytes_are_never_recorded(cuda):
+    function, arguments = CALLS["write to slots"](Arena(cuda))
+    function(**arguments | {"slots": (5, 0, 15)})
+    assert not ABSENT._memo
+
+
+@pytest.mark.parametrize("start", [49, 95], ids=["before", "after"])
+def test_one_shared_byte_is_an_overlap(cuda, start):
+    pool = cuda.put(np.zeros(256, "float8_e5m2"))
+    caches = pool[64:96].reshape(1, 2, 1, 16), pool[192:224].reshape(1, 2, 1, 16)
+    apart, value, overlapping = (pool[at : at + 16].reshape(1, 1, 16) for at in (start % 16, 128, start))
+    numkv.reshape_and_cache(apart, value, *caches, [0])
+    with pytest.raises(numkv.OverlapError):
+        numkv.reshape_and_cache(overlapping, value, *caches, [0])
+
+
+def test_a_replay_needs_every_array_of_its_launch_and_no_other(cuda):
+    arena = Arena(cuda)
+    cache, rows = arena.cache(), tokens(arena).values()
+    record = cache._backend.write_kv(*rows, cache._keys, cache._values, step()._writable_slots)
+    arrays = *cache._arrays, *rows
+    assert record(arrays[:-1], range(2)) is None
+    replay = record(arrays, range(2))
+    assert [replay(some) for some in (arrays, arrays[:-1], (*arrays, None))] == [True, False, False]
 
 
 @pytest.mark.parametrize("options", [{"dtype": "int8"}, {"dtype": "int4"}, {"dtype": "int4", "k_scale": 0.5}], ids=str)

@@ -6,6 +6,7 @@ from pathlib import Path
 from proofs.mutants import find_mutants
 from support.processes import run
 
+PROOFS = str(Path(__file__).parents[1] / "proofs")
 SNIPPET = """
 def write(slots, stop):
     check_axes("slots", slots)
@@ -27,10 +28,15 @@ def test_each_kind_of_mutant_is_found():
     ]
 
 
+def test_the_proofs_name_only_what_the_package_has():
+    code = f"import sys; sys.path.insert(0, {PROOFS!r}); import bounds, planted, switchboard as s; print(*s.outdated())"
+    assert run(code) == ""
+
+
 def test_a_mutant_is_felt_and_can_be_switched_on():
     code = f"""
         import contextlib, sys
-        sys.path.insert(0, {str(Path(__file__).parents[1] / "proofs")!r})
+        sys.path.insert(0, {PROOFS!r})
         import switchboard
         switchboard.install()
         import numkv
