@@ -21,6 +21,11 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    """Subprocesses test this checkout too. An installed numkv would compile every kernel again, as its own."""
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(config.rootpath), os.environ.get("PYTHONPATH"))))
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_setupnodes():
     """The workers fill the cores, so the idle threads of BLAS and torch would spin in each other's way."""

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.processes import PACKAGE, output_of
+from support.processes import output_of
 
 import numkv
 
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(not (MPIEXEC and importlib.util.find_spec("mpi4p
 
 def start(ranks, example, *arguments):
     launch = [MPIEXEC, "-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1", "-n", str(ranks)]
-    environment = os.environ | {"PYTHONPATH": str(PACKAGE.parent), "NUMBA_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "500"}
+    environment = os.environ | {"NUMBA_NUM_THREADS": "1", "MPIEXEC_TIMEOUT": "500"}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     command = [*launch, sys.executable, EXAMPLES / example, *map(str, arguments)]
     return subprocess.Popen(command, env=environment, text=True, **pipes)

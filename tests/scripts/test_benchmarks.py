@@ -1,10 +1,6 @@
 """CI runs every benchmark through asv, but has no GPU: here the CUDA rows' own code runs on the interpreter."""
 
 import math
-import sys
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[2]))
 
 from benchmarks.attention import Merge
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.processes import PACKAGE
 
 import numkv
 
@@ -31,7 +30,6 @@ RAGGED = Work("", 3, (70, 40, 40), **TINY)
 def inputs_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(inputs, "FOLDER", tmp_path)
     monkeypatch.setenv("NUMKV_RACE_DIR", str(tmp_path))
-    monkeypatch.setenv("PYTHONPATH", str(PACKAGE.parent))  # whose kernels are compiled already
 
 
 def outcome(*, peer=3.0, limit=0.5, error=1e-4, peer_error=1e-4, work="D1", notes=()):
