@@ -57,16 +57,21 @@ def test_attention_needs_no_memory_that_grows_with_the_context(queries):
     assert peak_bytes(131072) < peak_bytes(8192) + 16384 < 2**18
 
 
-READ_BACK = """
-    import numpy as np, numkv
-    from numkv.cpu.compiler import pipeline
+WATCHED = """
+    from numkv.cpu.compiler import jit, pipeline
     compiled, compile_ = [], pipeline._compile
     pipeline._compile = lambda *args, **options: compiled.append(args) or compile_(*args, **options)
+    {}
+    print(result, "compiled" if compiled else "cached")
+"""
+READ_BACK = WATCHED.format("""import numpy as np, numkv
     cache = numkv.PagedCache.allocate(1, 1, 1, 16, dtype="int8", k_scale=1.0, v_scale=1.0)
     key = np.full((1, 1, 16), 1000, np.float32)
     numkv.write_kv(key, key, cache, [0])
-    print(cache.key_cache.max(), "compiled" if compiled else "cached")
-"""
+    result = cache.key_cache.max()""")
+TWO_SMALL_KERNELS = WATCHED.format("""def doubled(number: int) -> int: return 2 * number
+    def following(number: int) -> int: return number + 1
+    result = jit.compile_entry(following)(jit.compile_entry(doubled)(63))""")
 
 
 @pytest.fixture
@@ -98,20 +103,20 @@ def test_a_file_that_is_added_changed_or_moved_in_any_folder_changes_the_key(cop
 
 def test_processes_fill_one_cache_together_and_damaged_files_are_replaced(copy, tmp_path):
     copy["NUMBA_CACHE_DIR"] = tmp_path / "shared"
-    for process in [start(READ_BACK, **copy) for _ in range(4)]:
+    for process in [start(TWO_SMALL_KERNELS, **copy) for _ in range(4)]:
         assert output_of(process).startswith("127")
-    assert run(READ_BACK, **copy) == "127 cached"
+    assert run(TWO_SMALL_KERNELS, **copy) == "127 cached"
     first, second, *_ = files = [path for path in (tmp_path / "shared").rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".kernel"}
     first.write_bytes(first.read_bytes()[:100])
     second.write_bytes(second.read_bytes()[:-500] + bytes(500))
-    assert [run(READ_BACK, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
+    assert [run(TWO_SMALL_KERNELS, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
 
 
 def test_a_read_only_install_caches_at_home_and_works_with_nowhere_to_cache(copy):
     # A file in a folder's place refuses even root, whom permissions would not stop.
     (copy["package"] / "__pycache__").touch()
-    assert [run(READ_BACK, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
+    assert [run(TWO_SMALL_KERNELS, **copy) for _ in range(2)] == ["127 compiled", "127 cached"]
     shutil.rmtree(copy["HOME"])
     copy["HOME"].touch()
-    assert run(READ_BACK, **copy) == "127 compiled"
+    assert run(TWO_SMALL_KERNELS, **copy) == "127 compiled"
