@@ -10,24 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK, Sequences
 from numkv.cpu.attention.decode import decode
-from numkv.cpu.attention.int16_values import WEIGHT_FLOATS
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     DECODE_ROWS,
-    DOTS_PITCH,
-    PANEL_HEIGHT,
     PANEL_ROWS,
-    PREFILL_KEYS,
-    SCORE_PITCH,
     Piece,
     Regions,
     Work,
 )
 from numkv.cpu.attention.mass import measure_rows, weigh_keys
-from numkv.cpu.attention.prefill import PANEL_RECORD, prefill
+from numkv.cpu.attention.prefill import prefill
+from numkv.cpu.attention.scratch import row_pitch, scratch_sizes
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import padded
 from numkv.cpu.runtime.kernel import Kernel
@@ -63,11 +58,6 @@ class Launch(NamedTuple):
 
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
-
-
-def _pitch(dim: int) -> int:
-    """Enough floats for a row in any format's padding, and a chunk more."""
-    return _ceil_div(dim, GROUP) * GROUP + CHUNK
 
 
 def _wholes(sequences: Sequences, problem: Problem) -> Iterator[Piece]:
@@ -141,34 +131,6 @@ def _prefill_pieces(wholes: list[Piece], problem: Problem) -> Iterator[list[Piec
             yield [_take_heads(split, head, 1) for split in group]
 
 
-def _scratch_sizes(kernel: Kernel, rows: int, problem: Problem) -> Regions:
-    key_pitch, value_pitch = _pitch(problem.key_dim), _pitch(problem.value_dim)
-    if kernel is prefill:
-        panels, keys = _ceil_div(rows, PANEL_ROWS), PREFILL_KEYS + PANEL_HEIGHT
-        rows, scores, bias, per_row = panels * PANEL_ROWS, keys * PANEL_ROWS, keys * PANEL_ROWS, panels * PANEL_RECORD
-    else:
-        keys, scores, bias, per_row = DECODE_KEYS, rows * SCORE_PITCH, DECODE_KEYS, rows
-    return Regions(
-        queries=rows * key_pitch,
-        state=rows * value_pitch,
-        sums=rows * value_pitch,
-        scores=scores,
-        bias=bias,
-        per_row=per_row,
-        query_units=rows,
-        per_key=keys + CHUNK,
-        keys=keys * key_pitch,
-        values=keys * value_pitch,
-        dots=4 * DOTS_PITCH,
-        int16_weights=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
-        int16_queries=rows * key_pitch * (kernel is prefill),
-        int16_keys=keys * key_pitch // 2 * (kernel is prefill),
-        int16_values=keys * value_pitch // 2 * (kernel is prefill),
-        key_units=keys,
-        value_units=keys,
-    )
-
-
 def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, problem: Problem) -> Launch:
     fields: list[int] = []
     partial_floats = arrivals = 0
@@ -176,10 +138,11 @@ def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, pro
         for piece in group:
             fields += (*piece[:-2], partial_floats, arrivals)
         if len(group) > 1:
-            partial_floats += len(group) * group[0].heads * group[0].rows * _pitch(problem.value_dim)
+            partial_floats += len(group) * group[0].heads * group[0].rows * row_pitch(problem.value_dim)
             arrivals += 1
     rows = DECODE_ROWS if kernel is weigh_keys else max(group[0].heads * group[0].rows for group in groups)
-    *starts, scratch_floats = itertools.accumulate(map(padded, _scratch_sizes(kernel, rows, problem)), initial=0)
+    sizes = scratch_sizes(kernel, rows, problem.key_dim, problem.value_dim)
+    *starts, scratch_floats = itertools.accumulate(map(padded, sizes), initial=0)
     count, group_size = len(fields) // len(Piece._fields), problem.heads // problem.kv_heads
     first_partial = padded(2 * arrivals)
     work = Work(
