@@ -224,8 +224,8 @@ def install():
     def shared_floats(kernel, job, nanoseconds, scratch_floats=0, shared_floats=0, counters=0):
         return shared_floats
 
-    sizes = plan._scratch_sizes
-    plan._scratch_sizes = lambda *args: [size + _GAP_FLOATS for size in sizes(*args)]
+    sizes = plan.scratch_sizes
+    plan.scratch_sizes = lambda *args: [size + _GAP_FLOATS for size in sizes(*args)]
     numba_internals._Program._optimize_final_module = optimize_and_instrument
     _replace(compile_entry, functools.wraps(compile_entry)(lambda *args: _checked_entry(compile_entry(*args))))
     _replace(record, record_with_kept_arrays)

@@ -51,9 +51,9 @@ def test_asking_for_one_float_of_scratch_too_few_is_caught(monkeypatch):
 
 
 def test_a_region_of_attentions_scratch_that_is_too_small_is_caught(monkeypatch):
-    sizes, scores = plan._scratch_sizes, Regions._fields.index("scores")
+    sizes, scores = plan.scratch_sizes, Regions._fields.index("scores")
     monkeypatch.setattr(
-        plan, "_scratch_sizes", lambda *args: [n - 32 * (at == scores) for at, n in enumerate(sizes(*args))]
+        plan, "scratch_sizes", lambda *args: [n - 32 * (at == scores) for at, n in enumerate(sizes(*args))]
     )
     cache, batch = numkv.PagedCache.allocate(1, 256, 1, 64), numkv.Batch([[0]], [256], block_size=256)
     with pytest.raises(bounds.OutOfBounds, match="writes"):
