@@ -19,11 +19,13 @@ from numkv.core.errors import (
     OverlapError,
     ShapeError,
 )
+from numkv.models.layers import AttentionLayer, SharedLayer, StateLayer
 from numkv.models.planner import plan_cache
 from numkv.ops.attention import attention, attention_mass, paged_attention
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.merge import merge_attention
-from numkv.ops.rope import apply_rope, rope_tables
+from numkv.ops.rope import apply_rope
+from numkv.ops.rope_tables import rope_tables
 from numkv.ops.shard import shard_heads
 from numkv.ops.threads import get_num_threads, set_num_threads
 from numkv.ops.write import kv_cache_update, read_kv, reshape_and_cache, write_kv
@@ -35,6 +37,7 @@ from numkv.sequences.kvcache import KVCache
 __version__ = "0.1.0"
 
 __all__ = [
+    "AttentionLayer",
     "BackendUnavailableError",
     "Batch",
     "BoundsError",
@@ -50,7 +53,9 @@ __all__ = [
     "OverlapError",
     "PagedCache",
     "ShapeError",
+    "SharedLayer",
     "SnapKV",
+    "StateLayer",
     "apply_rope",
     "attention",
     "attention_mass",
