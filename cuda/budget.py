@@ -6,10 +6,10 @@ from typing import NamedTuple
 from sass import pinned, plain_path
 from support.ptx import assemble
 
-from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, INT4, Format
+from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, Format
 from numkv.cuda.attention import FAST_DIMS, decode, prefill
 from numkv.cuda.compiler.jit import WARP, Kernel
-from numkv.cuda.formats import codecs
+from numkv.cuda.formats.codes import code_of
 from numkv.cuda.formats.rows import VECTOR_BYTES
 from numkv.cuda.formats.runs import RUN
 from numkv.cuda.kernels import convert
@@ -34,25 +34,25 @@ class Cost(NamedTuple):
 
 
 def _row_bytes(stored: Format, dim: int, *, dynamic: bool = True) -> float:
-    if stored is INT4:
-        return dim / 2 + dynamic * 4 * dim / GROUP
-    return dim * stored.dtype.itemsize + 4 * (dynamic and stored.quantised)
+    scales = dim / GROUP if stored.grouped else stored.quantised
+    return dim * stored.bits / 8 + 4 * scales * dynamic
 
 
 def _write_costs(kernel: Kernel, text: str) -> Iterator[Cost]:
     """From float16, which brings the fewest bytes. A copy of the kernel has the formats of each write as constants."""
     for stored in CACHE_FORMATS.values():
-        if stored is FLOAT16 or kernel is not convert.converter(stored is INT4):
+        if stored is FLOAT16 or kernel is not convert.converter(stored.grouped):
             continue
         for dynamic in (True, False) if stored.quantised else (False,):
-            fields = {"channels": _WRITTEN_DIM, "in_vectors": 1, "source.rows.format": codecs.FLOAT16}
-            fields["target.rows.format"] = codecs.INT4 if stored is INT4 else codecs.CODES[stored.dtype]
-            fields["target.slots"] = 4096  # Any address, so that the slot is loaded.
-            if stored is INT4 and dynamic:
-                fields |= {"scaling": convert.UNSCALED, "scales.format": codecs.INT4_GROUPS}
-            else:
-                scaling = convert.MEASURE_AND_QUANTISE if dynamic else convert.QUANTISE
-                fields |= {"scaling": scaling if stored.quantised else convert.UNSCALED, "scales.format": 0}
+            measured = convert.BY_GROUP if stored.grouped else convert.MEASURE_AND_QUANTISE
+            fields = {
+                "channels": _WRITTEN_DIM,
+                "in_vectors": 1,
+                "source.rows.format": code_of(FLOAT16),
+                "target.rows.format": code_of(stored),
+                "target.slots": 4096,  # Any address, so that the slot is loaded.
+                "scaling": measured if dynamic else convert.QUANTISE if stored.quantised else convert.UNSCALED,
+            }
             path = plain_path(assemble(pinned(text, kernel, fields), disassemble=True).sass)
             row = _row_bytes(FLOAT16, _WRITTEN_DIM) + _row_bytes(stored, _WRITTEN_DIM, dynamic=dynamic)
             name = f"write to {stored.name}" + ", static scale" * (stored.quantised and not dynamic)

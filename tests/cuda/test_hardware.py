@@ -10,19 +10,24 @@ from numpy.testing import assert_allclose, assert_array_equal
 from support.cuda_backend import cuda_backend
 from support.ptx import launch
 
+from numkv.core.formats import FLOAT8_E4M3, FLOAT8_E5M2, INT8
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device, kernel
 from numkv.cuda.compiler.loops import loop
 from numkv.cuda.compiler.scalars import Address, Int32, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats import codecs
+from numkv.cuda.formats.codecs import CODECS
 from numkv.cuda.formats.division import divide_each
+from numkv.cuda.formats.packs import encode_float32
 from numkv.cuda.runtime import driver
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 
 ROWS = 4096
 as_float, as_bits = ptx.bits_to_float, ptx.float_to_bits
+unpack_int8, pack_int8, _ = CODECS[INT8]
+_, pack_e4m3, widen_e4m3 = CODECS[FLOAT8_E4M3]
+pack_e5m2 = CODECS[FLOAT8_E5M2].pack
 
 
 @device
@@ -44,10 +49,10 @@ def bits_of(pair):
 INTEGERS = {
     "pack_f16": lambda a, b, c: (ptx.pack_f16(as_float(a), as_float(b)), 0),
     "pack_bf16": lambda a, b, c: (ptx.pack_bf16(as_float(a), as_float(b)), 0),
-    "pack_int8": lambda a, b, c: (ptx.pack_int8(as_float(a), as_float(b), as_float(c), f32(0)), 0),
-    "pack_e4m3": lambda a, b, c: (codecs._pack_e4m3(as_float(a), as_float(b), as_float(c), f32(0)), 0),
-    "pack_e5m2": lambda a, b, c: (codecs._pack_e5m2(as_float(a), as_float(b), as_float(c), f32(0)), 0),
-    "widen_e4m3": lambda a, b, c: (codecs.widen_e4m3(a, 0), codecs.widen_e4m3(a, 1)),
+    "pack_int8": lambda a, b, c: (pack_int8(as_float(a), as_float(b), as_float(c), f32(0)), 0),
+    "pack_e4m3": lambda a, b, c: (pack_e4m3(as_float(a), as_float(b), as_float(c), f32(0)), 0),
+    "pack_e5m2": lambda a, b, c: (pack_e5m2(as_float(a), as_float(b), as_float(c), f32(0)), 0),
+    "widen_e4m3": lambda a, b, c: (widen_e4m3(a, 0), widen_e4m3(a, 1)),
     "round_to_i32": lambda a, b, c: (ptx.round_to_i32(as_float(a)), 0),
     "push_nibbles": lambda a, b, c: (ptx.push_nibbles(i32(a) >> 26, i32(b) >> (c & 31), c), 0),
     "permute_bytes": lambda a, b, c: (ptx.permute_bytes(a, b, c), 0),
@@ -60,7 +65,7 @@ INTEGERS = {
 }
 FLOATS = {
     "unpack_f16": lambda a, b, c: bits_of(ptx.unpack_f16(a)),
-    "unpack_int8": lambda a, b, c: bits_of(ptx.unpack_int8(a)),
+    "unpack_int8": lambda a, b, c: bits_of(unpack_int8(a)),
     "narrow_f64": lambda a, b, c: (as_bits(ptx.narrow_f64(a, b)), 0),
     "narrow_f64_both_ways": lambda a, b, c: bits_of((ptx.narrow_f64_down(a, b), ptx.narrow_f64_up(a, b))),
     "divide_and_multiply": lambda a, b, c: bits_of(
@@ -135,7 +140,7 @@ def test_tensor_cores_round_little_worse_than_the_interpreter(cuda, name, dtype,
     def multiply(source: Address, target: Address):
         row = ptx.block_x() * 32 + ptx.thread_index()
         sums = mma(ptx.load128(source + row * 32), ptx.load64(source + row * 32 + 16), (f32(0), f32(0), f32(0), f32(0)))
-        ptx.store128(target + row * 16, codecs.encode_float32(sums))
+        ptx.store128(target + row * 16, encode_float32(sums))
 
     operands = np.random.default_rng(0).standard_normal((256, 16)) * np.repeat([size, 1], 8)
     actual, expected = on_both(multiply, operands.astype(dtype), (256, 4), 8)

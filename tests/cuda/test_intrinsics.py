@@ -8,11 +8,13 @@ from ml_dtypes import bfloat16
 from support.cuda_backend import cuda_backend
 from support.ptx import assemble, float64_arithmetic, launch
 
+from numkv.core.formats import INT8
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Int32, f32, i32, u32
 from numkv.cuda.compiler.tiles import tile
+from numkv.cuda.formats.codecs import CODECS
 from numkv.cuda.runtime import driver
 
 pytestmark = pytest.mark.cuda
@@ -190,9 +192,11 @@ def test_halves_pack_and_unpack(gpu, name):
 
 
 def test_int8_rounds_to_even_and_saturates_symmetrically(gpu):
+    unpack, pack, _ = CODECS[INT8]
+
     def round_trip(a, b, c, d):
-        word = ptx.pack_int8(ptx.bits_to_float(a), ptx.bits_to_float(b), ptx.bits_to_float(c), ptx.bits_to_float(d))
-        w, x, y, z = ptx.unpack_int8(word)
+        word = pack(ptx.bits_to_float(a), ptx.bits_to_float(b), ptx.bits_to_float(c), ptx.bits_to_float(d))
+        w, x, y, z = unpack(word)
         return ptx.float_to_bits(w), ptx.float_to_bits(x), ptx.float_to_bits(y), ptx.float_to_bits(z)
 
     values = np.arange(-160, 160, 0.5, dtype=np.float32)

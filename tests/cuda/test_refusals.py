@@ -1,5 +1,6 @@
 """Every failure that the driver can report is raised, and the CUDA side's own checks hold at their edges."""
 
+import dataclasses
 import sys
 
 import numpy as np
@@ -11,6 +12,8 @@ from support.ptx import launch
 
 import numkv
 from numkv import BackendUnavailableError, BoundsError, DeviceError, DTypeError
+from numkv.core.formats import CACHE_FORMATS
+from numkv.core.operands import Indices, Plane, Scoring
 from numkv.cuda.attention import plan
 from numkv.cuda.backend import CudaBackend
 from numkv.cuda.compiler import jit
@@ -76,6 +79,22 @@ def test_without_the_package_or_under_the_simulator_the_reason_is_given(monkeypa
     monkeypatch.setitem(sys.modules, "numba_cuda", None)
     with pytest.raises(BackendUnavailableError, match="needs the numba-cuda package"):
         driver.require()
+
+
+@pytest.mark.parametrize("stored", CACHE_FORMATS.values(), ids=CACHE_FORMATS)
+def test_a_format_without_a_codec_is_refused_by_name_though_its_items_are_another_formats(interpreted, stored):
+    plane = interpreted.allocate(1, 1, 1, 32, dtype=stored.name)._keys
+    plane = Plane(plane.rows, dataclasses.replace(stored, name="novel"), plane.scales, plane.dynamic, plane.groups)
+    tokens, slots = interpreted.put(np.ones((1, 1, 32), np.float32)), Indices(np.zeros(1, np.int64))
+    backend, sequences = CudaBackend(0), numkv.Batch([[0]], [1], block_size=1)._sequences
+    for call in (
+        lambda: backend.write_kv(tokens, tokens, plane, plane, slots),
+        lambda: backend.read_kv(plane, plane, slots, tokens, tokens),
+        lambda: backend.attend(tokens, plane, plane, sequences, Scoring(1.0), tokens, None),
+    ):
+        with pytest.raises(DTypeError, match="novel has no codec on CUDA"):
+            call()
+    assert not interpreted.gpu.launches
 
 
 def plan_for(length):

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Collection, Iterator
 
-from numkv.core.formats import CACHE_FORMATS, INT4, INT8, UINT8, Format
+from numkv.core.formats import CACHE_FORMATS, INT8, UINT8, Format
 from numkv.core.memo import once
-from numkv.core.operands import CHUNK, Array, Plane, Scoring, Sequences
+from numkv.core.operands import Array, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
 from numkv.cuda.attention import decode, general, prefill
 from numkv.cuda.attention.job import PIECE_BYTES, Job, Side
@@ -13,10 +13,11 @@ from numkv.cuda.attention.mass import weigh_keys
 from numkv.cuda.attention.merge import merge
 from numkv.cuda.attention.plan import LONGEST, Kernels, Plan, Problem, plan_attention, plan_mass, plan_scores
 from numkv.cuda.attention.scores import store_scores
+from numkv.cuda.attention.terms import OPERANDS
 from numkv.cuda.compiler.grid import divisor
 from numkv.cuda.compiler.jit import Kernel
-from numkv.cuda.formats.codecs import FLOAT32
-from numkv.cuda.formats.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe
+from numkv.cuda.formats.codes import FLOAT32
+from numkv.cuda.formats.rows import NO_ROWS, Rows, allows_vectors, channels_of, describe, describe_as
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.queue import Queue, call
 from numkv.cuda.runtime.replay import record
@@ -34,17 +35,17 @@ def variants(capability: tuple[int, int], formats: Collection[Format] = CACHE_FO
     for dims in FAST_DIMS if capability >= _FAST_CAPABILITY else ():
         yield from (decode.decode(*pair, *dims) for pair in decode.pairs(dims[0]) if set(pair) <= set(formats))
         yield from (prefill.prefill(stored, dims[0]) for stored in prefill.FORMATS if stored in formats)
-        if dims != _LATENT_DIMS and any(stored.quantised for stored in formats):
+        if dims != _LATENT_DIMS and any(stored.quantised and stored in OPERANDS for stored in formats):
             yield prefill.prefill(None, dims[0])
 
 
 def _side(plane: Plane, dim: int) -> tuple[Side, bool]:
     """The plane as kernels see it, and whether it can be read in vectors."""
-    rows, packed = describe(plane.rows), plane.format is INT4
+    rows, packed = describe_as(plane.rows, plane.format), plane.format.grouped
     if packed:
         rows = rows._replace(chunk_stride=rows.channel_stride, channel_stride=0)
-    width = channels_of(plane.rows) * (CHUNK if packed else 1)
-    scales, groups = describe(plane.scales), describe(plane.groups)
+    width = channels_of(plane.rows) * plane.format.item_channels
+    scales, groups = describe(plane.scales), describe_as(plane.groups, None)
     side = Side(rows=rows, scales=scales, groups=groups, dim=dim, width=width, rotated=plane.rotated)
     return side, packed or allows_vectors(plane.rows)
 
@@ -57,8 +58,10 @@ def _fast_kernels(query: Array, keys: Plane, values: Plane, value_dim: int) -> K
     if dims is None or not (key_vectors and value_vectors) or driver.capability() < _FAST_CAPABILITY:
         return Kernels()
     pair, tall, wide = (keys.format, values.format), None, dims == _LATENT_DIMS
-    if UINT8 in pair:
-        return Kernels(decode.decode(INT8, INT8, *dims) if pair == (UINT8, UINT8) else None)
+    if pair == (UINT8, UINT8):
+        return Kernels(decode.decode(INT8, INT8, *dims))
+    if not set(pair) <= OPERANDS.keys():
+        return Kernels()
     if keys.format.quantised and values.format.quantised:
         tall = None if wide else prefill.prefill(None, dims[0])
     elif keys.format is values.format and keys.format in prefill.FORMATS and query.dtype == keys.format.dtype:

@@ -79,7 +79,7 @@ def _blocks_at_once(key_bits: int, dim: int) -> int:
 def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -> Kernel:
     """For one of `pairs(dim)`, and keys and values of up to so many channels, in aligned vectors."""
     key, value, scaled = OPERANDS[key_format], OPERANDS[value_format], key_format.quantised
-    packed_keys, packed_values, group_count = key.packed, value.packed, dim // GROUP
+    packed_keys, packed_values, group_count = key_format.grouped, value_format.grouped, dim // GROUP
     key_slabs, stage_queries, score = scorer(key, dim, table_pitch(group_count))
     value_slabs, weigh, publish = weigher(value, value_dim, table_pitch(group_count))
     key_count, key_width, _, key_tokens, key_words, fetch_keys, finish_keys = key_slabs
@@ -110,8 +110,8 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
 
     @kernel(
         threads=_WARPS * WARP,
-        name=f"attention_decode_{key.name if key is value else f'{key.name}_{value.name}'}_{dim}",
-        min_blocks=_blocks_at_once(key.bits, dim),
+        name=f"attention_decode_{'_'.join(dict.fromkeys([key_format.name, value_format.name]))}_{dim}",
+        min_blocks=_blocks_at_once(key_format.bits, dim),
         shared_bytes=max(tables_at + _WARPS * table_bytes * packed_values, _WARPS * ROWS * pitch),
     )
     def attend(job: Job, pieces: Address) -> None:

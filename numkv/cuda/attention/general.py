@@ -9,7 +9,7 @@ from numkv.cuda.attention.job import (
     Piece,
     Side,
     gather,
-    load_each,
+    gatherer,
     load_piece,
     load_scale,
     locate,
@@ -35,7 +35,8 @@ from numkv.cuda.compiler.jit import WARP, device, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
-from numkv.cuda.formats.codecs import FLOAT8_E4M3, FLOAT8_E5M2, INT4, INT8, UINT8
+from numkv.cuda.formats.codecs import CODECS
+from numkv.cuda.formats.codes import GROUPED
 from numkv.cuda.formats.rows import channel_offset
 
 THREADS, ROWS, KEYS = 128, 16, 64
@@ -56,6 +57,8 @@ _SHRINKS = SCORING_BYTES  # [row]
 _WEIGHTS = _SHRINKS + ROWS * 4  # [key, row]
 _SUMS = _WEIGHTS + KEYS * _ROWS_PITCH  # [channel, row]
 
+_gather_cached = gatherer([stored for stored in CODECS if stored.quantised], gather)
+
 
 def shared_bytes(value_dim: int) -> int:
     return _SUMS + min(-(-value_dim // GROUP) * GROUP, _MOST_CHANNELS) * _ROWS_PITCH
@@ -71,27 +74,18 @@ def _listed(index: int, field: int) -> int:
 def _load_channel(job: Job, side: Side, first: int, channel: int, addresses: Tile, values: Tile) -> None:
     """One channel, not yet scaled, of the rows that are listed from `first` on."""
     count, real, code = len(values[()]), channel < side.width, side.rows.format
-    offset = channel_offset(side.rows, channel) + (channel & 7 if code == INT4 else 0)
+    offset = channel_offset(side.rows, channel) + (channel & 7 if code == GROUPED else 0)
     for i in unroll(count):
         row = _listed(first + i, 0)
         addresses[i] = or_zeros(job, row + offset, real & (row != 0))
-    if code == INT4:
+    if code == GROUPED:
         offset = ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
         for i in unroll(count):
             groups = _listed(first + i, 1)
             step, zero = ptx.unpack_bf16(ptx.load32_nc(or_zeros(job, groups + offset, real & (groups != 0))))
             values[i] = ptx.fma(f32(i32(ptx.load8_nc(addresses[i]) >> (channel >> 1 & 4) & 15)), step, zero)
-    elif code == INT8:
-        load_each(INT8, addresses, values)
-    elif code == UINT8:  # What is not there reads as -128, but meets a zero in the query or the weights.
-        for i in unroll(count):
-            values[i] = ptx.unpack_int8(ptx.load8_nc(addresses[i]) ^ 0x80)[0]
-    elif code == FLOAT8_E4M3:
-        load_each(FLOAT8_E4M3, addresses, values)
-    elif code == FLOAT8_E5M2:
-        load_each(FLOAT8_E5M2, addresses, values)
-    else:
-        gather(code, addresses, values)
+    else:  # What is not there reads as zero bits, whose value meets a zero in the query or the weights.
+        _gather_cached(code, (addresses, values))
 
 
 @device
@@ -108,7 +102,7 @@ def _stage(job: Job, piece: Piece, channel: int) -> None:
     for i in unroll(WARP_ROWS):
         query = query_address(job, piece, warp * WARP_ROWS + i)
         query_addresses[i] = or_zeros(job, query + channel * job.query.channel_stride, real & (query != 0))
-    gather(job.query.format, query_addresses, queries)
+    gather(job.query.format, (query_addresses, queries))
     for i in unroll(WARP_ROWS):
         own = tile(1, queries[i])
         if job.keys.rotated:

@@ -4,22 +4,25 @@ A *row* is one query of one head. The rows that share a KV head are numbered by 
 A thread block takes one *piece* (some rows of a sequence, and a range of its keys) for one KV head.
 """
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
+from numkv.core.formats import BFLOAT16, BOOL, FLOAT16, FLOAT32, Format
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import Divisor, split32
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Float32, Int32, Int64, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile
-from numkv.cuda.formats.codecs import BFLOAT16, BOOL, FLOAT16, FLOAT32, load_value
+from numkv.cuda.formats.codes import code_of, switch
+from numkv.cuda.formats.items import load_value
 from numkv.cuda.formats.rows import Rows, row_address
 
 VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the others values.
 
 
 class Side(NamedTuple):
-    """The keys or the values. `width` is `dim` with any padding. In int4, `channel_offset` finds a channel's chunk."""
+    """The keys or the values. `width` is `dim` with any padding. If grouped, `channel_offset` finds a chunk."""
 
     rows: Rows
     scales: Rows
@@ -145,7 +148,7 @@ def locate(job: Job, piece: Piece, slot: Slot) -> int:
 
 @device
 def locate_groups(job: Job, piece: Piece, slot: Slot) -> int:
-    """The address of the groups of what `locate` finds, if that is int4; 0 outside the piece."""
+    """The address of the groups of what `locate` finds, if it has any; 0 outside the piece."""
     address = _address_on_side(job.keys.groups, job.values.groups, piece, slot)
     return address if slot.token >= 0 else 0
 
@@ -165,27 +168,31 @@ def address_from(address: int, lane: int) -> int:
     return i64(ptx.shuffle_from_i32(address >> 32, lane)) << 32 | i64(u32(ptx.shuffle_from_i32(address, lane)))
 
 
-@device
-def load_each(code: int, addresses: Tile, values: Tile) -> None:
-    for i in unroll(len(values[()])):
-        values[i] = load_value(code, addresses[i])
+def gatherer(common: Iterable[Format], otherwise: Any) -> Any:
+    """A `switch` that loads a value from each address. One branch on the format lets the loads overlap."""
+
+    def loader(code: int) -> Any:
+        @device
+        def load_each(addresses: Tile, values: Tile) -> None:
+            for i in unroll(len(values[()])):
+                values[i] = load_value(code, addresses[i])
+
+        return load_each
+
+    return switch({stored: loader(i32(code_of(stored))) for stored in common}, otherwise)
 
 
 @device
-def gather(code: int, addresses: Tile, values: Tile) -> None:
-    """Load a value from each address, which this spoils. One branch on the format lets the loads overlap."""
-    if code == FLOAT16:
-        load_each(FLOAT16, addresses, values)
-    elif code == BFLOAT16:
-        load_each(BFLOAT16, addresses, values)
-    elif code == FLOAT32:
-        load_each(FLOAT32, addresses, values)
-    elif code == BOOL:
-        load_each(BOOL, addresses, values)
-    else:  # The rare formats share one copy of the code. Registers cannot be indexed, so they move past it.
-        last = len(values[()]) - 1
-        for _ in loop(last + 1):
-            value = load_value(code, addresses[0])
-            for i in unroll(last):
-                addresses[i], values[i] = addresses[i + 1], values[i + 1]
-            values[last] = value
+def _load_in_turn(code: int, tiles: tuple[Tile, Tile]) -> None:
+    """The rare formats share one copy of the code. Registers cannot be indexed, so they move past it."""
+    addresses, values = tiles
+    last = len(values[()]) - 1
+    for _ in loop(last + 1):
+        value = load_value(code, addresses[0])
+        for i in unroll(last):
+            addresses[i], values[i] = addresses[i + 1], values[i + 1]
+        values[last] = value
+
+
+# `gather(code, (addresses, values))` serves queries and masks. It spoils the addresses.
+gather = gatherer([FLOAT16, BFLOAT16, FLOAT32, BOOL], _load_in_turn)

@@ -37,7 +37,7 @@ from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
-from numkv.cuda.formats.codecs import store_value
+from numkv.cuda.formats.items import store_value
 
 FORMATS = FLOAT16, BFLOAT16
 

@@ -10,7 +10,7 @@ The channels of a step are cut into *slabs*, as far as the registers that the su
 
 from typing import Any, NamedTuple
 
-from numkv.core.formats import GROUP
+from numkv.core.formats import GROUP, INT8
 from numkv.core.operands import CHUNK
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, address_from, or_zeros
 from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
@@ -21,7 +21,8 @@ from numkv.cuda.compiler.jit import WARP, device
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import i32, i64
 from numkv.cuda.compiler.tiles import Tile, tile
-from numkv.cuda.formats.codecs import UINT8, Floats, Words
+from numkv.cuda.formats.codecs import Floats, Words
+from numkv.cuda.formats.codes import UINT8
 from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 
 _FRAGMENT_BYTES = WARP * 16
@@ -62,11 +63,12 @@ def _value_place(token: int) -> tuple[int, int]:
 
 def _slabs(operand: Operand, dim: int, lanes: int, place: Any, table_pitch: int) -> Slabs:
     """`lanes` lanes share a token, and take its vectors in turn."""
-    channels, tokens, packed = min(8 * VECTOR_BYTES // operand.bits, CHUNK, dim // lanes), lanes // 2, operand.packed
-    step, integers = lanes * channels, operand.name == "int8"
-    widest = dim if dim <= 128 else 2048 // operand.bits if dim <= 256 else min(1536 // operand.bits, 192)
+    bits, packed, integers = operand.format.bits, operand.format.grouped, operand.format is INT8
+    channels, tokens = min(8 * VECTOR_BYTES // bits, CHUNK, dim // lanes), lanes // 2
+    step = lanes * channels
+    widest = dim if dim <= 128 else 2048 // bits if dim <= 256 else min(1536 // bits, 192)
     width = max(each for each in range(step, widest + 1, step) if dim % each == 0)
-    vectors, vector_words = width // step, channels * operand.bits // 32
+    vectors, vector_words = width // step, channels * bits // 32
     load, words = {4: ptx.load128_nc, 2: ptx.load64_nc, 1: _load_word}[vector_words], vectors * (vector_words + packed)
 
     @device
@@ -163,7 +165,7 @@ def scale_sums(sums: Tile, factor: float) -> None:
 
 def weigher(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, Any]:
     """The weighted sum, transposed: 16 channels of the values are the left operand, and the weights the right."""
-    across, split, mma, packed = operand.across, operand.half.split, operand.half.mma, operand.packed
+    across, split, mma, packed = operand.across, operand.half.split, operand.half.mma, operand.format.grouped
     ranks = reversed(range(operand.precision))
     products = tuple((term, rank - term) for rank in ranks for term in range(min(rank + 1, operand.terms)))
     slabs = _slabs(operand, dim, 8, _value_place, table_pitch)

@@ -27,7 +27,7 @@ def load_query(job: Job, piece: Piece, row: int, values: Tile, addresses: Tile) 
         channel = query_channel(i)
         wanted = (query != 0) & (channel < job.keys.dim)
         addresses[i] = or_zeros(job, query + channel * job.query.channel_stride, wanted)
-    gather(job.query.format, addresses, values)
+    gather(job.query.format, (addresses, values))
     if job.keys.rotated:
         rotate(values)
     largest = ZERO

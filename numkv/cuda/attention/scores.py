@@ -8,7 +8,7 @@ from numkv.cuda.compiler.jit import WARP, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Float32, Int32
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats.codecs import store_value
+from numkv.cuda.formats.items import store_value
 
 
 @kernel(threads=THREADS, name="attention_scores", min_blocks=2, shared_bytes=SCORING_BYTES)

@@ -16,7 +16,8 @@ from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import f32, i32
 from numkv.cuda.compiler.tiles import Tile
-from numkv.cuda.formats.codecs import FLOAT32, store_value
+from numkv.cuda.formats.codes import FLOAT32
+from numkv.cuda.formats.items import store_value
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min
@@ -129,7 +130,7 @@ def shape(job: Job, row: Row, keys: Tile, scores: Tile, addresses: Tile, biases:
     if job.mask.address:
         for i in unroll(count):
             addresses[i] = or_zeros(job, row.mask + keys[i] * job.mask.channel_stride, sees(row, keys[i]))
-        gather(job.mask.format, addresses, biases)
+        gather(job.mask.format, (addresses, biases))
         for i in unroll(count):
             scores[i] = HIDDEN if biases[i] == HIDDEN else scores[i] + biases[i]
     for i in unroll(count):

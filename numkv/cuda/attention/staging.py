@@ -7,7 +7,7 @@ from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, device
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import i32
-from numkv.cuda.formats.codecs import load_bits
+from numkv.cuda.formats.items import load_bits
 from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset
 
 

@@ -6,18 +6,17 @@ A term is a word that holds two values. For keys they are adjacent channels, and
 from dataclasses import dataclass
 from typing import Any
 
-from numkv.core import formats
+from numkv.core.formats import BFLOAT16, FLOAT16, FLOAT32, INT4, Format
 from numkv.cuda.attention.softmax import max_of_lanes
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import f32, u32
 from numkv.cuda.compiler.tiles import Tile
-from numkv.cuda.formats.codecs import Words, widen_e4m3, widen_e5m2
+from numkv.cuda.formats.codecs import CODECS, FLOAT16_ONES, Words
 
 _LOW_HALVES, _HIGH_HALVES = 0x5410, 0x7632
 _EXPONENT = 0x7F800000
-_ONES = 0x3C003C00  # in float16
 
 
 @dataclass(frozen=True)
@@ -39,17 +38,12 @@ class Operand:
     ends with the group of each of its chunks, in float16 and in reverse order.
     """
 
-    name: str
-    bits: int
+    format: Format
     half: Half
     terms: int
     precision: int
     along: Any
     across: Any
-
-    @property
-    def packed(self) -> bool:
-        return self.bits == 4
 
 
 @device
@@ -104,16 +98,7 @@ def _across_floats(words: Tile, key: int, channel: int) -> Words:
     return _split_bf16(ptx.bits_to_float(words[key, channel]), ptx.bits_to_float(words[key + 1, channel]))
 
 
-@device
-def _widen_int8(word: int, pair: int) -> int:
-    """A byte under the exponent of 1024 is that number plus the byte, which flipping its sign bit raised by 128."""
-    raised = ptx.permute_bytes(word ^ 0x80808080, 0x64, 0x4342 if pair else 0x4140)
-    return ptx.fma_f16x2(raised, _ONES, 0xE480E480)
-
-
-def _byte_operand(name: str, widen: Any) -> Operand:
-    """`widen(word, pair)` makes float16s of the first or the second pair of a word's bytes."""
-
+def _byte_operand(stored: Format, widen: Any) -> Operand:
     @device
     def along(words: Tile, key: int, pair: int) -> Words:
         return (widen(words[key, pair >> 1], pair & 1),)
@@ -124,7 +109,7 @@ def _byte_operand(name: str, widen: Any) -> Operand:
         interleaved = ptx.permute_bytes(words[key, word], words[key + 1, word], 0x7362 if channel & 2 else 0x5140)
         return (widen(interleaved, channel & 1),)
 
-    return Operand(name, 8, _F16, 1, 1, along, across)
+    return Operand(stored, _F16, terms=1, precision=1, along=along, across=across)
 
 
 @device
@@ -148,7 +133,7 @@ def narrow_groups(groups: Tile, column: int, lane_bits: int) -> float:
 def _widen_int4(word: int, high: int, first_group: int, second_group: int) -> Words:
     """A low code is added to 1024 by its place, and a high one to 64."""
     mask, base = (0x00F000F0, 0x54005400) if high else (0x000F000F, 0x64006400)
-    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), _ONES, base | 0x80008000)
+    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), FLOAT16_ONES, base | 0x80008000)
     steps = ptx.permute_bytes(first_group, second_group, _LOW_HALVES)
     return (ptx.fma_f16x2(codes, steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
 
@@ -176,13 +161,14 @@ def int4_channel(counted: int) -> int:
 _F16 = Half(ptx.mma_f16, ptx.pack_f16, _split_f16, headroom=15)
 _BF16 = Half(ptx.mma_bf16, ptx.pack_bf16, _split_bf16, headroom=8)
 
-# The 11 bits of one float16 term are plenty for a quantised cache's result.
+# The formats that the fast kernels serve. The 11 bits of one float16 term are plenty for a quantised cache's result.
 OPERANDS = {
-    formats.FLOAT32: Operand("float32", 32, _BF16, 3, 3, _along_floats, _across_floats),
-    formats.FLOAT16: Operand("float16", 16, _F16, 1, 2, _along_halves, _across_halves),
-    formats.BFLOAT16: Operand("bfloat16", 16, _BF16, 1, 3, _along_halves, _across_halves),
-    formats.INT8: _byte_operand("int8", _widen_int8),
-    formats.FLOAT8_E4M3: _byte_operand("float8_e4m3fn", widen_e4m3),
-    formats.FLOAT8_E5M2: _byte_operand("float8_e5m2", widen_e5m2),
-    formats.INT4: Operand("int4", 4, _F16, 1, 1, _along_int4, _across_int4),
+    operand.format: operand
+    for operand in (
+        Operand(FLOAT32, _BF16, terms=3, precision=3, along=_along_floats, across=_across_floats),
+        Operand(FLOAT16, _F16, terms=1, precision=2, along=_along_halves, across=_across_halves),
+        Operand(BFLOAT16, _BF16, terms=1, precision=3, along=_along_halves, across=_across_halves),
+        *(_byte_operand(stored, codec.widen) for stored, codec in CODECS.items() if codec.widen),
+        Operand(INT4, _F16, terms=1, precision=1, along=_along_int4, across=_across_int4),
+    )
 }

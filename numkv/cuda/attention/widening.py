@@ -7,8 +7,7 @@ registers while this one is worked on: for every fourth chunk, four words of cod
 
 from typing import Any
 
-from numkv.core import formats
-from numkv.core.formats import GROUP
+from numkv.core.formats import GROUP, INT4
 from numkv.core.operands import CHUNK
 from numkv.cuda.attention.job import Job, Piece, Side, Slot, or_zeros
 from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
@@ -30,7 +29,8 @@ from numkv.cuda.compiler.jit import WARP, device
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
-from numkv.cuda.formats.codecs import FLOAT8_E4M3, INT4, INT8
+from numkv.cuda.formats.codecs import CODECS
+from numkv.cuda.formats.codes import GROUPED, switch
 from numkv.cuda.formats.rows import channel_offset, row_address
 
 WARPS, KEYS = 8, 32
@@ -61,7 +61,7 @@ def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> f
         channel = i32(first + i * _STRIDE)
         wanted = inside & (channel < side.width)
         address = or_zeros(job, row + channel_offset(side.rows, channel), wanted)
-        if side.rows.format == INT4:
+        if side.rows.format == GROUPED:
             held[i, 0], held[i, 1] = ptx.load64_nc(address)
             group = groups + ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
             held[i, 4] = ptx.load32_nc(or_zeros(job, group, wanted))
@@ -96,9 +96,8 @@ def _widener(operand: Operand) -> Any:
     return widen
 
 
-_widen_int8, _widen_e4m3, _widen_e5m2, _widen_int4 = (
-    _widener(OPERANDS[stored]) for stored in (formats.INT8, formats.FLOAT8_E4M3, formats.FLOAT8_E5M2, formats.INT4)
-)
+_widen_groups = _widener(OPERANDS[INT4])
+_widen_bytes = switch({stored: _widener(OPERANDS[stored]) for stored, codec in CODECS.items() if codec.widen})
 
 
 @device
@@ -107,15 +106,11 @@ def widen_tile(job: Job, held: Tile, scale: float, target: int) -> None:
     stored, rows = (
         (job.keys.rows.format, target) if _takes_keys() else (job.values.rows.format, i32(target + tile_bytes))
     )
-    if stored == INT4:
+    if stored == GROUPED:
         scale *= narrow_groups(held, 4, 2)
-        _widen_int4(held, rows)
-    elif stored == INT8:
-        _widen_int8(held, rows)
-    elif stored == FLOAT8_E4M3:
-        _widen_e4m3(held, rows)
+        _widen_groups(held, rows)
     else:
-        _widen_e5m2(held, rows)
+        _widen_bytes(stored, (held, rows))
     if ptx.lane_index() & 3 == 0:
         ptx.shared_store_f32(target + 2 * tile_bytes + ptx.thread_index(), scale)
 

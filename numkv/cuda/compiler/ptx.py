@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 
 from numkv.cuda.compiler.jit import device
-from numkv.cuda.compiler.scalars import f32, i32, u32
+from numkv.cuda.compiler.scalars import u32
 from numkv.cuda.compiler.toolkit import cgutils, constant_string, intrinsic, types
 
 _VOID, _INT, _WORD, _LONG, _FLOAT = types.none, types.int32, types.uint32, types.int64, types.float32
@@ -232,8 +232,8 @@ push_nibbles = _pure("cvt.pack.sat.u4.s32.b32 $0, $2, $1, $3;", _WORD, _INT, _IN
 permute_bytes = _pure("prmt.b32 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
 multiply_high = _pure("mul.hi.u64 $0, $1, $2;", _LONG, _LONG, _LONG)  # Of the operands' bits, as unsigned.
 and_or = _pure("lop3.b32 $0, $1, $2, $3, 0xEA;", _WORD, _WORD, _WORD, _WORD)  # a & b | c, even with two constants
-_max_i32 = _pure("max.s32 $0, $1, $2;", _INT, _INT, _INT)
-_min_i32 = _pure("min.s32 $0, $1, $2;", _INT, _INT, _INT)
+max_i32 = _pure("max.s32 $0, $1, $2;", _INT, _INT, _INT)
+min_i32 = _pure("min.s32 $0, $1, $2;", _INT, _INT, _INT)
 
 
 @device
@@ -260,31 +260,6 @@ def pack_bf16(low: float, high: float) -> int:
 @device
 def unpack_bf16(word: int) -> tuple[float, float]:
     return bits_to_float(word << 16), bits_to_float(word & 0xFFFF0000)
-
-
-@device
-def round_to_int8(value: float) -> int:
-    """To nearest even, saturated at -127 and 127; NaN gives 0."""
-    return _min_i32(_max_i32(round_to_i32(value), -127), 127)
-
-
-@device
-def pack_int8(a: float, b: float, c: float, d: float) -> int:
-    low = permute_bytes(round_to_int8(a), round_to_int8(b), 0x40)
-    high = permute_bytes(round_to_int8(c), round_to_int8(d), 0x40)
-    return permute_bytes(low, high, 0x5410)
-
-
-@device
-def _int8_at(biased: int, byte: int) -> float:
-    # A byte placed under the exponent of 2**23 is that float plus the byte: full rate, where `cvt` runs at a quarter.
-    return bits_to_float(permute_bytes(biased, 0x4B000000, i32(0x7440 + byte))) - f32(2**23 + 128)
-
-
-@device
-def unpack_int8(word: int) -> tuple[float, float, float, float]:
-    biased = word ^ 0x80808080
-    return _int8_at(biased, 0), _int8_at(biased, 1), _int8_at(biased, 2), _int8_at(biased, 3)
 
 
 # Arithmetic. The approximations are good to about 2**-22 and flush subnormals to zero.

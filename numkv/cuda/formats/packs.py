@@ -3,22 +3,44 @@
 Fetching is apart from decoding so that a thread can have several loads in flight before it waits for the first.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
+from numkv.core import formats
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import i64, u32
-from numkv.cuda.formats import codecs
-from numkv.cuda.formats.codecs import BFLOAT16, FLOAT16, FLOAT32, Floats, Words
+from numkv.cuda.formats.codecs import CODECS, Floats, Words
+from numkv.cuda.formats.codes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, UNALIGNED
+from numkv.cuda.formats.items import decode_value, load_bits, store_value
 from numkv.cuda.formats.rows import VECTOR_BYTES, Rows, in_vectors
 
 # Added to the code of float64 that is bound for 16 bits, which would otherwise be rounded twice.
-ROUND_TO_ODD = 1 << 8
+ROUND_TO_ODD = 1 << 16
 
-_, _decode_float16, _encode_float16 = codecs.CODECS[FLOAT16]
-_, _decode_bfloat16, _encode_bfloat16 = codecs.CODECS[BFLOAT16]
+
+@functools.cache
+def vector_codec(stored: formats.Format) -> tuple[Any, Any]:
+    """One helper makes a tuple of floats from the four words of a vector, and the other does the reverse."""
+    unpack, pack, _ = CODECS[stored]
+    a, b, c = (words * 32 // stored.bits for words in (1, 2, 3))
+
+    @device
+    def decode(words: Words) -> Floats:
+        return unpack(words[0]) + unpack(words[1]) + unpack(words[2]) + unpack(words[3])
+
+    @device
+    def encode(values: Floats) -> Words:
+        return pack(*values[:a]), pack(*values[a:b]), pack(*values[b:c]), pack(*values[c:])
+
+    return decode, encode
+
+
+_decode_float16, _encode_float16 = vector_codec(formats.FLOAT16)
+_decode_bfloat16, _encode_bfloat16 = vector_codec(formats.BFLOAT16)
+decode_float32, encode_float32 = vector_codec(formats.FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -42,18 +64,18 @@ def decode_single(code: int, words: Words) -> Floats:
     if code & ROUND_TO_ODD:
         below = ptx.narrow_f64_down(low, high)
         return (below if ptx.float_to_bits(below) & 1 else ptx.narrow_f64_up(low, high),)
-    return (codecs.decode_value(code, low, high),)
+    return (decode_value(code, low, high),)
 
 
 @device
 def _store_single(code: int, address: int, values: Floats) -> None:
-    if address and codecs.is_format(code, codecs.FLOAT64):  # Only rotating in place stores it, so bytes will do.
+    if address and code & ~UNALIGNED == FLOAT64:  # Only rotating in place stores it, so bytes will do.
         low, high = ptx.widen_f64_low(values[0]), ptx.widen_f64_high(values[0])
         for byte in unroll(4):
             ptx.store8(address + byte, low >> 8 * byte)
             ptx.store8(address + 4 + byte, high >> 8 * byte)
     elif address:
-        codecs.store_value(code, address, values[0])
+        store_value(code, address, values[0])
 
 
 # Eight channels are one vector of 16-bit values. They are two of float32, so there neighbouring lanes trade words,
@@ -102,13 +124,13 @@ def _decode_eight(code: int, words: Words) -> Floats:
     if code == BFLOAT16:
         return _decode_bfloat16(words[:4])
     first, second = transposed(words[:4], words[4:])
-    return codecs.decode_float32(first) + codecs.decode_float32(second)
+    return decode_float32(first) + decode_float32(second)
 
 
 @device
 def _store_eight(code: int, address: int, values: Floats) -> None:
     if code == FLOAT32:
-        first, second = transposed(codecs.encode_float32(values[:4]), codecs.encode_float32(values[4:]))
+        first, second = transposed(encode_float32(values[:4]), encode_float32(values[4:]))
         even, odd = halves_of_both_packs(address)
         if even > VECTOR_BYTES:
             ptx.store128(even, first)
@@ -118,7 +140,7 @@ def _store_eight(code: int, address: int, values: Floats) -> None:
         ptx.store128(address, _encode_float16(values) if code == FLOAT16 else _encode_bfloat16(values))
 
 
-SINGLE = Pack("single", 1, 2, codecs.load_bits, decode_single, _store_single)
+SINGLE = Pack("single", 1, 2, load_bits, decode_single, _store_single)
 VECTOR = Pack("vector", 8, 8, _fetch_eight, _decode_eight, _store_eight)
 PACKS = SINGLE, VECTOR
 

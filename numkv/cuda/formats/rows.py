@@ -2,17 +2,20 @@
 
 from typing import NamedTuple
 
+from numkv.core.formats import ARRAY_FORMATS, Format, format_of
 from numkv.core.operands import CHUNK, Array
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.scalars import Address, Int32, Int64, i64
-from numkv.cuda.formats.codecs import CODECS, CODES, ITEM_BYTES, UNALIGNED
+from numkv.cuda.formats.codecs import WRITABLE
+from numkv.cuda.formats.codes import UNALIGNED, code_of, item_bytes
 from numkv.cuda.runtime.array import VECTOR_BYTES
 
 _CHUNK_BITS = CHUNK.bit_length() - 1
+_VECTOR_CODES = set(map(code_of, WRITABLE))
 
 
 class Rows(NamedTuple):
-    """A strided array, as `numkv.core.operands` describes, with its format as a code of `numkv.cuda.formats.codecs`.
+    """A strided array, as `numkv.core.operands` describes, with its format as a code of `numkv.cuda.formats.codes`.
 
     Strides are in bytes, and 0 along an axis of size 1, which therefore broadcasts.
     """
@@ -30,7 +33,12 @@ NO_ROWS = Rows()
 
 
 def describe(array: Array | None) -> Rows:
-    """Rows of three, four or five axes. None has address 0, and a dtype that is no format has code 0."""
+    """An array whose dtype tells its format, which a cache's need not. None has address 0."""
+    return NO_ROWS if array is None else describe_as(array, format_of("array", array.dtype, ARRAY_FORMATS))
+
+
+def describe_as(array: Array | None, stored: Format | None) -> Rows:
+    """Rows of three, four or five axes. Without a format they are only bits."""
     if array is None:
         return NO_ROWS
     strides = [0 if size == 1 else stride for size, stride in zip(array.shape, array.strides, strict=True)]
@@ -40,7 +48,7 @@ def describe(array: Array | None) -> Rows:
         strides.insert(3, CHUNK * strides[3])
     block, token, head, chunk, channel = strides
     misaligned = (array.address | block | token | head | chunk | channel) % array.itemsize
-    code = CODES.get(array.dtype, 0) | (UNALIGNED if misaligned else 0)
+    code = (code_of(stored) if stored else 0) | (UNALIGNED if misaligned else 0)
     return Rows(
         address=array.address,
         block_stride=block,
@@ -66,13 +74,13 @@ def widest_access(rows: Rows, itemsize: int, channels: int) -> int:
 
 def allows_vectors(array: Array) -> bool:
     """Whether every row is a whole number of aligned 128-bit vectors of adjacent channels."""
-    return widest_access(describe(array), array.itemsize, channels_of(array)) == VECTOR_BYTES
+    return widest_access(describe_as(array, None), array.itemsize, channels_of(array)) == VECTOR_BYTES
 
 
 def in_vectors(channels: int, *arrays: Rows) -> bool:
     """Whether the first `channels` of these arrays come in eights, and in aligned vectors that a codec takes."""
     return channels % 8 == 0 and all(
-        rows.format in CODECS and widest_access(rows, ITEM_BYTES[rows.format], channels) == VECTOR_BYTES
+        rows.format in _VECTOR_CODES and widest_access(rows, item_bytes(rows.format), channels) == VECTOR_BYTES
         for rows in arrays
     )
 

@@ -6,25 +6,17 @@ that each access covers whole sectors. Every lane of a warp must make each call.
 
 from typing import Any, NamedTuple
 
-from numkv.core.formats import GROUP
+from numkv.core.formats import GROUP, Format
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import f32, i32, u32
 from numkv.cuda.compiler.tiles import Tile, tile
-from numkv.cuda.formats.codecs import (
-    BFLOAT16,
-    CODECS,
-    FLOAT8_E4M3,
-    FLOAT8_E5M2,
-    FLOAT16,
-    FLOAT32,
-    INT8,
-    load_bits,
-    store_value,
-)
-from numkv.cuda.formats.packs import decode_single, transposed
-from numkv.cuda.formats.rows import Rows, channel_offset
+from numkv.cuda.formats.codecs import WRITABLE
+from numkv.cuda.formats.codes import switch
+from numkv.cuda.formats.items import load_bits, store_value
+from numkv.cuda.formats.packs import decode_single, transposed, vector_codec
+from numkv.cuda.formats.rows import VECTOR_BYTES, Rows, channel_offset
 
 RUN = GROUP
 
@@ -43,8 +35,8 @@ def further(run: Run, channels: int) -> Run:
     return Run(run.rows, run.row, i32(run.channel + channels), run.stop)
 
 
-def _vector_movers(code: int) -> tuple[Any, Any]:
-    width, decode, encode = CODECS[code]
+def _vector_movers(stored: Format) -> tuple[Any, Any]:
+    width, (decode, encode) = 8 * VECTOR_BYTES // stored.bits, vector_codec(stored)
     vectors, half = RUN // width, RUN // width // 2
 
     @device
@@ -79,30 +71,9 @@ def _vector_movers(code: int) -> tuple[Any, Any]:
     return load, store
 
 
-def _by_format(
-    move_float16: Any, move_bfloat16: Any, move_float32: Any, move_int8: Any, move_e4m3: Any, move_e5m2: Any
-) -> Any:
-    @device
-    def move(run: Run, values: Tile) -> None:
-        if run.rows.format == FLOAT16:
-            move_float16(run, values)
-        elif run.rows.format == BFLOAT16:
-            move_bfloat16(run, values)
-        elif run.rows.format == FLOAT32:
-            move_float32(run, values)
-        elif run.rows.format == INT8:
-            move_int8(run, values)
-        elif run.rows.format == FLOAT8_E4M3:
-            move_e4m3(run, values)
-        else:
-            move_e5m2(run, values)
-
-    return move
-
-
-_load_vectors, _store_vectors = map(
-    _by_format, *map(_vector_movers, (FLOAT16, BFLOAT16, FLOAT32, INT8, FLOAT8_E4M3, FLOAT8_E5M2))
-)
+_MOVERS = {stored: _vector_movers(stored) for stored in WRITABLE}
+_load_vectors = switch({stored: load for stored, (load, _) in _MOVERS.items()})
+_store_vectors = switch({stored: store for stored, (_, store) in _MOVERS.items()})
 
 
 @device
@@ -117,7 +88,7 @@ def _shift_in(values: Tile, value: float) -> None:
 def load_run(run: Run, in_vectors: int, values: Tile) -> None:
     """What the row does not have becomes zeros."""
     if in_vectors:
-        _load_vectors(run, values)
+        _load_vectors(run.rows.format, (run, values))
         return
     code = run.rows.format
     for channel in loop(run.channel, run.channel + RUN):
@@ -128,7 +99,7 @@ def load_run(run: Run, in_vectors: int, values: Tile) -> None:
 @device
 def store_run(run: Run, in_vectors: int, values: Tile) -> None:
     if in_vectors:
-        _store_vectors(run, values)
+        _store_vectors(run.rows.format, (run, values))
         return
     for channel in loop(run.channel, min(run.channel + RUN, run.stop)):
         store_value(run.rows.format, run.row + channel_offset(run.rows, channel), values[0])

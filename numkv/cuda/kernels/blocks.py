@@ -44,7 +44,7 @@ def _as_runs(queue: Queue, array: Array, blocks: Indices) -> Side:
 
 
 def _as_tokens(queue: Queue, array: Array, blocks: Indices) -> Side:
-    return side(array, queue.resident(block_slots, blocks, array.shape[1]))
+    return side(array, None, queue.resident(block_slots, blocks, array.shape[1]))
 
 
 def _move(queue: Queue, source: Array, target: Array, src: Indices, dst: Indices) -> Move:

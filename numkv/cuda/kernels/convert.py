@@ -9,14 +9,14 @@ from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Float32, Int32, f32, i32, i64
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats.codecs import INT4, INT4_GROUPS
+from numkv.cuda.formats.codes import GROUPED
 from numkv.cuda.formats.division import divide_each, largest_magnitude
 from numkv.cuda.formats.int4 import load_int4, store_int4
 from numkv.cuda.formats.rows import NO_ROWS, Rows, row_address
 from numkv.cuda.formats.runs import RUN, Run, further, load_run, store_run
 from numkv.cuda.kernels.transfer import Move, Side, copy_bits, locate, move_of, slot_of
 
-UNSCALED, DEQUANTISE, QUANTISE, MEASURE_AND_QUANTISE = range(4)
+UNSCALED, DEQUANTISE, QUANTISE, MEASURE_AND_QUANTISE, BY_GROUP = range(5)
 
 _INFINITY_BITS = 0x7F800000
 _NAN = f32("nan")
@@ -25,8 +25,8 @@ _NAN = f32("nan")
 class Conversion(NamedTuple):
     """Without `channels`, the move's bits are copied. `scales` has the slots of the quantised side.
 
-    Rotated int4 is UNSCALED, with its groups as `scales`. `move.piece_bytes` is the widest access to int4 rows, and
-    `in_vectors` says that all other rows are aligned vectors.
+    Rotated rows are scaled BY_GROUP, with their groups as `scales`. `move.piece_bytes` is the widest access to grouped
+    rows, and `in_vectors` says that all other rows are aligned vectors.
     """
 
     move: Move
@@ -40,7 +40,8 @@ class Conversion(NamedTuple):
 def converting_move(source: Side, target: Side, tokens: int, heads: int, channels: int) -> Move:
     """Runs come in pairs. To find a head's largest value by shuffles, they are a power of two of a warp's lanes."""
     pairs = -(-channels // (2 * RUN))
-    lanes = 2 * pairs if INT4 in (source.rows.format, target.rows.format) else min(WARP, 2 << (pairs - 1).bit_length())
+    grouped = GROUPED in (source.rows.format, target.rows.format)
+    lanes = 2 * pairs if grouped else min(WARP, 2 << (pairs - 1).bit_length())
     return move_of(source, target, tokens, heads, lanes, tokens_each=1)
 
 
@@ -70,25 +71,25 @@ def _cached_run(job: Conversion, side: Side, token: int, head: int, channel: int
 
 
 @device
-def _int4_scales(job: Conversion, run: Run, scales: int) -> tuple[int, float]:
+def _group_scales(job: Conversion, run: Run, scales: int) -> tuple[int, float]:
     """The address of the run's step and zero, or else the static scale."""
-    if job.scales.format == INT4_GROUPS:
+    if job.scaling == BY_GROUP:
         return scales + ptx.divmod32(run.channel, RUN)[0] * job.scales.channel_stride, f32(0)
     return i64(0), ptx.load_f32(scales) if run.stop else f32(0)
 
 
 @device
-def _write_int4(job: Conversion, token: int, head: int, channel: int) -> None:
+def _write_group(job: Conversion, token: int, head: int, channel: int) -> None:
     values, (run, scales) = tile(RUN, f32(0)), _cached_run(job, job.move.target, token, head, channel)
     load_run(_token_run(job, job.move.source, token, head, channel), job.in_vectors, values)
-    parameters, scale = _int4_scales(job, run, scales)
+    parameters, scale = _group_scales(job, run, scales)
     store_int4(run, job.move.piece_bytes, job.in_vectors, parameters, scale, values)
 
 
 @device
-def _read_int4(job: Conversion, token: int, head: int, channel: int) -> None:
+def _read_group(job: Conversion, token: int, head: int, channel: int) -> None:
     values, (run, scales) = tile(RUN, f32(0)), _cached_run(job, job.move.source, token, head, channel)
-    parameters, scale = _int4_scales(job, run, scales)
+    parameters, scale = _group_scales(job, run, scales)
     load_int4(run, job.move.piece_bytes, parameters, scale, values)
     store_run(_token_run(job, job.move.target, token, head, channel), job.in_vectors, values)
 
@@ -129,16 +130,16 @@ def _write(job: Conversion, token: int, head: int, channel: int) -> None:
 
 
 @device
-def _convert(job: Conversion, with_int4: bool) -> None:
+def _convert(job: Conversion, with_groups: bool) -> None:
     if not job.channels:
         copy_bits(job.move)
         return
     token, head, lane = locate(job.move)
     place = job, token, head, i32(lane * RUN)
-    if with_int4 and job.move.target.rows.format == INT4:
-        _write_int4(*place)
-    elif with_int4 and job.move.source.rows.format == INT4:
-        _read_int4(*place)
+    if with_groups and job.move.target.rows.format == GROUPED:
+        _write_group(*place)
+    elif with_groups and job.move.source.rows.format == GROUPED:
+        _read_group(*place)
     elif job.scaling == DEQUANTISE:
         _read(*place)
     else:
@@ -146,14 +147,14 @@ def _convert(job: Conversion, with_int4: bool) -> None:
 
 
 @functools.cache
-def converter(with_int4: bool) -> Kernel:
-    """int4 takes twice the registers, so calls without it have a kernel that leaves room for more threads."""
+def converter(with_groups: bool) -> Kernel:
+    """Groups take twice the registers, so calls without them have a kernel that leaves room for more threads."""
 
-    @kernel(threads=THREADS, name="convert_int4" if with_int4 else "convert", min_blocks=4 if with_int4 else 6)
+    @kernel(threads=THREADS, name="convert_int4" if with_groups else "convert", min_blocks=4 if with_groups else 6)
     def convert_tokens(keys: Conversion, values: Conversion) -> None:
         if ptx.block_y() == 0:
-            _convert(keys, with_int4)
+            _convert(keys, with_groups)
         else:
-            _convert(values, with_int4)
+            _convert(values, with_groups)
 
     return convert_tokens

@@ -14,7 +14,7 @@ from numkv.cuda.compiler.jit import Kernel, device, kernel
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Int32, Int64, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats.codecs import load_bits
+from numkv.cuda.formats.items import load_bits
 from numkv.cuda.formats.packs import Pack, widest_pack
 from numkv.cuda.formats.rows import Rows, channel_offset, describe, row_address
 from numkv.cuda.runtime.queue import call

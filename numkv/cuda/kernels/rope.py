@@ -14,9 +14,10 @@ from numkv.cuda.compiler.jit import Kernel, device, kernel
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import Address, Int32, Int64, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats import codecs
-from numkv.cuda.formats.codecs import FLOAT16, FLOAT32, Floats, Words
-from numkv.cuda.formats.packs import SINGLE, VECTOR, Pack, widest_pack
+from numkv.cuda.formats.codecs import Floats, Words
+from numkv.cuda.formats.codes import FLOAT16, FLOAT32
+from numkv.cuda.formats.items import load_value
+from numkv.cuda.formats.packs import SINGLE, VECTOR, Pack, decode_float32, widest_pack
 from numkv.cuda.formats.rows import Rows, channel_offset, describe, row_address
 from numkv.cuda.kernels.transfer import resident
 from numkv.cuda.runtime.queue import call
@@ -43,7 +44,7 @@ class Rotation(NamedTuple):
 
 @device
 def _single_angle(table: Rows, position: int, pair: int, _: int) -> Floats:
-    return (codecs.load_value(table.format, row_address(table, 0, position, 0) + channel_offset(table, pair)),)
+    return (load_value(table.format, row_address(table, 0, position, 0) + channel_offset(table, pair)),)
 
 
 @device
@@ -58,7 +59,7 @@ def _eight_angles(table: Rows, position: int, first_pair: int, fifth_pair: int) 
     row = row_address(table, 0, position, 0)
     first, fifth = row + first_pair * table.channel_stride, row + fifth_pair * table.channel_stride
     if table.format == FLOAT32:
-        return codecs.decode_float32(ptx.load128_nc(first)) + codecs.decode_float32(ptx.load128_nc(fifth))
+        return decode_float32(ptx.load128_nc(first)) + decode_float32(ptx.load128_nc(fifth))
     low, high = ptx.load64_nc(first), ptx.load64_nc(fifth)
     return _four_halves(table.format, low) + _four_halves(table.format, high)
 

@@ -3,6 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
+from numkv.core.formats import Format
 from numkv.core.operands import Array, Indices
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, Divisor, blocks_for, divisor, grid_thread, split
@@ -10,7 +11,7 @@ from numkv.cuda.compiler.jit import device, kernel
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import Address, Int32, Int64, i32, i64
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats.rows import NO_ROWS, Rows, channel_offset, describe, row_address, widest_access
+from numkv.cuda.formats.rows import NO_ROWS, Rows, channel_offset, describe_as, row_address, widest_access
 from numkv.cuda.runtime.queue import Queue
 
 # A thread copies the same piece of this many tokens. Its loads overlap, and it finds its place in a row only once.
@@ -58,8 +59,10 @@ def resident(queue: Queue, indices: Indices) -> int:
     return queue.resident(_values_of, indices)
 
 
-def side(array: Array, slots: int = 0) -> Side:
-    return Side(rows=describe(array), block_size=divisor(array.shape[0 if array.ndim == 3 else 1]), slots=slots)
+def side(array: Array, stored: Format | None, slots: int = 0) -> Side:
+    """An array whose bits are only copied needs no format."""
+    block_size = array.shape[0 if array.ndim == 3 else 1]
+    return Side(rows=describe_as(array, stored), block_size=divisor(block_size), slots=slots)
 
 
 def bit_copy(source: Side, target: Side, tokens: int, heads: int, channels: int, itemsize: int) -> Move:

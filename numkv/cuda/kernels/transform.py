@@ -6,6 +6,7 @@ A thread takes one channel of several tokens, and stores only where it loaded, s
 import math
 from typing import NamedTuple
 
+from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import Array, Indices, Transform
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import THREADS, Divisor
@@ -13,7 +14,8 @@ from numkv.cuda.compiler.jit import device, kernel
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import Float32, Int32, f32, i32, u32
 from numkv.cuda.compiler.tiles import tile
-from numkv.cuda.formats.codecs import INT8, INT32, UINT8, decode_value, is_format, load_bits, load_value, store_value
+from numkv.cuda.formats.codes import INT8, UINT8
+from numkv.cuda.formats.items import decode_value, load_bits, load_value, store_value
 from numkv.cuda.formats.rows import Rows, describe
 from numkv.cuda.kernels.transfer import (
     TOKENS,
@@ -77,7 +79,7 @@ def transform_rows(move: Move, steps: Steps) -> None:
     for i in unroll(TOKENS):
         if target_slots[i] >= 0:
             (low, high), slot = words[i], source_slots[i]
-            x = f32(i32(low)) if is_format(source.format, INT32) else decode_value(source.format, low, high)
+            x = decode_value(source.format, low, high)
             x = ptx.multiply(x, _operand(steps.scale, size, slot, head, channel, f32(1)))
             x += _operand(steps.bias, size, slot, head, channel, f32(-0.0))
             x = ptx.multiply(x * _operand(steps.gain, size, slot, head, channel, f32(1)), steps.factor)
@@ -89,7 +91,8 @@ def transform_rows(move: Move, steps: Steps) -> None:
 def transform(source: Array, steps: Transform, target: Array, slots: Indices | None) -> None:
     *tokens, heads, channels = source.shape
     with call(source, steps.scale, steps.bias, steps.gain, target) as queue:
-        sides = side(source), side(target, 0 if slots is None else resident(queue, slots))
+        address = 0 if slots is None else resident(queue, slots)
+        sides = side(source, ARRAY_FORMATS[source.dtype]), side(target, ARRAY_FORMATS[target.dtype], address)
         move = move_of(*sides, math.prod(tokens), heads, channels)
         given = Steps(
             scale=describe(steps.scale),

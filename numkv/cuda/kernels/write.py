@@ -3,12 +3,14 @@
 import functools
 from typing import NamedTuple
 
-from numkv.core.formats import FLOAT64, INT4
+from numkv.core.formats import ARRAY_FORMATS, FLOAT64, Format
 from numkv.core.operands import Array, Indices, Plane
 from numkv.core.replays import Recorder
+from numkv.cuda.formats.codes import GROUPED
 from numkv.cuda.formats.packs import ROUND_TO_ODD
-from numkv.cuda.formats.rows import describe, in_vectors, widest_access
+from numkv.cuda.formats.rows import describe_as, in_vectors, widest_access
 from numkv.cuda.kernels.convert import (
+    BY_GROUP,
     DEQUANTISE,
     MEASURE_AND_QUANTISE,
     QUANTISE,
@@ -23,26 +25,31 @@ from numkv.cuda.runtime.replay import record
 
 
 class _Leg(NamedTuple):
-    """The keys or the values of a call. `tokens` is the array on the side that is not the cache."""
+    """The keys or the values of a call. `tokens` is the array that is not the cache, and `given` is its format."""
 
     source: Side
     target: Side
     tokens: Array
+    given: Format
     plane: Plane
     scaling: int
 
     @property
     def converts(self) -> bool:
-        return self.plane.format.quantised or bool(self.tokens.dtype != self.plane.format.dtype)
+        return self.plane.format.quantised or self.given is not self.plane.format
 
     @property
     def in_vectors(self) -> bool:
-        sides = [describe(self.tokens)] if self.plane.format is INT4 else [self.source.rows, self.target.rows]
-        return in_vectors(self.tokens.shape[2], *sides)
+        ungrouped = [each.rows for each in (self.source, self.target) if each.rows.format != GROUPED]
+        return in_vectors(self.tokens.shape[2], *ungrouped)
 
 
 def _scales_of(plane: Plane) -> Array | None:
     return plane.groups if plane.rotated else plane.scales
+
+
+def _scaling(plane: Plane, with_scales: int) -> int:
+    return BY_GROUP if plane.rotated else UNSCALED if plane.scales is None else with_scales
 
 
 def _copy(source: Side, target: Side, tokens: Array) -> Move:
@@ -51,16 +58,17 @@ def _copy(source: Side, target: Side, tokens: Array) -> Move:
 
 
 def _conversion(leg: _Leg, vectors: bool) -> Conversion:
-    source, target, tokens, plane, scaling = leg
+    source, target, tokens, given, plane, scaling = leg
     if not leg.converts:
         return Conversion(move=_copy(source, target, tokens))
-    if tokens.dtype == FLOAT64.dtype and plane.rows.itemsize == 2:
+    if given is FLOAT64 and plane.format.bits == 16 and not plane.format.quantised:
         source = source._replace(rows=source.rows._replace(format=source.rows.format | ROUND_TO_ODD))
     count, heads, channels = tokens.shape
     move = converting_move(source, target, count, heads, channels)
-    if plane.format is INT4:
-        move = move._replace(piece_bytes=widest_access(describe(plane.rows), plane.rows.itemsize, plane.rows.shape[3]))
-    scales, limit = describe(_scales_of(plane)), plane.format.limit
+    if plane.format.grouped:
+        chunks = describe_as(plane.rows, None)
+        move = move._replace(piece_bytes=widest_access(chunks, plane.rows.itemsize, plane.rows.shape[3]))
+    scales, limit = describe_as(_scales_of(plane), None), plane.format.limit
     return Conversion(move=move, channels=channels, in_vectors=vectors, scaling=scaling, scales=scales, limit=limit)
 
 
@@ -76,21 +84,21 @@ def _launch(queue: Queue, legs: list[_Leg]) -> None:
         return
     vectors = all(leg.in_vectors for leg in converted)
     keys, values, *_ = *(_conversion(leg, vectors) for leg in legs), Conversion(move=NO_MOVE)
-    with_int4 = any(leg.plane.format is INT4 for leg in legs)
-    queue.launch(converter(with_int4), grid_for(keys.move, values.move), 0, keys=keys, values=values)
+    with_groups = any(leg.plane.format.grouped for leg in legs)
+    queue.launch(converter(with_groups), grid_for(keys.move, values.move), 0, keys=keys, values=values)
 
 
 def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder:
     with call(key, value, key_rows, value_rows) as queue:
         address = resident(queue, slots)
         pairs = (key, key_rows), (value, value_rows)
-        _launch_copies(queue, [_copy(side(tokens), side(rows, address), tokens) for tokens, rows in pairs])
+        _launch_copies(queue, [_copy(side(tokens, None), side(rows, None, address), tokens) for tokens, rows in pairs])
     return functools.partial(record, queue, slots)
 
 
 def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    scaling = UNSCALED if plane.scales is None else MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
-    return _Leg(side(tokens), side(plane.rows, slots), tokens, plane, scaling)
+    given, scaling = ARRAY_FORMATS[tokens.dtype], _scaling(plane, MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE)
+    return _Leg(side(tokens, given), side(plane.rows, plane.format, slots), tokens, given, plane, scaling)
 
 
 def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
@@ -102,8 +110,8 @@ def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots:
 
 
 def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    scaling = UNSCALED if plane.scales is None else DEQUANTISE
-    return _Leg(side(plane.rows, slots), side(tokens), tokens, plane, scaling)
+    given, scaling = ARRAY_FORMATS[tokens.dtype], _scaling(plane, DEQUANTISE)
+    return _Leg(side(plane.rows, plane.format, slots), side(tokens, given), tokens, given, plane, scaling)
 
 
 def read_kv(keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
