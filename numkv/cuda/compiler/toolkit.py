@@ -70,7 +70,7 @@ def lower_kernel(
     """Lower a kernel to LLVM IR. The result translates that to the PTX for a compute capability."""
     options = {"device": False, "abi": "numba", "debug": False, "opt": True, "cc": _ANY_CAPABILITY}
     library, _ = _compile_pyfunc_with_fixup(function, arg_types, launch_bounds=launch_bounds, **options)
-    return global_compiler_lock(library.get_asm_str)  # type: ignore[no-any-return]
+    return global_compiler_lock(library.get_asm_str)
 
 
 def lower_helper(function: Callable[..., Any], arg_types: tuple[Any, ...]) -> tuple[Any, Callable[..., Any]]:

@@ -1,6 +1,5 @@
 """Copying whole blocks on one device: keys, values and their scales in one launch."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -59,5 +58,5 @@ def _move(queue: Queue, source: Array, target: Array, src: Indices, dst: Indices
 def copy_blocks(sources: Sequence[Array], targets: Sequence[Array], src: Indices, dst: Indices) -> None:
     with call(*sources, *targets) as queue:
         moves = [_move(queue, source, target, src, dst) for source, target in zip(sources, targets, strict=True)]
-        planes = itertools.zip_longest(copy_planes.parameters.names, moves, fillvalue=NO_MOVE)
-        queue.launch(copy_planes, grid_for(*moves), 0, **dict(planes))
+        first, second, third, fourth = moves + [NO_MOVE] * (4 - len(moves))
+        queue.launch(copy_planes, grid_for(*moves), 0, first=first, second=second, third=third, fourth=fourth)
