@@ -16,15 +16,16 @@ from numkv.cuda.formats.codecs import CODECS
 _SIZE_BITS, UNALIGNED = 0b011, 0b100
 # Two formats do not fit `CODECS`: `items` reads float64, which takes two words, and `int4` converts whole groups.
 _CODES = {
-    stored: number << 3 | stored.item.itemsize.bit_length() - 1
+    stored.name: number << 3 | stored.item.itemsize.bit_length() - 1
     for number, stored in enumerate([formats.FLOAT64, formats.INT4, *CODECS], start=1)
 }
 
 
 def code_of(stored: Format) -> int:
-    if stored not in _CODES:
+    """By name, so that a format with another limit keeps its codec."""
+    if stored.name not in _CODES:
         raise DTypeError("dtype", f"{stored.name} has no codec on CUDA")
-    return _CODES[stored]
+    return _CODES[stored.name]
 
 
 # Those that a kernel has a path of its own for.
