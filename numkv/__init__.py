@@ -19,6 +19,7 @@ from numkv.core.errors import (
     OverlapError,
     ShapeError,
 )
+from numkv.models.config import layers_of
 from numkv.models.layers import AttentionLayer, SharedLayer, StateLayer
 from numkv.models.planner import plan_cache
 from numkv.ops.attention import attention, attention_mass, paged_attention
@@ -62,6 +63,7 @@ __all__ = [
     "copy_blocks",
     "get_num_threads",
     "kv_cache_update",
+    "layers_of",
     "merge_attention",
     "paged_attention",
     "plan_cache",

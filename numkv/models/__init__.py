@@ -1,1 +1,1 @@
-"""The size of a model's cache: reading its configuration, and planning for a memory budget."""
+"""What a model keeps between steps: its kinds of layer, reading them from its configuration, and planning its cache."""

@@ -5,12 +5,13 @@ import re
 import textwrap
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 from numkv.checks.scalars import as_size
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import InvalidArgumentError
-from numkv.models.config import ModelShape, read_shape
+from numkv.models.config import read_model
+from numkv.models.layers import AttentionLayer
 from numkv.paged.cache import PagedCache
 
 # From the most exact down, as docs/formats.md measures. float8 is as large as int8 and less exact, so is never chosen.
@@ -92,6 +93,37 @@ def plan_cache(
         request.speed("int8") > _CLEARLY_FASTER,
         "\n\n".join([*_describe(request), _advise(request, name, compression, blocks), _advise_on_speed(request)]),
     )
+
+
+class ModelShape(NamedTuple):
+    """`window` is the sliding window if every layer has it, and `slides` is whether any layer does."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    value_dim: int
+    latent: bool
+    dtype: str
+    context: int | None
+    window: int | None
+    slides: bool
+
+
+def read_shape(config: Any) -> ModelShape:
+    model = read_model(config, keys_only=True)
+    layers = [layer for layer in model.layers if isinstance(layer, AttentionLayer)]
+    shape, *others = {
+        (each.num_kv_heads, each.head_dim, each.value_dim or each.head_dim, each.latent) for each in layers
+    }
+    if others:
+        reason = "config has layers of several shapes, but KVCache's constructor has the same heads in every layer"
+        raise InvalidArgumentError("config", reason)
+    windows = [
+        each.sliding_window for each in layers if (each.sliding_window or math.inf) < (model.context or math.inf)
+    ]
+    window = max(filter(None, windows)) if len(windows) == len(layers) and model.windows_are_sure else None
+    return ModelShape(len(layers), model.heads or 1, *shape, model.dtype, model.context, window, bool(windows))
 
 
 @dataclass(frozen=True)

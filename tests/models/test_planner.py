@@ -6,7 +6,7 @@ import pytest
 import numkv
 from numkv import plan_cache
 from numkv.__main__ import main
-from numkv.models.config import read_shape
+from numkv.models.planner import read_shape
 
 CONFIG = {
     "num_hidden_layers": 3,
