@@ -201,27 +201,43 @@ def merge_attention(outputs: Sequence[np.ndarray], lses: Sequence[np.ndarray]) -
 
 
 def rope_tables(
-    rotary_dim: int, max_position: int, *, theta: float = 10000.0, scaling: Mapping[str, Any] | None = None
+    rotary_dim: int | None,
+    max_position: int,
+    *,
+    theta: float = 10000.0,
+    scaling: Mapping[str, Any] | None = None,
+    head_dim: int | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the cosines and sines `[max_position, rotary_dim // 2]`, with Hugging Face's `rope_scaling`."""
-    scaling = {"original_max_position_embeddings": max_position, **(scaling or {})}
+    """Return the cosines and sines `[max_position, rotary_dim // 2]`, with Hugging Face's `rope_parameters`."""
+    scaling = {name: value for name, value in (scaling or {}).items() if value is not None}
     kind = scaling.get("rope_type", scaling.get("type", "default"))
+    context = scaling.get("max_position_embeddings", max(max_position, 1))
+    original = scaling.setdefault("original_max_position_embeddings", context)
+    factor = scaling.setdefault("factor", 1 if kind == "proportional" else context / original)
+    proportion = scaling.get("partial_rotary_factor", 1)
+    dim = rotary_dim or int((head_dim or 0) * (1 if kind == "proportional" else proportion))
     theta = scaling.get("rope_theta") or theta
-    frequencies = float(theta) ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
+    if kind == "dynamic" and dim > 2:
+        theta *= (factor * max(max_position, context) / context - (factor - 1)) ** (dim / (dim - 2))
+    frequencies = float(theta) ** (-np.arange(0, dim, 2) / dim)
     amplitude = 1.0
-    if kind != "default":
+    if kind in ("longrope", "su"):
+        frequencies /= scaling["long_factor" if max_position > original else "short_factor"]
+        amplitude = scaling.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+    elif kind not in ("default", "mrope", "dynamic"):
         # Each kind says how much of a pair's frequency is slowed down by the factor.
-        if kind == "linear":
-            slowed = np.ones_like(frequencies)
+        slowed = np.ones_like(frequencies)
+        if kind == "proportional":
+            frequencies[int(proportion * dim // 2) :] = 0
         elif kind == "llama3":
-            turns = scaling["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+            turns = original * frequencies / (2 * math.pi)
             slowed = 1 - _ramp(turns, scaling["low_freq_factor"], scaling["high_freq_factor"])
         elif kind == "yarn":
-            slowed = _ramp(np.arange(rotary_dim // 2), *_yarn_pair_range(rotary_dim, theta, scaling))
+            slowed = _ramp(np.arange(len(frequencies)), *_yarn_pair_range(dim, theta, scaling))
             amplitude = _yarn_amplitude(scaling)
-        else:
+        elif kind != "linear":
             raise NotImplementedError(f"rope scaling {kind!r}")
-        frequencies = frequencies * (1 - slowed + slowed / scaling["factor"])
+        frequencies = frequencies * (1 - slowed + slowed / factor)
     angles = np.outer(np.arange(max_position), frequencies)
     return amplitude * np.cos(angles), amplitude * np.sin(angles)
 

@@ -76,9 +76,7 @@ def test_a_bounds_message_gives_the_element_its_value_and_what_was_allowed():
             lambda: numkv.Batch([[1, 2], [3, -4]], [1, 5], block_size=4), ["block_tables[1", "-4"], id="table"
         ),
         pytest.param(lambda: numkv.PagedCache.allocate(1, 1, 1, 16, layout="DHN"), ["DHN", "NHD", "NZ"], id="layout"),
-        pytest.param(
-            lambda: numkv.rope_tables(8, 8, scaling={"rope_type": "longrope"}), ["longrope", "yarn"], id="rope"
-        ),
+        pytest.param(lambda: numkv.rope_tables(8, 8, scaling={"rope_type": "axial"}), ["axial", "yarn"], id="rope"),
     ],
 )
 def test_messages_name_what_is_wrong(call, fragments):

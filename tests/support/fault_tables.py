@@ -307,7 +307,7 @@ MERGE_ATTENTION = [
 
 
 def rope_tables(call):
-    return {"rotary_dim": 8, "max_position": 16, "theta": 100.0, "scaling": ROPE_SCALINGS["yarn"]}
+    return {"rotary_dim": 8, "max_position": 16, "theta": 100.0, "scaling": ROPE_SCALINGS["yarn"], "head_dim": 8}
 
 
 def without(scaling, key):
@@ -316,6 +316,7 @@ def without(scaling, key):
 
 ROPE_TABLES = [
     *count_faults("rotary_dim"),
+    *values("head_dim", DTypeError, 8.0, True),
     *values("rotary_dim", InvalidArgumentError, 7),
     *values("max_position", InvalidArgumentError, -1),
     *values("max_position", DTypeError, 16.0, True, None),
