@@ -66,7 +66,7 @@ def _store(code: int, address: int, value: float, ties_away: int) -> None:
     ptx.store8(address, nearest + (128 if code == UINT8 else 0))
 
 
-@kernel(threads=THREADS)
+@kernel(threads=THREADS, min_blocks=4)  # Left to choose, the assembler spills registers to fit more blocks.
 def transform_rows(move: Move, steps: Steps) -> None:
     first, head, channel = locate(move)
     if first >= move.tokens:
