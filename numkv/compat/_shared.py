@@ -186,7 +186,7 @@ def sequences_of(tables: Any, seq_lens: Any, query_lens: Any, first_queries: Any
     tables = np.array(tables, np.int64, order="C")
     columns = np.empty((4, len(tables)), np.int64)
     columns[0], columns[1], columns[2], columns[3] = seq_lens, query_lens, first_queries, query_offsets
-    return Sequences(tables, *columns)
+    return Sequences(tables.ravel(), np.arange(len(tables), dtype=np.int64) * tables.shape[1], *columns)
 
 
 def dense_sequences(count: int, seq_lens: Any, query_lens: Any, query_offsets: Any) -> Sequences:

@@ -70,13 +70,15 @@ def block_slots(blocks: Indices, block_size: int) -> np.ndarray:
 
 @dataclass(eq=False, slots=True)
 class Sequences:
-    """Which keys and queries belong together: contiguous int64 on the host, with a row for each sequence.
+    """Which keys and queries belong together: contiguous int64 vectors on the host, with an entry for each sequence.
 
-    Query i of sequence b is token `first_queries[b] + i` (of block b, if the query has blocks), and is at
-    position `query_offsets[b] + i`. Only the table entries that hold a sequence's keys are valid blocks.
+    The tables lie one after the other in `block_tables`: sequence b's starts at `table_starts[b]`. Only the entries
+    that hold a sequence's keys are valid blocks. Query i of sequence b is token `first_queries[b] + i` (of block b, if
+    the query has blocks), and is at position `query_offsets[b] + i`.
     """
 
     block_tables: np.ndarray
+    table_starts: np.ndarray
     seq_lens: np.ndarray
     query_lens: np.ndarray
     first_queries: np.ndarray

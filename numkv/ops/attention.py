@@ -158,8 +158,8 @@ def _attend(
 def _dense_sequences(lengths: tuple[int, ...], queries: int) -> Sequences:
     """One block for each sequence. Remembered, so that the layers of a step share a plan as they do with a Batch."""
     seq_lens = np.array(lengths, np.int64)
-    tables = np.arange(len(lengths), dtype=np.int64)[:, None]
-    return Sequences(tables, seq_lens, np.full_like(seq_lens, queries), np.zeros_like(seq_lens), seq_lens - queries)
+    tables, query_lens = np.arange(len(lengths), dtype=np.int64), np.full_like(seq_lens, queries)
+    return Sequences(tables, tables, seq_lens, query_lens, np.zeros_like(seq_lens), seq_lens - queries)
 
 
 def _tokens_first(array: Array) -> Array:

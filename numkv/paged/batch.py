@@ -1,8 +1,10 @@
 """One step's sequences, checked once for all layers."""
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -23,7 +25,7 @@ from numkv.core.layouts import Geometry
 from numkv.core.memo import Memo
 from numkv.core.operands import UNBOUNDED, Indices, Sequences
 
-_BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 128, 80  # at the peak, while their arrays are made
+_BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 512, 80  # at the peak, while their arrays are made
 _Value = TypeVar("_Value")
 
 
@@ -37,36 +39,63 @@ class _Once(Generic[_Value]):
         return self if batch is None else vars(batch).setdefault(self._make.__name__, self._make(batch))  # type: ignore[return-value]
 
 
-def _require_tables(sequences: int, width: int) -> None:
-    require("block_tables", sequences * _BYTES_PER_SEQUENCE + max(sequences, 1) * width * INDEX_BYTES)
+def _require_tables(sequences: int, entries: int) -> None:
+    require("block_tables", sequences * _BYTES_PER_SEQUENCE + entries * INDEX_BYTES)
 
 
 def _frozen(array: np.ndarray) -> np.ndarray:
     """A copy on immutable bytes, whose flags cannot be set to writable."""
-    return np.frombuffer(array.astype(np.int64).tobytes(), np.int64).reshape(array.shape)
+    return np.frombuffer(array.astype(np.int64, copy=False).tobytes(), np.int64).reshape(array.shape)
 
 
-def _as_tables(given: Any) -> tuple[np.ndarray, np.ndarray]:
-    """The tables as a rectangle of exact integers, and how many entries each sequence was given."""
+class _Tables(NamedTuple):
+    """Block tables, one after the other. `widths` are how many of the `entries` each has."""
+
+    entries: np.ndarray
+    widths: list[int]
+    widest: int
+
+    def places(self) -> tuple[np.ndarray, np.ndarray]:
+        """The row and the column of each entry."""
+        widths = np.array(self.widths, np.int64)
+        rows = np.arange(len(widths)).repeat(widths)
+        return rows, np.arange(len(rows)) - (widths.cumsum() - widths)[rows]
+
+    def check_used(self, arg: str, counts: list[int], stop: int, allowed: str) -> int:
+        """The first `counts` entries of the rows must be from 0 to `stop - 1`. Returns one more than the largest."""
+        rows, columns = self.places()
+        used = columns < np.array(counts, np.int64)[rows]
+        if (wrong := used & ((self.entries < 0) | (self.entries >= stop))).any():
+            at = np.argmax(wrong)
+            raise BoundsError(arg, f"block_tables[{rows[at]}, {columns[at]}] is {self.entries[at]}, but {allowed}")
+        return int(self.entries.max(where=used, initial=-1)) + 1
+
+
+def _as_tables(given: Any) -> _Tables:
+    """With private, exact integers."""
     if not isinstance(given, list | tuple):
         tables = as_integers("block_tables", given)
         if tables.ndim != 2:
             raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [sequences, blocks]")
-        _require_tables(*tables.shape)
-        return tables, np.full(len(tables), tables.shape[1])
-    _require_tables(len(given), max(map(count_of, given), default=0))
+        sequences, width = tables.shape
+        _require_tables(sequences, max(sequences, 1) * width)
+        return _Tables(tables.ravel(), [width] * sequences, width)
+    _require_tables(len(given), sum(map(count_of, given)))
     rows = [as_vector("block_tables", row) for row in given]
-    widths = np.array([len(row) for row in rows], np.int64)
-    narrow = all(np.can_cast(row.dtype, np.int64) for row in rows)
-    tables = np.full((len(rows), widths.max(initial=0)), -1, np.int64 if narrow else object)
-    for table, row in zip(tables, rows, strict=True):
-        table[: len(row)] = row
-    return tables, widths
+    widths = list(map(len, rows))
+    if len(rows) == 1:
+        return _Tables(rows[0], widths, widths[0])
+    narrow = all(np.can_cast(dtype, np.int64) for dtype in {row.dtype for row in rows})
+    entries = np.concatenate([np.zeros(0, np.int64), *rows], dtype=np.int64 if narrow else object)
+    return _Tables(entries, widths, max(widths, default=0))
 
 
-def _as_lengths(arg: str, given: Any, sequences: int) -> np.ndarray:
+def _as_lengths(arg: str, given: Any, sequences: int) -> list[int]:
+    if type(given) is list and len(given) == sequences and set(map(type, given)) == {int}:
+        if min(lengths := given[:]) >= 0 and max(lengths) < UNBOUNDED:
+            return lengths
     exact = as_vector(arg, given, sequences, "row of block_tables")
-    return check_range(arg, exact, UNBOUNDED, "must be a length from 0 to 2**61 - 1")
+    return check_range(arg, exact, UNBOUNDED, "must be a length from 0 to 2**61 - 1").tolist()
 
 
 class Batch:
@@ -83,40 +112,53 @@ class Batch:
 
     def __init__(self, block_tables: Any, seq_lens: Any, query_lens: Any = None, *, block_size: int) -> None:
         block_size = as_size("block_size", block_size)
-        tables, widths = _as_tables(block_tables)
-        lengths = _as_lengths("seq_lens", seq_lens, len(tables))
-        queries = np.ones_like(lengths) if query_lens is None else _as_lengths("query_lens", query_lens, len(tables))
-        tokens = sum(queries.tolist())
-        if tokens > INT64_MAX // 8:
+        entries, widths, widest = tables = _as_tables(block_tables)
+        lengths = _as_lengths("seq_lens", seq_lens, len(widths))
+        queries = [1] * len(widths) if query_lens is None else _as_lengths("query_lens", query_lens, len(widths))
+        if (tokens := sum(queries)) > INT64_MAX // 8:
             raise BoundsError("query_lens", f"query_lens adds up to {tokens} tokens, but must stay below 2**60")
-        blocks = -(-lengths // block_size)
-        if (short := blocks > widths).any():
-            held = widths[np.argmax(short)]
-            raise refuse_first("seq_lens", lengths, short, f"its table has {held} blocks of {block_size} tokens")
-        used = np.arange(tables.shape[1]) < blocks[:, None]
+        counts = [-(-length // block_size) for length in lengths]
+        if any(short := list(map(operator.gt, counts, widths))):
+            allowed = f"its table has {widths[short.index(True)]} blocks of {block_size} tokens"
+            raise refuse_first("seq_lens", np.array(lengths), short, allowed)
         addressable = INT64_MAX // block_size
-        if (wrong := used & ((tables < 0) | (tables >= addressable))).any():
-            raise refuse_first("block_tables", tables, wrong, f"a block in use must be from 0 to {addressable - 1}")
-        if tables.dtype == object:
-            tables = tables.clip(-1, INT64_MAX)
+        if entries.dtype == object:
+            entries = entries.clip(-1, INT64_MAX)
+        entries = entries.astype(np.int64, copy=False)
+        # Unsigned, a negative entry is the largest. Only then does it matter which entries are in use.
+        if (bound := int(np.maximum.reduce(entries.view(np.uint64), initial=0)) + 1) > addressable:
+            allowed = f"a block in use must be from 0 to {addressable - 1}"
+            bound = tables.check_used("block_tables", counts, addressable, allowed)
+        self._adopt(_Tables(entries, widths, widest), lengths, queries, block_size, bound)
 
-        self._block_size, self._tokens, self._used = block_size, tokens, used
-        self._cu_seqlens_q = _frozen(np.concatenate(([0], np.cumsum(queries))))
-        self._sequences = Sequences(
-            _frozen(tables), _frozen(lengths), _frozen(queries), self._cu_seqlens_q[:-1], _frozen(lengths - queries)
-        )
-        self._blocks_needed = int(self._sequences.block_tables.max(where=used, initial=-1)) + 1
-        self._max_seq_len, self._max_query_len = int(lengths.max(initial=0)), int(queries.max(initial=0))
-        self._memo = Memo()
+    def _adopt(self, tables: _Tables, lengths: list[int], queries: list[int], block_size: int, bound: int) -> None:
+        """No block in use is as large as `bound`."""
+        *firsts, self._tokens = itertools.accumulate(queries, initial=0)
+        *starts, _ = itertools.accumulate(tables.widths, initial=0)
+        offsets = list(map(operator.sub, lengths, queries))
+        columns = np.array([starts, lengths, queries, firsts, offsets], np.int64)
+        self._sequences = Sequences(tables.entries, columns[0], columns[1], columns[2], columns[3], columns[4])
+        self._tables, self._block_size, self._bound, self._memo = tables, block_size, bound, Memo()
+        self._max_seq_len, self._max_query_len = (max(lengths), max(queries)) if lengths else (0, 0)
+        # A step of decoding, in which each sequence has one new token, needs only the simplest arithmetic.
+        self._decodes = self._max_query_len == 1 and self._tokens == len(queries) and min(lengths) > 0
+
+    @classmethod
+    def _trusted(
+        cls, entries: np.ndarray, widths: list[int], lengths: list[int], queries: list[int], block_size: int
+    ) -> Self:
+        """From the private int64 tables of a manager, which vouches for their blocks."""
+        batch = cls.__new__(cls)
+        batch._adopt(_Tables(entries, widths, max(widths, default=0)), lengths, queries, block_size, 0)
+        return batch
 
     def _check_fits(self, arg: str, cache: Geometry) -> None:
         if self._block_size != cache.block_size:
             raise ShapeError(arg, f"{arg} has block_size {self._block_size}, but the cache has {cache.block_size}")
-        if self._blocks_needed > cache.blocks:
-            tables, allowed = self._sequences.block_tables, describe_range("the cache", "blocks", cache.blocks)
-            raise BoundsError(
-                arg, refuse_first("block_tables", tables, self._used & (tables >= cache.blocks), allowed).reason
-            )
+        if self._bound > cache.blocks:
+            counts = (-(-self._sequences.seq_lens // self._block_size)).tolist()
+            allowed = describe_range("the cache", "blocks", cache.blocks)
+            self._bound = self._tables.check_used(arg, counts, cache.blocks, allowed)
 
     @_Once
     def _owners(self) -> np.ndarray:
@@ -126,21 +168,27 @@ class Batch:
 
     @_Once
     def _positions(self) -> np.ndarray:
+        if self._decodes:
+            return self._sequences.query_offsets
         shifts = self._sequences.query_offsets - self._sequences.first_queries
-        return _frozen(shifts[self._owners] + np.arange(self._tokens))
+        return shifts[self._owners] + np.arange(self._tokens)
 
     @_Once
     def _slots(self) -> Indices:
+        tables, starts, size = self._sequences.block_tables, self._sequences.table_starts, self._block_size
+        if self._decodes:
+            places = zip(starts.tolist(), self._sequences.query_offsets.tolist(), strict=True)
+            return Indices(np.array([tables.item(at + p // size) * size + p % size for at, p in places], np.int64))
         held = self._positions >= 0
-        entries, offsets = np.divmod(self._positions[held], self._block_size)
+        entries, offsets = np.divmod(self._positions[held], size)
         slots = np.full(self._tokens, -1)
-        slots[held] = self._sequences.block_tables[self._owners[held], entries] * self._block_size + offsets
-        return Indices(_frozen(slots))
+        slots[held] = tables[starts[self._owners[held]] + entries] * size + offsets
+        return Indices(slots)
 
     @_Once
     def _readable_slots(self) -> Indices:
         sequences = self._sequences
-        if (beyond := sequences.query_offsets < 0).any():
+        if not self._decodes and (beyond := sequences.query_offsets < 0).any():
             allowed = f"the sequence has only {sequences.seq_lens[np.argmax(beyond)]} tokens"
             raise BoundsError("slots", refuse_first("query_lens", sequences.query_lens, beyond, allowed).reason)
         return self._slots
@@ -155,13 +203,20 @@ class Batch:
             )
         return slots
 
+    @_Once
+    def _rectangle(self) -> np.ndarray:
+        entries, widths, widest = self._tables
+        _require_tables(len(widths), len(widths) * widest)
+        rectangle = np.full((len(widths), widest), -1)
+        rectangle[self._tables.places()] = entries
+        return _frozen(rectangle)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Plans hold addresses of this process, and arrays come back writable.
-        return functools.partial(type(self), block_size=self._block_size), (
-            self.block_tables,
-            self.seq_lens,
-            self.query_lens,
-        )
+        # Plans hold addresses of this process.
+        entries, widths, widest = self._tables
+        is_ragged = len(entries) < len(widths) * widest
+        tables = np.split(entries, self._sequences.table_starts[1:]) if is_ragged else self.block_tables
+        return functools.partial(type(self), block_size=self._block_size), (tables, self.seq_lens, self.query_lens)
 
     @property
     def block_size(self) -> int:
@@ -169,31 +224,31 @@ class Batch:
 
     @property
     def block_tables(self) -> np.ndarray:
-        """`[sequences, max_blocks]`; lists of unequal length are padded with -1."""
-        return self._sequences.block_tables.view()
+        """`[sequences, max_blocks]`; lists of unequal length are padded with -1, only here."""
+        return self._rectangle.view()
 
     @property
     def seq_lens(self) -> np.ndarray:
-        return self._sequences.seq_lens.view()
+        return _frozen(self._sequences.seq_lens)
 
     @property
     def query_lens(self) -> np.ndarray:
-        return self._sequences.query_lens.view()
+        return _frozen(self._sequences.query_lens)
 
     @property
     def cu_seqlens_q(self) -> np.ndarray:
         """`[sequences + 1]`: where each sequence's tokens start, and the number of tokens."""
-        return self._cu_seqlens_q.view()
+        return _frozen(np.append(self._sequences.first_queries, self._tokens))
 
     @property
     def positions(self) -> np.ndarray:
         """Each token's position. With more queries than keys the first are negative."""
-        return self._positions.view()
+        return _frozen(self._positions)
 
     @property
     def slot_mapping(self) -> np.ndarray:
         """Each token's slot, or -1 at a negative position."""
-        return self._slots.values.view()
+        return _frozen(self._slots.values)
 
     @property
     def max_query_len(self) -> int:

@@ -42,7 +42,7 @@ TOO_LARGE = [
     "Batch([range(n)], [1], block_size=16)",
     "Batch([range(n**3)], [1], block_size=16)",
     "Batch([range(10**5)] * 10**5, [1] * 10**5, block_size=16)",
-    "Batch([[0]] * 10**5 + [[0] * 10**5], [1] * (10**5 + 1), block_size=16)",
+    "Batch([[0]] * 10**5 + [[0] * 10**5], [1] * (10**5 + 1), block_size=16).block_tables",
     "Batch(many(1, n, dtype='i1'), [1], block_size=16)",
     "Batch(many(n, 0, dtype='i1'), many(n, dtype='i1'), block_size=16)",
     "Batch(many(0, n, dtype='i1'), [], block_size=16)",

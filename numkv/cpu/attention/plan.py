@@ -62,12 +62,20 @@ def _ceil_div(count: int, size: int) -> int:
 
 def _wholes(sequences: Sequences, problem: Problem) -> Iterator[Piece]:
     """Each sequence that has queries, as one piece."""
-    group, width = problem.heads // problem.kv_heads, sequences.block_tables.shape[1]
-    columns = sequences.seq_lens, sequences.query_lens, sequences.first_queries, sequences.query_offsets
-    for index, (length, queries, token, position) in enumerate(zip(*(c.tolist() for c in columns), strict=True)):
+    group, heads = problem.heads // problem.kv_heads, problem.kv_heads
+    columns = zip(
+        sequences.table_starts.tolist(),
+        sequences.first_queries.tolist(),
+        sequences.query_offsets.tolist(),
+        sequences.query_lens.tolist(),
+        sequences.seq_lens.tolist(),
+        strict=True,
+    )
+    for index, (table, token, position, queries, length) in enumerate(columns):
         if queries:
-            whole = Piece(index, index * width, token, position, 0, problem.kv_heads, 0, queries * group, 0, length)
-            yield _take_rows(whole, 0, whole.rows, problem)
+            start, stop = max(position - problem.left, 0), min(position + queries + problem.right, length)
+            keys = (start, stop) if start < stop else (0, 0)
+            yield Piece(index, table, token, position, 0, heads, 0, queries * group, *keys)
 
 
 def _take_rows(piece: Piece, first_row: int, most: int, problem: Problem) -> Piece:

@@ -31,7 +31,7 @@ class Scores(NamedTuple):
     widen_keys: int
     key_scales: Strided
     tables: Ints
-    table_width: int
+    table_starts: Ints
     seq_lens: Ints
     query_lens: Ints
     first_queries: Ints
@@ -57,7 +57,7 @@ def _multiply_keys(job: Scores, sequence: int, kv_head: int, rows: int, scratch:
     keys, scales, width, pitch = job.keys, job.key_scales, row_floats(job.keys.dim), row_floats(job.out.dim)
     for key in range(job.seq_lens[sequence]):
         entry, token = divmod(key, keys.block_size)
-        block, scale = job.tables[sequence * job.table_width + entry], job.options.scale
+        block, scale = job.tables[job.table_starts[sequence] + entry], job.options.scale
         call(job.widen_keys, keys, row_address(keys, block, token, kv_head), 0, 1, keys.dim, scratch, 0, 0)
         if scales.address:
             scale *= floats_at(row_address(scales, block, token, kv_head) + sequence * scales.channel_stride)[0]
@@ -126,7 +126,7 @@ def store_scores(job: Scores, queue: Queue, scratch: Floats) -> None:
 def attention_scores(
     query: np.ndarray, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: np.ndarray
 ) -> None:
-    (heads, dim), kv_heads, tables = query.shape[-2:], keys.rows.shape[2], sequences.block_tables
+    (heads, dim), kv_heads = query.shape[-2:], keys.rows.shape[2]
     tiles = -(-int(sequences.query_lens.max()) * (heads // kv_heads) // _ROWS)
     job = Scores(
         query=query,
@@ -134,8 +134,8 @@ def attention_scores(
         keys=keys.rows,
         widen_keys=widen[keys.format],
         key_scales=keys.scales,
-        tables=tables,
-        table_width=tables.shape[1],
+        tables=sequences.block_tables,
+        table_starts=sequences.table_starts,
         seq_lens=sequences.seq_lens,
         query_lens=sequences.query_lens,
         first_queries=sequences.first_queries,
@@ -147,7 +147,7 @@ def attention_scores(
         out=scores,
         narrow_out=narrow[ARRAY_FORMATS[scores.dtype]],
         tiles=tiles,
-        items=len(tables) * kv_heads * tiles,
+        items=len(sequences.seq_lens) * kv_heads * tiles,
     )
     scratch_floats = (_ROWS + 1) * (padded(dim) + padded(scores.shape[-1]))
     store_scores.launch(job, scores.size * dim / _PRODUCTS_PER_NANOSECOND, scratch_floats)
