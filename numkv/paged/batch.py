@@ -91,9 +91,9 @@ def _as_tables(given: Any) -> _Tables:
 
 
 def _as_lengths(arg: str, given: Any, sequences: int) -> list[int]:
-    if type(given) is list and len(given) == sequences and set(map(type, given)) == {int}:
-        if min(lengths := given[:]) >= 0 and max(lengths) < UNBOUNDED:
-            return lengths
+    plain = given[:] if type(given) is list and len(given) == sequences else []
+    if set(map(type, plain)) == {int} and min(plain) >= 0 and max(plain) < UNBOUNDED:
+        return plain
     exact = as_vector(arg, given, sequences, "row of block_tables")
     return check_range(arg, exact, UNBOUNDED, "must be a length from 0 to 2**61 - 1").tolist()
 

@@ -111,7 +111,6 @@ def _run(
         left=problem.left,
         right=problem.right,
         tables=queue.resident(_block_tables, sequences) if tables.size else 0,
-        table_stride=tables.shape[1] * tables.itemsize,
         block_size=divisor(min(max(block_size, 1), LONGEST)),
         kv_heads=kv_heads,
         group=group,

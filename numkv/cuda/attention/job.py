@@ -12,7 +12,7 @@ from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.grid import Divisor, split32
 from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import loop, unroll
-from numkv.cuda.compiler.scalars import Address, Float32, Int32, Int64, f32, i32, i64, u32
+from numkv.cuda.compiler.scalars import Address, Float32, Int32, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile
 from numkv.cuda.formats.codes import code_of, switch
 from numkv.cuda.formats.items import load_value
@@ -48,7 +48,6 @@ class Job(NamedTuple):
     left: Int32
     right: Int32
     tables: Address
-    table_stride: Int64
     block_size: Divisor
     kv_heads: Int32
     group: Int32
@@ -57,7 +56,10 @@ class Job(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A plan holds every field but the last. `partial` is the first row of partial results, or -1 if not split."""
+    """A plan holds every field but the last. `partial` is the first row of partial results, or -1 if not split.
+
+    `table` is the entry at which the sequence's block table starts.
+    """
 
     sequence: int
     first_token: int
@@ -67,10 +69,11 @@ class Piece(NamedTuple):
     start: int
     stop: int
     partial: int
+    table: int
     kv_head: int
 
 
-PIECE_BYTES = 4 * (len(Piece._fields) - 1)
+PIECE_BYTES = 48  # Padded, to be loaded in vectors.
 
 
 class Slot(NamedTuple):
@@ -85,13 +88,14 @@ def load_piece(job: Job, pieces: int, item: int) -> Piece:
     index, kv_head = ptx.divmod32(item, job.kv_heads)
     a, b, c, d = ptx.load128_nc(pieces + index * PIECE_BYTES)
     e, f, g, h = ptx.load128_nc(pieces + index * PIECE_BYTES + 16)
-    return Piece(i32(a), i32(b), i32(c), i32(d), i32(e), i32(f), i32(g), i32(h), kv_head)
+    table = i32(ptx.load32_nc(pieces + index * PIECE_BYTES + 32))
+    return Piece(i32(a), i32(b), i32(c), i32(d), i32(e), i32(f), i32(g), i32(h), table, kv_head)
 
 
 @device
 def with_rows(piece: Piece, first_row: int, rows: int) -> Piece:
-    sequence, first_token, first_position, _, _, start, stop, partial, kv_head = piece
-    return Piece(sequence, first_token, first_position, i32(first_row), i32(rows), start, stop, partial, kv_head)
+    sequence, first_token, first_position, _, _, start, stop, partial, table, kv_head = piece
+    return Piece(sequence, first_token, first_position, i32(first_row), i32(rows), start, stop, partial, table, kv_head)
 
 
 @device
@@ -127,7 +131,7 @@ def or_zeros(job: Job, address: int, wanted: bool) -> int:
 def look_up(job: Job, piece: Piece, key: int) -> Slot:
     entry, token = split32(key, job.block_size)
     inside = i32(key) < piece.stop
-    address = job.tables + piece.sequence * job.table_stride + i64(u32(entry)) * 8
+    address = job.tables + i64(u32(piece.table + entry)) * 8
     return Slot(ptx.load_i64_nc(or_zeros(job, address, inside)), token if inside else i32(-1))
 
 

@@ -21,7 +21,7 @@ from numkv.cuda.compiler.jit import Kernel
 LONGEST = 2**29  # Positions are int32, and a bound of twice this is added to them.
 _MOST_PARTIAL_BYTES = 2**25  # They stay in the L2 cache. More are made and merged in several launches.
 _KEY_TILE = 64  # Splits are a multiple of every kernel's tile.
-_SEQUENCE, _FIRST_TOKEN, _FIRST_POSITION, _FIRST_ROW, _ROWS, _START, _STOP, _PARTIAL = range(PIECE_BYTES // 4)
+_SEQUENCE, _FIRST_TOKEN, _FIRST_POSITION, _FIRST_ROW, _ROWS, _START, _STOP, _PARTIAL, _TABLE = range(9)
 
 
 class Tiling(NamedTuple):
@@ -103,9 +103,11 @@ def _wholes(sequences: Sequences, group: int) -> np.ndarray:
     count, rows = len(sequences.seq_lens), sequences.query_lens * group
     zeros = np.zeros(count, np.int64)
     columns = np.arange(count), sequences.first_queries, sequences.query_offsets, zeros, rows, zeros, sequences.seq_lens
-    wholes = np.stack([*columns, zeros - 1], axis=1)[rows > 0]
-    if (largest := np.abs(wholes[:, _FIRST_TOKEN:]).max(initial=0)) >= LONGEST:
+    wholes = np.stack([*columns, zeros - 1, sequences.table_starts, zeros, zeros, zeros], axis=1)[rows > 0]
+    if (largest := np.abs(wholes[:, _FIRST_TOKEN:_TABLE]).max(initial=0)) >= LONGEST:
         raise BoundsError("seq_lens", f"a sequence has {largest} keys or rows, but a GPU takes fewer than {LONGEST}")
+    if (entries := len(sequences.block_tables)) >= LONGEST:
+        raise BoundsError("block_tables", f"block_tables has {entries} entries, but a GPU takes fewer than {LONGEST}")
     return wholes
 
 
