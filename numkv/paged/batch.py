@@ -68,7 +68,7 @@ class _Tables(NamedTuple):
         if (wrong := used & ((self.entries < 0) | (self.entries >= stop))).any():
             at = np.argmax(wrong)
             raise BoundsError(arg, f"block_tables[{rows[at]}, {columns[at]}] is {self.entries[at]}, but {allowed}")
-        return int(self.entries.max(where=used, initial=-1)) + 1
+        return int(self.entries[used].max()) + 1 if used.any() else 0
 
 
 def _as_tables(given: Any) -> _Tables:
