@@ -47,7 +47,7 @@ class Decode:
             step.attend(layer, self.query, self.rows, self.rows)
 
     def attend_bare(self, batch):
-        for cache in self.kv._caches:
+        for cache in self.kv._manager.memory.caches.values():
             numkv.write_kv(self.rows, self.rows, cache, batch)
             numkv.paged_attention(self.query, cache, batch)
 
@@ -57,7 +57,7 @@ class Decode:
         with self.kv.step({seq: [7] for seq in self.sequences}) as step:
             entered = time.perf_counter()
             if bare_first is not None:  # with a batch of its own, since the first call on each makes a plan
-                batch = numkv.Batch(step._batch.block_tables, step._batch.seq_lens, block_size=BLOCK_SIZE)
+                batch = numkv.Batch(step._batches[0].block_tables, step._batches[0].seq_lens, block_size=BLOCK_SIZE)
                 batch.positions  # noqa: B018
             if bare_first:
                 bare = seconds(self.attend_bare, batch)

@@ -6,12 +6,13 @@ A policy is any object with `window`, how many of the last queries it wants to s
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numkv.checks.indices import as_integers, check_range, describe_range, refuse_first
 from numkv.checks.scalars import as_size
+from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
@@ -36,6 +37,27 @@ def check_policy(policy: Any) -> int:
         return as_size("compression.window", policy.window, least=0)
     except InvalidArgumentError as error:
         raise type(error)("compression", error.reason) from None
+
+
+class Compression(NamedTuple):
+    """A checked policy, and the rules by which every cache applies it."""
+
+    policy: Any
+    window: int
+    budget: int | None  # if it is known to keep that many tokens, and all of a prompt that has no more
+
+    def is_asked(self, seen: int, held: int) -> bool:
+        """When a prompt is complete. One that is shorter than the policy's window is kept whole, on any budget."""
+        return seen >= self.window and (self.budget is None or held > self.budget)
+
+    def wanted_queries(self, seen: int, prompt_end: int) -> int:
+        """How many of the last queries of a sequence it will need. `prompt_end` is 0 once the prompt is complete."""
+        return min(max(seen - max(prompt_end - self.window, 0), 0), self.window) if prompt_end else 0
+
+
+def as_compression(policy: Any) -> Compression:
+    # Another policy's `budget`, if it has one, may mean anything.
+    return Compression(policy, check_policy(policy), policy.budget if type(policy) is SnapKV else None)
 
 
 def select_from_copies(policy: Any, query: Array | None, key: Array, context: Context, count: int | None) -> np.ndarray:

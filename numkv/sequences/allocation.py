@@ -1,101 +1,124 @@
-"""The blocks that a step would allocate from the pool. Planning changes nothing."""
+"""The blocks that a step would take from the pool. Planning changes nothing."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from numkv.compression.policies import Compression
 from numkv.core.errors import InvalidArgumentError
+from numkv.models.footprint import blocks_for
 from numkv.sequences.blocks.pool import BlockPool
-from numkv.sequences.record import TOKEN, TOKEN_BYTES, Record, blocks_for
+from numkv.sequences.groups import Group
+from numkv.sequences.record import TOKEN, TOKEN_BYTES, Record
 
 
 class Append(NamedTuple):
-    """One sequence's part in a step."""
+    """One sequence's part in a step. `unknown` are those of its tokens that go beyond the prompt."""
 
     seq: Hashable
     record: Record
-    tokens: bytes
+    unknown: bytes
     added: int
 
     @property
-    def held(self) -> int:
+    def length(self) -> int:
+        return self.record.length + self.added
+
+    def held(self, group: int) -> int:
         """The tokens that the step attends to, its own included."""
-        return self.record.held + self.added
+        return self.record.held(group) + self.added
 
     @property
     def completes_prompt(self) -> bool:
         return 0 < self.record.prompt_end <= self.record.length + self.added
 
+    def is_compressed(self, compression: Compression, group: int) -> bool:
+        """Whether the policy is asked in this step. `group` is any with full attention."""
+        return self.completes_prompt and compression.is_asked(self.length, self.held(group))
 
-MostKept = Callable[[Append], int]  # the most tokens that compression may move when the step ends: often 0
+
+class Need(NamedTuple):
+    """What a step takes in one group. Appends are given by their numbers."""
+
+    growth: list[int]  # each append's new blocks, beside a copy
+    copying: set[int]  # the appends whose last block someone else can read, so that they go on in a copy
+    reclaimable: dict[int, int]  # by block, those of them that copy only to spare a cached prefix
+    spare: int  # blocks to compact into
+    pinned: set[int]  # blocks that compaction may have to overwrite, which must gain no holder meanwhile
+    moving: int  # blocks that compaction may fill
 
 
 class Allocation(NamedTuple):
-    copying: set[int]  # the appends whose last block someone else can read, so that they go on in a copy
-    reclaimed: list[int]  # cached prefixes to overwrite, for want of room for such a copy
-    growth: list[int]  # each append's new blocks, beside a copy
-    spare: int  # blocks to compact into
-    pinned: set[int]  # blocks that compaction may have to overwrite, which must gain no holder meanwhile
-
-    @property
-    def needed(self) -> int:
-        return len(self.copying) + sum(self.growth) + self.spare
+    needs: list[Need]
+    counts: list[int]  # the blocks of each size class
+    reclaimed: list[tuple[Group, int]]  # cached prefixes to overwrite, for want of room for a copy
 
 
 def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
-    start = record.length * TOKEN_BYTES
-    if not tokens.startswith(prompt := record.tokens[start : start + len(tokens)]):
+    added = len(tokens) // TOKEN_BYTES
+    if not tokens.startswith(prompt := record.tokens_between(record.length, record.length + added)):
         given, expected = np.frombuffer(tokens, TOKEN), np.frombuffer(prompt, TOKEN)
         at = int(np.argmax(given[: len(expected)] != expected))
         position = record.length + at
         raise InvalidArgumentError(
             "tokens", f"tokens[{seq!r}][{at}] is {given[at]}, but the prompt has {expected[at]} at position {position}"
         )
-    return Append(seq, record, tokens, len(tokens) // TOKEN_BYTES)
+    return Append(seq, record, tokens[len(prompt) :], added)
 
 
-def plan_allocation(appends: list[Append], pool: BlockPool, block_size: int, most_kept: MostKept | None) -> Allocation:
-    growth = [blocks_for(each.held, block_size) - len(each.record.blocks) for each in appends]
-    spare, pinned = 0, set()
-    for each, grown in zip(appends, growth, strict=True):
-        if most_kept is not None and (kept := most_kept(each)):
-            lacking, own = _room_to_compact(each.record, grown, pool, block_size, kept)
-            spare += lacking
-            pinned.update(own)
-    copying, reclaimable = _copies_on_write(appends, pool, block_size)
-    plan = Allocation(copying, [], growth, spare, pinned)
-    while reclaimable and plan.needed > pool.available:
-        block, writer = reclaimable.popitem()
-        plan.copying.remove(writer)
-        plan.reclaimed.append(block)
+def plan_allocation(
+    appends: list[Append], groups: Sequence[Group], pool: BlockPool, compression: Compression | None
+) -> Allocation:
+    needs = [_need(appends, group, compression) for group in groups]
+    counts = [sum(need.growth) + len(need.copying) + need.spare for need in needs]
+    if len(pool.classes) > len(groups):
+        counts.append(len(appends))  # a new state each
+    plan = Allocation(needs, counts, [])
+    for group, need in zip(groups, needs, strict=True):
+        while need.reclaimable and pool.units(counts) > pool.available:
+            block, writer = need.reclaimable.popitem()
+            need.copying.remove(writer)
+            counts[group.number] -= 1
+            plan.reclaimed.append((group, block))
     return plan
 
 
-def _copies_on_write(appends: list[Append], pool: BlockPool, block_size: int) -> tuple[set[int], dict[int, int]]:
-    """The appends that copy their last block, and by block, those that do so only to spare a cached prefix."""
-    fills: Mapping[int, dict[int, int]] = defaultdict(dict)
-    for index, each in enumerate(appends):
-        if fill := each.record.held % block_size:
-            fills[each.record.blocks[-1]][index] = fill
+def _need(appends: list[Append], group: Group, compression: Compression | None) -> Need:
+    size, number, holders, indexed = group.block_size, group.number, group.blocks.holders, group.blocks.index.keys
+    growth: list[int] = []
+    fills: dict[int, dict[int, int]] = {}  # for each unfinished block that others can read, how far its writers hold it
+    for writer, (_, record, _, added) in enumerate(appends):
+        blocks, dropped = record.holdings[number]
+        held = record.length - dropped
+        growth.append(-(-(held + added) // size) - len(blocks))
+        if held % size and (holders.item(last := blocks.item(-1)) > 1 or last in indexed):
+            fills.setdefault(last, {})[writer] = held % size
     copying: set[int] = set()
     reclaimable = {}
     for block, writers in fills.items():
         copying.update(writers)
-        if len(writers) == pool.holders[block]:
+        if len(writers) == holders[block]:
             longest = max(writers, key=writers.__getitem__)  # it overwrites nothing that a failed step must leave
-            if block in pool.index:
+            if block in indexed:
                 reclaimable[block] = longest
             else:
                 copying.remove(longest)
-    return copying, reclaimable
+    spare, pinned, moving = 0, set(), 0
+    if compression is not None and group.window is None:
+        for each, grown in zip(appends, growth, strict=True):
+            if each.is_compressed(compression, number):
+                kept = blocks_for(compression.budget or each.held(number), size)
+                lacking, own = _room_to_compact(each.record, group, grown, kept)
+                spare, moving = spare + lacking, moving + kept
+                pinned.update(own)
+    return Need(growth, copying, reclaimable, spare, pinned, moving)
 
 
-def _room_to_compact(record: Record, growth: int, pool: BlockPool, block_size: int, kept: int) -> tuple[int, list[int]]:
+def _room_to_compact(record: Record, group: Group, growth: int, kept: int) -> tuple[int, list[int]]:
     """How many spare blocks compaction needs beyond the sequence's own, and which earlier ones it counts on."""
-    full = record.held // block_size
-    written = len(record.blocks) + growth - full
-    lacking = blocks_for(kept, block_size) - written
-    own = [block for block in reversed(record.blocks[:full]) if pool.holders[block] == 1][: max(lacking, 0)]
-    return max(lacking - len(own), 0), own
+    blocks = record.holdings[group.number].blocks
+    full = blocks[: record.held(group.number) // group.block_size]
+    lacking = max(kept - (len(blocks) + growth - len(full)), 0)
+    own = full[group.blocks.holders[full] == 1][::-1][:lacking].tolist()
+    return lacking - len(own), own

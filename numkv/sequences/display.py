@@ -1,11 +1,16 @@
 """A cache's use of its blocks, as numbers, as text and as a map for notebooks."""
 
+import collections
 import html
 import itertools
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import numpy as np
+
+from numkv.paged.cache import PagedCache
 from numkv.sequences.manager import Manager
+from numkv.sequences.record import Record
 
 _LISTED_SEQUENCES = 12
 _MAPPED_BLOCKS = 1024
@@ -15,6 +20,8 @@ _KIND_COLOURS = {"shared": "#5b3a94", "reserved": "#f2c230", "cached": "#8a8f98"
 
 @dataclass(frozen=True)
 class Stats:
+    """Blocks are counted in the pool's units."""
+
     num_blocks: int
     used_blocks: int  # held by sequences or by the open step
     shared_blocks: int  # used by more than one sequence
@@ -31,14 +38,14 @@ class Stats:
 def stats_of(manager: Manager) -> Stats:
     pool = manager.pool
     return Stats(
-        num_blocks=pool.size,
-        used_blocks=len(pool.holders),
-        shared_blocks=pool.shared,
+        num_blocks=pool.capacity,
+        used_blocks=pool.used,
+        shared_blocks=pool.units([each.shared for each in pool.classes]),
         free_blocks=pool.available,
-        cached_blocks=len(pool.cached),
-        evicted_blocks=pool.evictions,
+        cached_blocks=pool.units([len(each.cached) for each in pool.classes]),
+        evicted_blocks=pool.units([each.evicted for each in pool.classes]),
         sequences=len(manager.records),
-        held_tokens=sum(record.held for record in manager.records.values()),
+        held_tokens=sum(record.most_held for record in manager.records.values()),
         prompt_tokens=manager.prompt_tokens,
         hit_tokens=manager.hit_tokens,
         hit_rate=manager.hit_tokens / max(manager.prompt_tokens, 1),
@@ -49,28 +56,44 @@ def _counted(count: int, thing: str) -> str:
     return f"{count:,} {thing}{'s' * (count != 1)}"
 
 
+def _heads(cache: PagedCache, window: int | None) -> str:
+    formats = "/".join(map(str, cache.dtype)) if isinstance(cache.dtype, tuple) else cache.dtype
+    values = f" ({'latent ' * cache.latent}values of {cache.value_dim})"
+    values *= cache.latent or cache.value_dim != cache.head_dim
+    shape = f"{_counted(cache.num_kv_heads, 'KV head')} of {cache.head_dim}{values}, {formats}"
+    return shape if window is None else f"{shape}, a window of {window:,}"
+
+
 def _overview(manager: Manager) -> list[str]:
-    stats, caches = stats_of(manager), manager.layers.caches
-    first = caches[0]
-    formats = "/".join(map(str, first.dtype)) if isinstance(first.dtype, tuple) else first.dtype
-    values = f" ({'latent ' * first.latent}values of {first.value_dim})"
-    shape = f"{_counted(len(caches), 'layer')}, {_counted(first.num_kv_heads, 'KV head')} of {first.head_dim}"
-    shape += values * (first.latent or first.value_dim != first.head_dim)
-    window = "" if manager.window is None else f", a window of {manager.window:,}"
+    stats, layout, memory = stats_of(manager), manager.layout, manager.memory
+    kinds = collections.Counter(_heads(cache, manager.routes[at][1].window) for at, cache in memory.caches.items())
+    kinds["sharing keys"] = len(manager.routes) - len(memory.caches)
+    if layout.state_starts:
+        kinds[f"{layout.sizes[-1] / 2**20:,.1f} MiB of state in all"] = len(layout.state_starts)
+    shapes = [f"{_counted(count, 'layer')}, {kind}" for kind, count in kinds.items() if count]
+    size = f"{memory.nbytes / 2**20:,.1f} MiB on {memory.device}"
+    of_tokens = len(layout.sizes) == 1 and layout.groups
+    unit = _counted(layout.block_size, "token") if of_tokens else _counted(layout.unit, "byte")
     return [
-        f"KVCache: {shape}, {formats}{window}, {len(caches) * first.nbytes / 2**20:,.1f} MiB on {first.device}",
-        f"{_counted(stats.num_blocks, 'block')} of {_counted(first.block_size, 'token')}: {stats.used_blocks:,} used "
+        *([f"KVCache: {shapes[0]}, {size}"] if len(shapes) == 1 else [f"KVCache: {size}", *shapes]),
+        f"{_counted(stats.num_blocks, 'block')} of {unit}: {stats.used_blocks:,} used "
         f"({stats.shared_blocks:,} shared), {stats.free_blocks:,} free ({stats.cached_blocks:,} cached)",
         f"{_counted(stats.sequences, 'sequence')}; "
         f"prefix hits: {stats.hit_rate:.0%} of {_counted(stats.prompt_tokens, 'prompt token')}",
     ]
 
 
+def _blocks_of(manager: Manager, record: Record) -> list[np.ndarray]:
+    """In each size class."""
+    return [each.blocks for each in record.holdings] + [record.recurrence.blocks] * (manager.states is not None)
+
+
 def _listed(manager: Manager) -> dict[Hashable, str]:
     lines = {}
     for seq, record in itertools.islice(manager.records.items(), _LISTED_SEQUENCES):
-        held = f", {record.held:,} held" * bool(record.dropped)
-        lines[seq] = f"{seq!r}: {_counted(record.length, 'token')}{held} in {_counted(len(record.blocks), 'block')}"
+        held = f", {record.most_held:,} held" * (record.most_held < record.length)
+        blocks = manager.pool.units(list(map(len, _blocks_of(manager, record))))
+        lines[seq] = f"{seq!r}: {_counted(record.length, 'token')}{held} in {_counted(blocks, 'block')}"
     return lines
 
 
@@ -88,26 +111,38 @@ def _square(colour: str, title: str) -> str:
     return f'<span title="{html.escape(title)}" style="{style}"></span>'
 
 
+def _class_map(manager: Manager, number: int, colours: dict[Hashable, str]) -> list[str]:
+    """The first places of a size class's region; of one at the end of the memory, the last."""
+    blocks, order = manager.pool.classes[number], manager.layout.order
+    every = range(blocks.region.floor, blocks.region.ceiling)
+    shown = (every[::-1] if number in order[1:][-1:] else every)[: _MAPPED_BLOCKS // len(order)]
+    holders: dict[int, list[Hashable]] = {place: [] for place in shown}
+    for seq, record in manager.records.items():
+        for place in filter(holders.__contains__, blocks.places[_blocks_of(manager, record)[number]].tolist()):
+            holders[place].append(seq)
+    occupied = np.flatnonzero(np.isin(blocks.places, shown)).tolist()
+    kinds = {blocks.places.item(block): "cached" if block in blocks.cached else "reserved" for block in occupied}
+    squares = []
+    for place, seqs in holders.items():
+        kind = "shared" if seqs else kinds.get(place, "empty")
+        colour = colours[seqs[0]] if len(seqs) == 1 else _KIND_COLOURS[kind]
+        squares.append(_square(colour, f"block {place}: {', '.join(map(repr, seqs)) or kind}"))
+    layers = list(manager.groups[number].layers if number < len(manager.groups) else manager.layout.state_starts)
+    return [
+        *[f"{'keys and values' if number < len(manager.groups) else 'states'} of layers {layers}"] * (len(order) > 1),
+        f'<div style="display:flex;flex-wrap:wrap;gap:2px;max-width:896px;margin:6px 0">{"".join(squares)}</div>',
+        *_rest(len(every), len(shown), "block"),
+    ]
+
+
 def block_map(manager: Manager) -> str:
     """HTML with a square for each of the first blocks. Hovering over one names its holders."""
-    pool, colours = manager.pool, dict(zip(manager.records, itertools.cycle(_SEQUENCE_COLOURS)))
-    holders: list[list[Hashable]] = [[] for _ in range(min(pool.size, _MAPPED_BLOCKS))]
-    for seq, record in manager.records.items():
-        for block in record.blocks:
-            if block < len(holders):
-                holders[block].append(seq)
-    squares = []
-    for block, seqs in enumerate(holders):
-        kind = "shared" if seqs else "reserved" if block in pool.holders else "empty"
-        kind = "cached" if block in pool.cached else kind
-        colour = colours[seqs[0]] if len(seqs) == 1 else _KIND_COLOURS[kind]
-        squares.append(_square(colour, f"block {block}: {', '.join(map(repr, seqs)) or kind}"))
+    colours = dict(zip(manager.records, itertools.cycle(_SEQUENCE_COLOURS)))
     title, *facts = map(html.escape, _overview(manager))
     lines = [
         f"<b>{title}</b>",
         *facts,
-        f'<div style="display:flex;flex-wrap:wrap;gap:2px;max-width:896px;margin:6px 0">{"".join(squares)}</div>',
-        *_rest(pool.size, _MAPPED_BLOCKS, "block"),
+        *(line for number in range(len(manager.pool.classes)) for line in _class_map(manager, number, colours)),
         " &nbsp; ".join(f"{_square(colour, kind)} {kind}" for kind, colour in _KIND_COLOURS.items()),
         *(f"{_square(colours[seq], repr(seq))} {html.escape(line)}" for seq, line in _listed(manager).items()),
         *_rest(len(manager.records), _LISTED_SEQUENCES, "sequence"),

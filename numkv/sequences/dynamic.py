@@ -7,7 +7,7 @@ import numpy as np
 from numkv.checks.arrays import check_apart, check_axes, check_heads_and_channels, check_shape
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_size
-from numkv.compression.policies import Context, check_policy, select_from_copies
+from numkv.compression.policies import Context, as_compression, check_policy, select_from_copies
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of, parse_cache_formats, result_dtype
 from numkv.core.operands import Array
@@ -52,7 +52,8 @@ class DynamicCache:
 
     def __init__(self, *, dtype: Any = None, compression: Any = None) -> None:
         self._dtypes = None if dtype is None else _as_dtypes(dtype)
-        self._window = 0 if compression is None else check_policy(compression)
+        if compression is not None:
+            check_policy(compression)
         self._policy = compression
         self._layers: dict[int, _Layer] = {}
 
@@ -76,10 +77,10 @@ class DynamicCache:
         return after.views()
 
     def _select(self, key: Array, value: Array, layer: int, query: Any) -> np.ndarray | None:
-        """The tokens to keep, `[B, G, n]`. A prompt shorter than the policy's window is kept whole."""
-        tokens = key.shape[2]
-        query = _last_queries(query, key, min(self._window, tokens))
-        if tokens < self._window:
+        """The tokens to keep, `[B, G, n]`, unless the prompt is kept whole."""
+        tokens, compression = key.shape[2], as_compression(self._policy)
+        query = _last_queries(query, key, compression.wanted_queries(tokens, tokens))
+        if not compression.is_asked(tokens, tokens):
             return None
         count = next((other.kept for other in self._layers.values() if other.prompt == tokens), None)
         chosen = []

@@ -1,59 +1,93 @@
 """Which sequence holds which blocks. Every method runs inside `Manager.atomically`."""
 
 import functools
-import itertools
-from collections.abc import Callable, Hashable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
-from numkv.sequences.allocation import Append, MostKept, as_append, plan_allocation
-from numkv.sequences.blocks.journal import Journal
+from numkv.compression.policies import Compression
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError
+from numkv.models.footprint import Layout
+from numkv.models.layers import SharedLayer
+from numkv.sequences.allocation import Allocation, Append, Need, as_append, plan_allocation
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
-from numkv.sequences.layers import Layers
-from numkv.sequences.record import TOKEN_BYTES, Record, blocks_for, window_start
+from numkv.sequences.blocks.size_class import NO_BLOCKS
+from numkv.sequences.groups import Group
+from numkv.sequences.history import History
+from numkv.sequences.hits import chunk_end, longest_hit
+from numkv.sequences.memory import Memory
+from numkv.sequences.record import TOKEN_BYTES, Holding, Record, Recurrence
+from numkv.sequences.states import States
 
 T = TypeVar("T")
+_MOST_SEEN = 2**16
 
 
 class Reservation(NamedTuple):
     """What the open step holds. Records change only when it commits."""
 
     appends: list[Append]
-    tables: dict[Hashable, tuple[int, ...]]
-    taken: list[int]
-    spare: list[int]
-    outgrown: list[int]  # last blocks that were copied
-    pinned: set[int]
+    holdings: dict[Hashable, tuple[Holding, ...]]  # with room for the new tokens
+    taken: list[np.ndarray]  # for each size class; the states are in the order of the appends
+    unwanted: list[tuple[Group, np.ndarray]]  # after the commit: spare blocks, and last ones that were copied
+    needs: list[Need]
     is_abandoned: Callable[[], bool]
 
 
 class Manager:
-    def __init__(self, layers: Layers, window: int | None, prefix_caching: bool, most_kept: MostKept | None) -> None:
-        self.layers, self.window = layers, window
-        self.block_size = layers.caches[0].block_size
-        self.journal = Journal()
-        self.pool = BlockPool(layers.caches[0].num_blocks, self.journal)
+    def __init__(
+        self,
+        layout: Layout,
+        memory: Memory,
+        pool: BlockPool,
+        rollback: int,
+        prefix_caching: bool,
+        compression: Compression | None,
+    ) -> None:
+        self.layout, self.memory, self.pool, self.journal = layout, memory, pool, pool.journal
+        self.block_size, self.rollback = layout.block_size, rollback
+        self.prefix_caching, self.compression = prefix_caching, compression
+        self.groups = [Group(n, each, pool.classes[n], self.block_size) for n, each in enumerate(layout.groups)]
+        self.full_groups = [group for group in self.groups if group.window is None]
+        self.full_layers = sorted(layer for group in self.full_groups for layer in group.layers)
+        self.states = States(len(self.groups), pool.classes[-1], self.block_size) if layout.state_starts else None
+        # For each layer that attends: the layer whose keys it reads, and that one's group.
+        self.routes = {layer: (layer, group) for group in self.groups for layer in group.layers}
+        shared = {index: each.source for index, each in enumerate(layout.layers) if isinstance(each, SharedLayer)}
+        self.routes |= {index: self.routes[source] for index, source in shared.items()}
         self.records: dict[Hashable, Record] = {}
         self.open: Reservation | None = None
         self.prompt_tokens = self.hit_tokens = 0
-        self._prefix_caching, self._most_kept = prefix_caching, most_kept
+        self._has_windows = len(self.full_groups) < len(self.groups)
+        self._seen: OrderedDict[bytes, None] = OrderedDict()  # a hint for `next_chunk`, where no layer attends
 
     def atomically(self, change: Callable[..., T], *args: object) -> T:
         return self.journal.run(functools.partial(self._after_tidying, change, args))
 
     def _after_tidying(self, change: Callable[..., T], args: tuple[object, ...]) -> T:
-        self.tidy()
+        if self.open is not None:
+            self.tidy()
         return change(*args)
 
     def tidy(self) -> None:
         """Give back the blocks of a step that will never commit."""
         if self.open is not None and self.open.is_abandoned():
-            self.pool.release(self.open.taken)
+            for blocks, taken in zip(self.pool.classes, self.open.taken, strict=True):
+                blocks.release(taken)
             self.journal.assign(self, "open", None)
             self.journal.settle()
+
+    def make_room(self, counts: Sequence[int], hoped: Sequence[int] | None = None) -> None:
+        """`BlockPool.make_room`. The open step has handed out views of its states, so those cannot move."""
+        fixed = None
+        if self.states is not None and self.open is not None and self.open.appends:
+            current = [each.record.recurrence.current for each in self.open.appends]
+            blocks = [*self.open.taken[-1].tolist(), *(block for block in current if block is not None)]
+            fixed = int(self.states.blocks.places[blocks].min())
+        self.pool.make_room(counts, hoped, fixed)
 
     # ---- Looking up
 
@@ -70,7 +104,7 @@ class Manager:
 
     def get_idle(self, seq: Hashable) -> Record:
         record = self.get(seq)
-        if self.open is not None and seq in self.open.tables:
+        if self.open is not None and seq in self.open.holdings:
             raise InvalidArgumentError("seq", f"seq is {seq!r}, which is in the open step: end the step first")
         return record
 
@@ -80,124 +114,119 @@ class Manager:
 
     # ---- Sequences
 
-    def add(self, seq: Hashable, prompt: bytes, salt: bytes, least_computed: int) -> int:
-        self.check_new(seq, "seq")
-        length = len(prompt) // TOKEN_BYTES
-        record = Record(prompt, salt, prompt_end=length)
-        if self._prefix_caching:
-            record = self._longest_hit(record, max(length - least_computed, 0))
-        self.pool.hold(record.blocks)
-        self.journal.put(self.records, seq, record)
-        self.journal.assign(self, "prompt_tokens", self.prompt_tokens + length)
-        self.journal.assign(self, "hit_tokens", self.hit_tokens + record.length)
-        return record.length
+    def hold(self, record: Record) -> None:
+        for group, holding in zip(self.groups, record.holdings, strict=True):
+            group.blocks.hold(holding.blocks)
+        if self.states is not None:
+            self.states.share(record.recurrence)
 
-    def _longest_hit(self, record: Record, most: int) -> Record:
-        """Under a sliding window, only the blocks that the next token sees have to be there."""
-        size, pinned = self.block_size, () if self.open is None else self.open.pinned
-        digests, blocks, hit, first_present = [record.digests], [], 0, 0
-        for key, digest in chain(record.digests, record.tokens[: most * TOKEN_BYTES], size * TOKEN_BYTES):
-            block = self.pool.index.find(key, but=pinned)
-            digests.append(digest)
-            blocks.append(-1 if block is None else block)
-            if block is None:
-                if self.window is None:
-                    break
-                first_present = len(blocks)
-            elif window_start(len(blocks) * size, self.window) >= first_present * size:
-                hit = len(blocks)
-        first = window_start(hit * size, self.window) // size
-        return record._replace(
-            digests=b"".join(digests[: hit + 1]),
-            length=hit * size,
-            blocks=tuple(blocks[first:hit]),
-            dropped=first * size,
-        )
+    def release(self, record: Record) -> None:
+        for group, holding in zip(self.groups, record.holdings, strict=True):
+            group.blocks.release(holding.blocks)
+        if self.states is not None:
+            self.states.blocks.release(record.recurrence.blocks)
+
+    def add(self, seq: Hashable, prompt: bytes, salt: bytes, prompt_end: int) -> int:
+        self.check_new(seq, "seq")
+        holdings = (Holding(),) * len(self.groups)
+        record = Record(History().extended(prompt), History(tail=salt), 0, holdings, prompt_end=prompt_end)
+        self.journal.assign(self, "prompt_tokens", self.prompt_tokens + prompt_end)
+        return self._take_hit(seq, record._replace(started=False)).length
+
+    def _take_hit(self, seq: Hashable, record: Record) -> Record:
+        """Move a sequence that has not stepped to the longest prefix that is cached."""
+        if self.prefix_caching:
+            computed = max(0 if self.compression is None else self.compression.window, 1)
+            salt, tokens = record.digest_after(0), record.tokens_between(0, max(record.prompt_end - computed, 0))
+            pinned = [()] * len(self.groups) if self.open is None else [need.pinned for need in self.open.needs]
+            hit = longest_hit(salt, tokens, self.block_size, self.groups, self.states, pinned, self._seen)
+            record = before = record._replace(parts_at=hit.attended)
+            if hit.length > before.length:
+                record = record._replace(
+                    digests=History().extended(salt + hit.digests),
+                    length=hit.length,
+                    holdings=hit.holdings,
+                    recurrence=Recurrence(hit.state, provisional=hit.key),  # which holding it makes lasting
+                )
+                self.hold(record)
+                self.release(before)
+                self.journal.assign(self, "hit_tokens", self.hit_tokens + hit.length - before.length)
+        self.journal.put(self.records, seq, record)
+        return record
+
+    def next_chunk(self, seq: Hashable, most: int) -> bytes:
+        record = self.get_idle(seq)
+        if not record.started:
+            record = self._take_hit(seq, record)
+        end = chunk_end(record, most, self.block_size, self.prefix_caching and self.states is not None)
+        return record.tokens_between(record.length, end)
 
     def fork(self, seq: Hashable, new_seq: Hashable) -> None:
         record = self.get_idle(seq)
         self.check_new(new_seq, "new_seq")
-        self.pool.hold(record.blocks)
+        self.hold(record)
         self.journal.put(self.records, new_seq, record)
 
     def free(self, seq: Hashable) -> None:
-        self.pool.release(self.get_idle(seq).blocks)
+        self.release(self.get_idle(seq))
         self.journal.remove(self.records, seq)
 
     def truncate(self, seq: Hashable, length: int) -> None:
         record = self.get_idle(seq)
-        if not 0 <= length <= record.length:
-            raise BoundsError("length", f"length is {length}, but must be from 0 to the sequence's {record.length}")
-        if length < record.compacted_at:
-            reason = f"the sequence was compacted at {record.compacted_at} tokens, and only later ones can be dropped"
-            raise BoundsError("length", f"length is {length}, but {reason}")
-        if self.window is not None and window_start(length, self.window) < record.dropped:
-            least = record.dropped + self.window - 1
-            raise BoundsError("length", f"length is {length}, but its window was released: the least is {least}")
+        self._check_truncation(record, length)
         if not (removed := record.length - length):
             return
-        count = blocks_for(length - record.dropped, self.block_size)
-        self.pool.release(record.blocks[count:])
         record = record._replace(
-            tokens=record.tokens[: length * TOKEN_BYTES],
-            digests=record.digests[: (1 + length // self.block_size) * DIGEST_BYTES],
+            tokens=record.tokens.cut(length * TOKEN_BYTES),
+            digests=record.digests.cut((1 + length // self.block_size) * DIGEST_BYTES),
             length=length,
-            blocks=record.blocks[:count],
+            holdings=tuple(group.cut(each, length) for group, each in zip(self.groups, record.holdings, strict=True)),
+            recurrence=record.recurrence if self.states is None else self.states.rewind(record, length),
             masked_from=None if record.masked_from is None or record.masked_from >= length else record.masked_from,
             queries=tuple(queries[:-removed] for queries in record.queries),
+            started=True,
         )
         self.journal.put(self.records, seq, record)
 
-    def compact(self, seq: Hashable, indices: np.ndarray) -> None:
-        """Keep the held tokens `indices` `[layers, G, n]`.
+    def _check_truncation(self, record: Record, length: int) -> None:
+        if not 0 <= length <= record.length:
+            raise BoundsError("length", f"length is {length}, but must be from 0 to the sequence's {record.length}")
+        shortest = max(map(Group.shortest, self.groups, record.holdings), default=0)
+        if self.states is not None and length < (least := max(shortest, record.compacted_at)):
+            self.states.refuse(record, length, least)
+        if length < record.compacted_at:
+            reason = f"the sequence was compacted at {record.compacted_at} tokens, and only later ones can be dropped"
+            raise BoundsError("length", f"length is {length}, but {reason}")
+        if length < shortest:
+            raise BoundsError("length", f"length is {length}, but its window was released: the least is {shortest}")
+        if self.states is not None and not self.states.has(record, length):
+            self.states.refuse(record, length, least)
 
-        The old blocks are released before the new ones are taken. So with room to spare they stay cached, and in a
-        full pool the sequence is compacted within them.
-        """
-        record, size, count = self.records[seq], self.block_size, indices.shape[2]
-        if count == record.held:
-            return
-        unmoved = int((indices == np.arange(count)).all(axis=(0, 1)).sum())  # ascending, so these lead
-        staying = blocks_for(count, size) if unmoved == count else unmoved // size
-        available = self.pool.available
-        self.pool.release(record.blocks[staying:])
-        if (moving := blocks_for(count, size) - staying) > self.pool.available:
-            raise OutOfBlocksError(moving - (self.pool.available - available), available)
-        if targets := self.pool.take(moving):
-            sources = self.layers.slots(record.blocks, record.held)[indices[..., staying * size :]]
-            self.layers.compact(sources, targets, self.journal)
-        blocks = (*record.blocks[:staying], *targets)
-        record = record._replace(blocks=blocks, dropped=record.length - count, compacted_at=record.length)
+    def store(self, seq: Hashable, record: Record, in_prompt: bool) -> None:
+        """Make `record`, whose blocks are held and written, the sequence's. Its finished blocks are dealt with here."""
+        if self.prefix_caching and not record.compacted_at:
+            servable = record.length if record.masked_from is None else record.masked_from
+            if servable // self.block_size > record.offered:
+                record = self._publish(record, servable, in_prompt)
+        if self._has_windows:
+            earliest = record.length - self.rollback
+            holdings = [group.slide(each, earliest) for group, each in zip(self.groups, record.holdings, strict=True)]
+            record = record._replace(holdings=tuple(holdings))
         self.journal.put(self.records, seq, record)
 
-    def take_empty(self, count: int) -> list[int]:
-        """Blocks that can be written with no undo. What is evicted for them stays so, and nothing may come before."""
-        self.pool.make_room(count)
-        self.journal.settle()
-        return self.pool.take(count)
-
-    def store(self, seq: Hashable, record: Record) -> None:
-        """Make `record`, whose blocks are held and written, the sequence's."""
-        size = self.block_size
-        if self._prefix_caching and not record.compacted_at and not record.dropped % size:
-            record = self._publish(record)
-        if (passed := (window_start(record.length, self.window) - record.dropped) // size) > 0:
-            self.pool.release(record.blocks[:passed])
-            record = record._replace(blocks=record.blocks[passed:], dropped=record.dropped + passed * size)
-        self.journal.put(self.records, seq, record)
-
-    def _publish(self, record: Record) -> Record:
-        size, offered = self.block_size, len(record.digests) // DIGEST_BYTES - 1
-        servable = record.length if record.masked_from is None else record.masked_from
-        if servable // size <= offered:
-            return record
-        tokens, digests = record.tokens[offered * size * TOKEN_BYTES : servable * TOKEN_BYTES], [record.digests]
-        keys = chain(record.digests[-DIGEST_BYTES:], tokens, size * TOKEN_BYTES)
-        for entry, (key, digest) in enumerate(keys, offered - record.dropped // size):
-            digests.append(digest)
-            if entry >= 0:
-                self.pool.publish(key, record.blocks[entry])
-        return record._replace(digests=b"".join(digests))
+    def _publish(self, record: Record, servable: int, in_prompt: bool) -> Record:
+        size, first = self.block_size, record.offered
+        tokens = record.tokens_between(first * size, servable)
+        keys, digests = zip(*chain(record.digest_after(first), tokens, size * TOKEN_BYTES), strict=True)
+        for group, holding in zip(self.groups, record.holdings, strict=True):
+            group.publish(holding, first, keys)
+        if self.states is not None and record.length == (first + len(keys)) * size:
+            record = record._replace(recurrence=self.states.publish(record.recurrence, keys[-1], in_prompt))
+        if not self.groups:
+            self._seen.update(dict.fromkeys(digests))
+            while len(self._seen) > _MOST_SEEN:
+                self._seen.popitem(last=False)
+        return record._replace(digests=record.digests.extended(b"".join(digests)))
 
     # ---- Steps
 
@@ -210,47 +239,73 @@ class Manager:
         return self.appends(tokens)
 
     def blocks_needed(self, tokens: Mapping[Hashable, bytes]) -> int:
-        return plan_allocation(self.appends(tokens), self.pool, self.block_size, self._most_kept).needed
+        return self.pool.units(plan_allocation(self.appends(tokens), self.groups, self.pool, self.compression).counts)
 
     def reserve(self, tokens: Mapping[Hashable, bytes], is_abandoned: Callable[[], bool]) -> Reservation:
         appends = self.check_step(tokens)
-        plan = plan_allocation(appends, self.pool, self.block_size, self._most_kept)
-        taken = self.take_empty(plan.needed)
-        for block in plan.reclaimed:
-            self.pool.index.forget(block)
-        fresh, tables, outgrown, copies = iter(taken), {}, [], []
-        for index, (append, growth) in enumerate(zip(appends, plan.growth, strict=True)):
-            table = append.record.blocks
-            if index in plan.copying:
-                outgrown.append(table[-1])
-                copies.append(next(fresh))
-                table = (*table[:-1], copies[-1])
-            tables[append.seq] = (*table, *itertools.islice(fresh, growth)) if growth else table
-        if copies:
-            self.layers.copy_blocks(outgrown, copies)
-        reservation = Reservation(appends, tables, taken, list(fresh), outgrown, plan.pinned, is_abandoned)
+        plan = plan_allocation(appends, self.groups, self.pool, self.compression)
+        holdings = {each.seq: each.record.holdings for each in appends}
+        reservation = Reservation(appends, holdings, [NO_BLOCKS] * len(plan.counts), [], plan.needs, is_abandoned)
+        if any(plan.counts) or plan.reclaimed:
+            self._take_blocks(plan, reservation)
         self.journal.assign(self, "open", reservation)
         return reservation
 
+    def _take_blocks(self, plan: Allocation, reservation: Reservation) -> None:
+        hoped = None
+        if any(need.moving for need in plan.needs):  # so that a compressed prompt's blocks can stay cached
+            hoped = [count + need.moving for count, need in zip(plan.counts, plan.needs, strict=False)]
+            hoped += plan.counts[len(hoped) :]
+        self.make_room(plan.counts, hoped)
+        reservation.taken[:] = [each.take(count) for each, count in zip(self.pool.classes, plan.counts, strict=True)]
+        for group, block in plan.reclaimed:
+            group.blocks.index.forget(block)
+        for group, need, fresh in zip(self.groups, plan.needs, reservation.taken, strict=False):
+            if len(fresh):
+                self._extend(group, need, fresh, reservation)
+
+    def _extend(self, group: Group, need: Need, fresh: np.ndarray, reservation: Reservation) -> None:
+        """Deal out one group's `fresh` blocks."""
+        outgrown, copies, dealt = [], [], 0
+        for writer, (append, growth) in enumerate(zip(reservation.appends, need.growth, strict=True)):
+            if count := growth + (writer in need.copying):
+                holdings = list(reservation.holdings[append.seq])
+                blocks, dropped = holdings[group.number]
+                if writer in need.copying:
+                    outgrown.append(blocks[-1])
+                    copies.append(fresh[dealt])
+                    blocks = blocks[:-1]
+                holdings[group.number] = Holding(np.concatenate([blocks, fresh[dealt : dealt + count]]), dropped)
+                reservation.holdings[append.seq], dealt = tuple(holdings), dealt + count
+        if copies:
+            self.memory.copy(group.number, group.blocks.places[outgrown], group.blocks.places[copies])
+        if outgrown or need.spare:
+            reservation.unwanted.append((group, np.concatenate([np.array(outgrown, np.int64), fresh[dealt:]])))
+
     def commit(
-        self,
-        reservation: Reservation,
-        masked: bool,
-        queries: Mapping[Hashable, tuple[np.ndarray, ...]],
-        selections: Mapping[Hashable, np.ndarray],
+        self, reservation: Reservation, masked: bool, queries: Mapping[Hashable, tuple[np.ndarray, ...]]
     ) -> None:
-        self.pool.release(reservation.outgrown + reservation.spare)
-        for append in reservation.appends:
-            seq, record, tokens, count = append
-            record = record._replace(
-                tokens=record.tokens + tokens[len(record.tokens) - record.length * TOKEN_BYTES :],
-                length=record.length + count,
-                blocks=reservation.tables[seq],
-                masked_from=record.length if masked and record.masked_from is None else record.masked_from,
-                prompt_end=0 if append.completes_prompt else record.prompt_end,
+        for group, blocks in reservation.unwanted:
+            group.blocks.release(blocks)
+        if self.states is not None:
+            oldest = [each.record.recurrence.previous for each in reservation.appends]
+            self.states.blocks.release(np.array([block for block in oldest if block is not None], np.int64))
+        for number, (seq, before, unknown, added) in enumerate(reservation.appends):
+            length, recurrence = before.length + added, before.recurrence
+            if self.states is not None:
+                state = reservation.taken[-1].item(number)
+                recurrence = Recurrence(state, recurrence.current, before.length, recurrence.provisional)
+            record = Record(
+                tokens=before.tokens.extended(unknown),
+                digests=before.digests,
+                length=length,
+                holdings=reservation.holdings[seq],
+                recurrence=recurrence,
+                compacted_at=before.compacted_at,
+                masked_from=before.length if masked and before.masked_from is None else before.masked_from,
+                prompt_end=before.prompt_end if length < before.prompt_end else 0,
                 queries=queries.get(seq, ()),
+                parts_at=before.parts_at,
             )
-            self.store(seq, record)
-        for seq, indices in selections.items():
-            self.compact(seq, indices)
+            self.store(seq, record, length <= before.prompt_end)
         self.journal.assign(self, "open", None)

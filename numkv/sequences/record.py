@@ -7,25 +7,63 @@ import numpy as np
 from numkv.checks.indices import as_vector, refuse_first
 from numkv.checks.scalars import INT64_MAX
 from numkv.core.errors import InvalidArgumentError
+from numkv.sequences.blocks.prefixes import DIGEST_BYTES
+from numkv.sequences.blocks.size_class import NO_BLOCKS
+from numkv.sequences.history import History
 
 TOKEN = np.dtype("<i8")
 TOKEN_BYTES = TOKEN.itemsize
 
 
-class Record(NamedTuple):
-    tokens: bytes  # those seen, and then the rest of the prompt
-    digests: bytes  # the salt's, and one for each full block that was offered to the prefix index
-    length: int = 0
-    blocks: tuple[int, ...] = ()
+class Holding(NamedTuple):
+    """A sequence's blocks in one group of layers. Nobody writes to the array."""
+
+    blocks: np.ndarray = NO_BLOCKS
     dropped: int = 0  # tokens seen but not stored: they left the window, or were compacted away
+
+
+class Recurrence(NamedTuple):
+    """The blocks of a sequence's states. None stands for the zeros with which it starts."""
+
+    current: int | None = None
+    previous: int | None = None
+    previous_length: int | None = None  # None if the state before the last step is not held
+    provisional: bytes | None = None  # the key of the state that it last left as a prefix while generating
+
+    @property
+    def blocks(self) -> np.ndarray:
+        return np.array([block for block in (self.current, self.previous) if block is not None], np.int64)
+
+
+class Record(NamedTuple):
+    tokens: History  # those seen, and then the rest of the prompt
+    digests: History  # the salt's, and one for each full block that was offered to the prefix index
+    length: int
+    holdings: tuple[Holding, ...]  # for each group
+    recurrence: Recurrence = Recurrence()
     compacted_at: int = 0  # the length at the last compaction, if there was one
     masked_from: int | None = None  # the first token whose keys and values do not follow from the tokens alone
     prompt_end: int = 0  # the prompt's length, until a step reaches it
-    queries: tuple[np.ndarray, ...] = ()  # for each layer, the last ones seen that a policy will want
+    queries: tuple[np.ndarray, ...] = ()  # for each layer with full attention, the last ones that a policy will want
+    started: bool = True  # False until its first step, while it may take a longer hit
+    parts_at: int = 0  # where its prompt parts from the longest prefix that the attention layers had cached
+
+    def held(self, group: int) -> int:
+        return self.length - self.holdings[group].dropped
 
     @property
-    def held(self) -> int:
-        return self.length - self.dropped
+    def most_held(self) -> int:
+        return self.length - min((each.dropped for each in self.holdings), default=self.length)
+
+    @property
+    def offered(self) -> int:
+        return self.digests.size // DIGEST_BYTES - 1
+
+    def digest_after(self, blocks: int) -> bytes:
+        return self.digests.read(blocks * DIGEST_BYTES, (blocks + 1) * DIGEST_BYTES)
+
+    def tokens_between(self, start: int, stop: int) -> bytes:
+        return self.tokens.read(start * TOKEN_BYTES, stop * TOKEN_BYTES)
 
 
 def as_tokens(arg: str, given: Any) -> bytes:
@@ -38,12 +76,3 @@ def as_tokens(arg: str, given: Any) -> bytes:
             raise refuse_first(arg, exact, wide, "a token must fit in 64 bits")
         exact = exact.astype(TOKEN)
     return exact.tobytes()
-
-
-def blocks_for(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
-
-
-def window_start(length: int, window: int | None) -> int:
-    """The first position that the token after `length` others attends to."""
-    return 0 if window is None else max(length - window + 1, 0)

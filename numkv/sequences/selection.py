@@ -1,12 +1,11 @@
 """Showing a policy each prompt's last queries, whichever steps they come in, and collecting what it keeps."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from numkv.compression.policies import Context, check_policy, check_selection
-from numkv.compression.snapkv import SnapKV
+from numkv.compression.policies import Compression, Context, check_selection
 from numkv.core.errors import ShapeError
 from numkv.core.formats import FLOAT_FORMATS, format_of
 from numkv.interop.views import as_array, on_host
@@ -15,88 +14,59 @@ from numkv.ops.scoring import check_scoring
 from numkv.ops.write import read_kv
 from numkv.paged.batch import Batch
 from numkv.sequences.allocation import Append
-from numkv.sequences.layers import Layers
-from numkv.sequences.manager import Reservation
-from numkv.sequences.record import Record
+from numkv.sequences.manager import Manager, Reservation
 
 _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
 
 
-class Compression(NamedTuple):
-    policy: Any
-    window: int
-    budget: int | None  # if it is known to keep that many tokens, and all of a prompt that has no more
-
-    def wanted_queries(self, record: Record, count: int = 0) -> int:
-        """How many of the last queries the policy will need, once the sequence has seen `count` more tokens."""
-        if not record.prompt_end:
-            return 0
-        return min(max(record.length + count - max(record.prompt_end - self.window, 0), 0), self.window)
-
-    def selects(self, append: Append) -> bool:
-        """Whether the policy is asked in this step. A prompt shorter than its window is kept whole."""
-        if not append.completes_prompt or self.wanted_queries(append.record, append.added) < self.window:
-            return False
-        return self.budget is None or append.held > self.budget
-
-    def most_kept(self, append: Append) -> int:
-        return (self.budget or append.held) if self.selects(append) else 0
-
-
-def as_compression(policy: Any) -> Compression:
-    # Another policy's `budget`, if it has one, may mean anything.
-    return Compression(policy, check_policy(policy), policy.budget if type(policy) is SnapKV else None)
-
-
 class Selector:
-    """One step's work for a policy. A layer that is observed again, after a failure, replaces what it had left."""
+    """One step's work for a policy. A layer that is observed again, after a failure, replaces what it had left.
 
-    def __init__(self, compression: Compression, layers: Layers, reservation: Reservation) -> None:
-        self._compression, self._layers, self._tables = compression, layers, reservation.tables
-        self._watched: list[tuple[Append, slice, int]] = []
+    `selections` has, by sequence and layer, the indices to keep. Only layers with full attention take part.
+    """
+
+    def __init__(self, compression: Compression, manager: Manager, reservation: Reservation) -> None:
+        self._policy, self._manager, self._holdings = compression.policy, manager, reservation.holdings
+        self.watched: list[tuple[Append, slice, int]] = []
+        self.selections: dict[Hashable, dict[int, np.ndarray]] = {}
         self._queries: dict[Hashable, dict[int, np.ndarray]] = {}
-        self._selections: dict[Hashable, dict[int, np.ndarray]] = {}
-        start = 0
+        start, group = 0, manager.full_groups[0].number
         for append in reservation.appends:
-            wanted = compression.wanted_queries(append.record, append.added)
-            if compression.selects(append) if append.completes_prompt else wanted:
-                self._watched.append((append, slice(start, start + append.added), wanted))
-                (self._selections if append.completes_prompt else self._queries)[append.seq] = {}
+            wanted = compression.wanted_queries(append.length, append.record.prompt_end)
+            if append.is_compressed(compression, group) if append.completes_prompt else wanted:
+                self.watched.append((append, slice(start, start + append.added), wanted))
+                (self.selections if append.completes_prompt else self._queries)[append.seq] = {}
             start += append.added
 
     def observe(self, layer: int, query: Any, batch: Batch, options: dict[str, Any]) -> None:
         """The layer's keys are written. `query` and the `options` of `paged_attention` are not yet checked."""
-        if not self._watched:
-            return
-        query = _as_paged_query(query, self._layers.caches[layer], batch)
+        query = _as_paged_query(query, self._manager.memory.caches[layer], batch)
         format_of("query", query.dtype, FLOAT_FORMATS)
         options = {name: given for name, given in options.items() if name not in ("out", "return_lse")}
         check_scoring(query, batch.max_seq_len, **(_DEFAULT_SCORING | options))
-        for append, rows, wanted in self._watched:
+        for append, rows, wanted in self.watched:
             last = np.array(on_host(query[max(rows.start, rows.stop - wanted) : rows.stop]))
             if len(last) < wanted:
-                last = _joined(append.record.queries[layer][len(last) - wanted :], last)
+                earlier = append.record.queries[self._manager.full_layers.index(layer)]
+                last = _joined(earlier[len(last) - wanted :], last)
             if append.completes_prompt:
-                self._select(append, layer, last, _own_options(options, rows, append.held))
+                self._select(append, layer, last, rows, options)
             else:
                 self._queries[append.seq][layer] = last.astype(np.float32, copy=False)
 
-    def _select(self, append: Append, layer: int, query: np.ndarray, options: dict[str, Any]) -> None:
-        cache, held = self._layers.caches[layer], append.held
-        key, value = read_kv(cache, self._layers.slots(self._tables[append.seq], held))
-        context = Context(append.seq, layer, value, options)
-        selection = self._compression.policy.select(self._layers.backend.from_host(query), key, context)
-        chosen = self._selections[append.seq]
+    def _select(self, append: Append, layer: int, query: np.ndarray, rows: slice, options: dict[str, Any]) -> None:
+        cache, (_, group) = self._manager.memory.caches[layer], self._manager.routes[layer]
+        held = append.held(group.number)
+        key, value = read_kv(cache, group.slots(self._holdings[append.seq][group.number].blocks, held))
+        context = Context(append.seq, layer, value, _own_options(options, rows, held))
+        selection = self._policy.select(cache._backend.from_host(query), key, context)
+        chosen = self.selections[append.seq]
         count = next((indices.shape[1] for other, indices in chosen.items() if other != layer), None)
         chosen[layer] = check_selection(selection, cache.num_kv_heads, held, count)
 
-    def results(self) -> tuple[dict[Hashable, tuple[np.ndarray, ...]], dict[Hashable, np.ndarray]]:
-        """By sequence: the queries to remember for a later step, and the indices to keep."""
-        layers = range(len(self._layers.caches))
-        return (
-            {seq: tuple(map(queries.__getitem__, layers)) for seq, queries in self._queries.items()},
-            {seq: np.stack([chosen[layer] for layer in layers]) for seq, chosen in self._selections.items()},
-        )
+    def queries(self) -> dict[Hashable, tuple[np.ndarray, ...]]:
+        """By sequence, those to remember for a later step."""
+        return {seq: tuple(map(each.__getitem__, self._manager.full_layers)) for seq, each in self._queries.items()}
 
 
 def _joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:

@@ -17,7 +17,7 @@ import numpy as np
 from numkv.core.errors import FormatError
 from numkv.core.headroom import refusal, require
 
-_MOST_HEADER_BYTES = 2**16
+_MOST_HEADER_BYTES = 2**20
 _DTYPES: dict[str, np.dtype] = {"U8": np.dtype("u1"), "I64": np.dtype("<i8"), "F32": np.dtype("<f4")}
 
 

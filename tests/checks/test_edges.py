@@ -194,7 +194,7 @@ ALLOCATIONS = [
     ("the slots of new_k", lambda: numkv.kv_cache_update(*ones(4, 1, 1, 1, 1), [0])),
     ("block_tables", lambda: Batch([[]], [0], block_size=1)),
     ("block_tables", lambda: Batch(np.zeros((1, 0), int), [0], block_size=1)),
-    ("the positions", lambda: Batch([[0]], [1], block_size=1).positions),
+    ("the positions", lambda: Batch([[0]], [1], [2], block_size=1).positions),
     ("slots", lambda: write(range(1))),
     ("slots", lambda: write(np.arange(1))),
     ("sinks", lambda: attend(sinks=[1.0])),

@@ -42,7 +42,7 @@ from support.sequences import (
 
 import numkv
 from numkv import FormatError
-from numkv.sequences import files, tensor_file
+from numkv.sequences import file_format, tensor_file
 
 DATA = Path(__file__).parent / "data"
 fuzz = hypothesis.settings(
@@ -279,8 +279,8 @@ def test_other_files_are_refused_with_the_reason(path):
     metadata, tensors = contents(path)
     write_with_checksum(path, metadata, tensors)
     kv.load("rewritten", path)
-    write_with_checksum(path, metadata | {"version": "2"}, tensors)
-    assert_refused(kv, path, "version 2, but this numkv reads only version 1")
+    write_with_checksum(path, metadata | {"version": "3"}, tensors)
+    assert_refused(kv, path, "version 3, but this numkv reads only versions 1 and 2")
     safetensors_numpy.save_file(tensors, path)
     assert_refused(kv, path, "not a sequence that numkv saved")
     path.write_bytes((10**7).to_bytes(8, "little") + b" " * 100)
@@ -308,7 +308,7 @@ def test_a_failed_save_leaves_the_old_file_and_no_other(path, monkeypatch, error
     assert (path.read_bytes(), list(path.parent.iterdir())) == (old, [path])
 
 
-@pytest.mark.parametrize(("module", "name"), [(files, "_check_tensors"), (tensor_file, "require")])
+@pytest.mark.parametrize(("module", "name"), [(file_format, "check_tensors"), (tensor_file, "require")])
 def test_a_file_that_shrinks_while_it_is_read_is_refused(path, monkeypatch, module, name):
     kv = numkv.KVCache(1, 1, 1024, num_blocks=8)
     kv.add("a", range(64))

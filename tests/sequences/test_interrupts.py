@@ -85,7 +85,7 @@ def test_an_interrupt_anywhere_leaves_a_call_undone_or_done(name, tmp_path, monk
     if name == "load":
         pytest.importorskip("safetensors")
         kv.save("a", path)
-        saved = files.read(path, kv._manager, None)
+        saved = files.read(path, kv._manager)
         monkeypatch.setattr(files, "read", lambda *_: saved)  # which changes nothing, and has most of the bytecodes
     before = snapshot(kv)
     with interrupted(None, BY_BYTECODE) as visited:

@@ -255,8 +255,9 @@ class Machine(stateful.RuleBasedStateMachine):
 
     @stateful.invariant()
     def every_block_that_can_be_found_holds_its_prefix(self):
-        keys = self.kv._manager.pool.index._keys
-        found = numkv.read_kv(self.kv._caches[1], self.kv._manager.layers.slots(list(keys), SIZE * len(keys)))
+        [group] = self.kv._manager.groups
+        keys = group.blocks.index.keys
+        found = numkv.read_kv(self.kv._manager.memory.caches[1], group.slots(list(keys), SIZE * len(keys)))
         expected = stored(self.kv, [mark for key in keys.values() for mark in self.marks_by_key[key]], 1)
         assert found[0].tobytes() == expected[0].tobytes()
 

@@ -11,7 +11,7 @@ from support.sequences import DIM, HEADS, KV_HEADS, Halves, advance, attend, inp
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError, SnapKV
 from numkv.models import config as model_config
-from numkv.sequences import files, tensor_file
+from numkv.sequences import file_format, files, tensor_file
 
 
 def ones(*shape, dtype="float32"):
@@ -148,10 +148,10 @@ def path(tmp_path):
 )
 def test_the_limits_of_a_file_are_exact_and_the_same_for_saving_and_loading(path, monkeypatch, limit, size, message):
     kv = unfinished_prompt([2, 2])
-    monkeypatch.setattr(files, limit, size)
+    monkeypatch.setattr(file_format, limit, size)
     kv.save("a", path)
     kv.load("b", path)
-    monkeypatch.setattr(files, limit, size - 1)
+    monkeypatch.setattr(file_format, limit, size - 1)
     with pytest.raises(BoundsError, match="too long"):
         kv.save("a", path)
     assert_refused(kv, path, message)

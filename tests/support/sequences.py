@@ -10,6 +10,8 @@ import zlib
 import numpy as np
 
 import numkv
+from numkv.dispatch import backends
+from numkv.sequences import compaction
 
 LAYERS, KV_HEADS, HEADS, DIM, BLOCK = 2, 2, 4, 16, 4
 FORMATS = {
@@ -72,14 +74,14 @@ def rows(marked, layer, kind, heads=KV_HEADS, dim=DIM):
 
 
 def inputs(kv, marked, layer):
-    first = kv._caches[0]
+    first = kv._manager.memory.caches[0]
     value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
     return rows(marked, layer, "q", HEADS), rows(marked, layer, "k"), value
 
 
 def stored(kv, marked, layer):
     """What `read` must give for these marks: their rows, after one trip through the cache's format."""
-    first = kv._caches[0]
+    first = kv._manager.memory.caches[0]
     options = {"dtype": first.dtype, "value_dim": first.value_dim, "latent": first.latent, "device": "cpu"}
     cache, slots = numkv.PagedCache.allocate(len(marked), 1, KV_HEADS, DIM, **options), np.arange(len(marked))
     value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
@@ -99,7 +101,7 @@ def dense_attention(query, key, value, **options):
 
 
 def attend(kv, step, layer, marked, **options):
-    put = kv._manager.layers.backend.from_host
+    put = backends[kv.device].from_host
     arrays = (None if array is None else put(np.ascontiguousarray(array)) for array in inputs(kv, marked, layer))
     return step.attend(layer, *arrays, **options)
 
@@ -134,13 +136,29 @@ def assert_holds(kv, seq, marked):
             assert actual.tobytes() == wanted.tobytes()
 
 
+def states_of(kv, record):
+    """The bytes of a sequence's current and previous state."""
+    manager = kv._manager
+    return [
+        on_host(array).tobytes()
+        for place in manager.pool.classes[-1].places[record.recurrence.blocks].tolist()
+        for layer in manager.layout.state_starts
+        for array in manager.memory.state(layer, place).values()
+    ]
+
+
 def snapshot(kv):
     """All that a caller can see of the live sequences."""
     free = kv.free_blocks
     return free, {
         seq: (
-            record._replace(blocks=(), queries=[queries.tobytes() for queries in record.queries]),
-            [on_host(array).tobytes() for layer in range(LAYERS) for array in kv.read(seq, layer)],
+            record._replace(
+                holdings=[holding.dropped for holding in record.holdings],
+                recurrence=record.recurrence.previous_length,
+                queries=[queries.tobytes() for queries in record.queries],
+            ),
+            [on_host(array).tobytes() for layer in kv._manager.memory.caches for array in kv.read(seq, layer)],
+            states_of(kv, record),
         )
         for seq, record in kv._manager.records.items()
     }
@@ -180,27 +198,52 @@ def interrupted(at, opcodes=()):
 def failing_after_rows_moved(kv, error):
     """The failure of a compaction that leaves the most to undo."""
 
-    def compact_and_fail(*args):
-        type(layers).compact(layers, *args)
+    def move_and_fail(*args):
+        move_rows(*args)
         raise error
 
-    layers = kv._manager.layers
-    layers.compact = compact_and_fail
+    move_rows, compaction.move_rows = compaction.move_rows, move_and_fail
     try:
         yield
     finally:
-        del layers.compact
+        compaction.move_rows = move_rows
+
+
+def _assert_hands_out(region, numbers):
+    start, stop = region._span
+    assert region.floor <= start <= stop <= region.ceiling
+    assert sorted([*numbers, *region._holes]) == list(range(start, stop))
 
 
 def assert_accounted(kv):
-    """With no step open, every block is in exactly one place, and has as many holders as sequences use it."""
+    """With no step open, every block has as many holders as sequences use it, and a place that no other overlaps."""
     stats, manager = kv.stats(), kv._manager
-    pool, index = manager.pool, manager.pool.index
+    pool, records, used, shared = manager.pool, manager.records.values(), 0, 0
     assert manager.open is None
-    users = collections.Counter(block for record in manager.records.values() for block in record.blocks)
-    assert pool.holders == users
-    assert sorted([*users, *pool.cached, *pool._emptied, *range(pool._first_unused, pool.size)]) == [*range(pool.size)]
-    assert set(pool.cached) <= set(index._keys) <= {*pool.cached, *users}
-    assert index._keys == {block: key for key, blocks in index._blocks.items() for block in blocks}
-    assert (stats.free_blocks, stats.shared_blocks) == (pool.size - len(users), sum(n > 1 for n in users.values()))
-    assert all(len(record.blocks) == -(-record.held // kv.block_size) for record in manager.records.values())
+    for number, blocks in enumerate(pool.classes):
+        is_group, index = number < len(manager.groups), blocks.index
+        tables = [(record.holdings[number] if is_group else record.recurrence).blocks for record in records]
+        users = collections.Counter(block for table in tables for block in table.tolist())
+        assert {block: count for block, count in enumerate(blocks.holders.tolist()) if count} == users
+        occupied = sorted([*users, *blocks.cached])
+        assert np.flatnonzero(blocks.places >= 0).tolist() == occupied
+        _assert_hands_out(blocks._numbers, occupied)
+        _assert_hands_out(blocks.region, blocks.places[occupied].tolist())
+        assert set(blocks.cached) <= set(index.keys) <= set(occupied)
+        assert index.keys == {
+            block: key for key, first in index._first.items() for block in (first, *index._others.get(key, ()))
+        }
+        assert {*index._others, *index._provisional} <= set(index._first)
+        assert not is_group or [len(table) for table in tables] == [
+            -(-record.held(number) // kv.block_size) for record in records
+        ]
+        used, shared = used + len(users) * blocks.size, shared + sum(n > 1 for n in users.values()) * blocks.size
+    assert (stats.free_blocks, stats.shared_blocks) == (kv.num_blocks - used, shared)
+    if type(kv) is numkv.KVCache:
+        edges = [
+            pool.start_of(number) + place * pool.classes[number].size
+            for number in manager.layout.order
+            for place in (pool.classes[number].region.floor, pool.classes[number].region.ceiling)
+        ]
+        assert edges == sorted(edges)
+        assert edges[-1] * manager.layout.unit <= kv.nbytes

@@ -1,13 +1,18 @@
 """All-or-nothing changes to plain Python state, even if KeyboardInterrupt arrives between any two bytecodes."""
 
+import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from numkv.core import forks
 from numkv.core.errors import NumKVError
 
 T = TypeVar("T")
+
+
+def _discard_all(table: dict[Any, Any], keys: Iterable[Any]) -> None:
+    list(map(table.pop, keys, itertools.repeat(None)))
 
 
 class Journal:
@@ -22,6 +27,9 @@ class Journal:
         self._undos: list[tuple[Any, ...]] | None = None
         self._latest: Any = None  # the generator in which the latest change ran
         forks.renew_in_children(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()
 
     def run(self, change: Callable[[], T]) -> T:
         # Python knows whether a generator is running. A flag could not tell, since clearing it can be interrupted.
@@ -80,6 +88,19 @@ class Journal:
     def remove(self, table: dict[Any, Any], key: Any) -> None:
         self.note(table.__setitem__, key, table[key])
         del table[key]
+
+    def add_all(self, table: dict[Any, Any], new: dict[Any, Any]) -> None:
+        """None of their keys is in the table."""
+        self.note(_discard_all, table, new)
+        table.update(new)
+
+    def remove_all(self, table: dict[Any, Any], keys: list[Any]) -> None:
+        self.note(table.update, dict(zip(keys, map(table.__getitem__, keys), strict=True)))
+        _discard_all(table, keys)
+
+    def write(self, array: Any, indices: Any, values: Any) -> None:
+        self.note(array.__setitem__, indices, array[indices])
+        array[indices] = values
 
     def assign(self, holder: object, name: str, value: Any) -> None:
         self.note(setattr, holder, name, getattr(holder, name))

@@ -1,100 +1,117 @@
-"""Block numbers and their reference counts. It holds no arrays, and nothing here grows with the size of the pool."""
+"""One budget for blocks of several sizes. It counts in *units*, of which every size is a multiple.
 
+Each size class has a region of the memory, where its blocks lie side by side. When a class outgrows its region, the
+memory is divided again, and the blocks that are in the way move. So no class has a fixed share, and whatever is free
+can be used, however it was scattered.
+"""
+
+import heapq
 import itertools
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from numkv.core.errors import OutOfBlocksError
 from numkv.sequences.blocks.journal import Journal
-from numkv.sequences.blocks.prefixes import PrefixIndex
+from numkv.sequences.blocks.size_class import SizeClass
+
+Copy = Callable[[int, np.ndarray, np.ndarray], None]  # of a class's blocks, from some places to others
 
 
 class BlockPool:
-    """A block is *held* by sequences or a step, *cached* if only the prefix index knows it, or else *empty*."""
+    """`order` lists the classes as they lie in `capacity + slack` units of memory.
 
-    def __init__(self, size: int, journal: Journal) -> None:
-        self.size = size
-        self.index = PrefixIndex(journal)
-        self.holders: dict[int, int] = {}
-        self.cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self.shared = 0
-        self.evictions = 0
-        self._journal = journal
-        self._emptied: list[int] = []
-        self._first_unused = 0  # the blocks from here on are empty too, and need no list
+    A class's place p starts at unit `p * size`. The last class's places are shifted to end with the memory.
+    """
+
+    def __init__(
+        self, sizes: Sequence[int], order: Sequence[int], capacity: int, slack: int, journal: Journal, copy: Copy
+    ) -> None:
+        self.capacity, self._extent = capacity, capacity + slack
+        self.moves = 0  # tables of places are stale once this has changed
+        self.journal, self._order, self._copy = journal, order, copy
+        clock, last = [0], order[-1] if len(order) > 1 else None
+        self.classes = [SizeClass(size, journal, clock, at_end=number == last) for number, size in enumerate(sizes)]
+        journal.run(lambda: self._divide([0] * len(sizes)))
+
+    @property
+    def used(self) -> int:
+        return sum([each.held * each.size for each in self.classes])
 
     @property
     def available(self) -> int:
-        return self.size - len(self.holders)
+        return self.capacity - self.used
 
-    def make_room(self, count: int) -> None:
-        """Evict cached blocks until `count` are empty."""
-        if count > self.available:
-            raise OutOfBlocksError(count, self.available)
-        if (lacking := count - (self.available - len(self.cached))) <= 0:
-            return
-        evicted = list(itertools.islice(self.cached, lacking))
-        self._journal.note(self._restore_oldest, evicted)
-        self._journal.assign(self, "evictions", self.evictions + lacking)
-        for block in evicted:
-            del self.cached[block]
-            self.index.forget(block)
-        self._put_empty(evicted)
+    def units(self, counts: Sequence[int]) -> int:
+        """Of so many blocks in each class."""
+        return sum([count * each.size for count, each in zip(counts, self.classes, strict=True)])
 
-    def _restore_oldest(self, blocks: list[int]) -> None:
-        for block in reversed(blocks):
-            self.cached[block] = None
-            self.cached.move_to_end(block, last=False)
+    def make_room(self, counts: Sequence[int], hoped: Sequence[int] | None = None, fixed: int | None = None) -> None:
+        """Let each class take so many blocks, and write them with no undo; or as many as `hoped`, if that evicts none.
 
-    def _put_empty(self, blocks: list[int]) -> None:
-        self._journal.replace_tail(self._emptied, len(self._emptied), blocks)
+        What is evicted or moved stays so, and nothing may come before in the running change. The last class's
+        blocks stay where they are from the place `fixed` on.
+        """
+        needed, available, least = self.units(counts), self.available, [0] * len(counts)
+        if fixed is not None:
+            last = self.classes[self._order[-1]]
+            least[self._order[-1]] = extent = last.region.ceiling - fixed
+            available -= max(extent - last.held - counts[self._order[-1]], 0) * last.size
+        if needed > available:
+            raise OutOfBlocksError(needed, available)
 
-    def take(self, count: int) -> list[int]:
-        if not count:
-            return []
-        self.make_room(count)
-        start = max(len(self._emptied) - count, 0)
-        blocks = self._emptied[start:][::-1]
-        blocks += range(self._first_unused, unused := self._first_unused + count - len(blocks))
-        self._journal.replace_tail(self._emptied, start, [])
-        self._journal.assign(self, "_first_unused", unused)
-        for block in blocks:
-            self._journal.put(self.holders, block, 1)
-        return blocks
+        def demands(new: Sequence[int]) -> list[int]:
+            return list(map(max, least, [each.occupied + n for each, n in zip(self.classes, new, strict=True)]))
 
-    def hold(self, blocks: Iterable[int]) -> None:
-        """Add a holder to blocks that are held or cached."""
-        shared = self.shared
-        for block in blocks:
-            holders = self.holders.get(block, 0)
-            if not holders:
-                self._journal.remove(self.cached, block)
-            shared += holders == 1
-            self._journal.put(self.holders, block, holders + 1)
-        self._journal.assign(self, "shared", shared)
+        if hoped is not None and self.units(demands(hoped)) <= self.capacity:
+            counts = hoped
+        if self.units(demands(counts)) > self.capacity:
+            self._evict([each.occupied + n for each, n in zip(self.classes, counts, strict=True)], least)
+            self.journal.settle()
+        if any(each.region.room < count for each, count in zip(self.classes, counts, strict=True)):
+            self._divide(demands(counts))
 
-    def release(self, blocks: Sequence[int]) -> None:
-        """The last goes first, so that a prefix is evicted from its end and what remains can still be found."""
-        shared, emptied = self.shared, []
-        for block in reversed(blocks):
-            if (holders := self.holders[block]) > 1:
-                shared -= holders == 2
-                self._journal.put(self.holders, block, holders - 1)
-                continue
-            self._journal.remove(self.holders, block)
-            if block in self.index and len(self.index.equals_of(block)) > 1:
-                self.index.forget(block)
-            if block in self.index:
-                self._journal.put(self.cached, block, None)
-            else:
-                emptied.append(block)
-        self._journal.assign(self, "shared", shared)
-        self._put_empty(emptied)
+    def _evict(self, wanted: list[int], least: list[int]) -> None:
+        """Evict what was used least recently, in any class, until the `wanted` blocks fit."""
+        excess, evicted = self.units(list(map(max, wanted, least))) - self.capacity, [0] * len(wanted)
+        ages = (zip(each.ages(), itertools.repeat(number)) for number, each in enumerate(self.classes))
+        for _, number in heapq.merge(*ages):
+            if wanted[number] - evicted[number] > least[number]:
+                evicted[number] += 1
+                if (excess := excess - self.classes[number].size) <= 0:
+                    break
+        for each, count in zip(self.classes, evicted, strict=True):
+            each.evict(count)
 
-    def publish(self, key: bytes, block: int) -> None:
-        """Let a held block be found. Like `release`, it leaves no cached block that has an equal."""
-        self.index.insert(key, block)
-        if (earlier := self.index.equals_of(block)[0]) in self.cached:
-            self._journal.remove(self.cached, earlier)
-            self.index.forget(earlier)
-            self._put_empty([earlier])
+    def start_of(self, number: int) -> int:
+        """The unit at which a class's place 0 starts."""
+        return self._extent % self.classes[number].size if number == self._order[-1] else 0
+
+    def _divide(self, demands: list[int]) -> None:
+        """Give each class a region for so many blocks, and an equal share of what is left."""
+        share, end, regions = (self.capacity - self.units(demands)) // len(demands), 0, {}
+        for number in self._order:
+            size = self.classes[number].size
+            floor = -((self.start_of(number) - end) // size)
+            ceiling = self._extent // size if number == self._order[-1] else floor + demands[number] + share // size
+            regions[number], end = (floor, ceiling), ceiling * size
+        # Regions keep their order, so some class can always go where no other still is.
+        while regions:
+            number = next(each for each in regions if not any(self._meets(each, regions[each], o) for o in regions))
+            self._move(number, *regions.pop(number))
+
+    def _meets(self, number: int, places: tuple[int, int], other: int) -> bool:
+        """Whether these places of one class reach into the present region of another, or pass it."""
+        region = self.classes[other].region
+        if other == number or not region.ceiling:
+            return False
+        low, high = (self.start_of(number) + place * self.classes[number].size for place in places)
+        start, stop = (self.start_of(other) + p * self.classes[other].size for p in (region.floor, region.ceiling))
+        return high > start if self._order.index(other) > self._order.index(number) else low < stop
+
+    def _move(self, number: int, floor: int, ceiling: int) -> None:
+        old, new = self.classes[number].move_to(floor, ceiling)
+        if len(old):
+            self._copy(number, old, new)
+            self.journal.assign(self, "moves", self.moves + 1)
+        self.journal.settle()

@@ -9,6 +9,7 @@ import functools
 import hashlib
 import numbers
 import secrets
+from collections import OrderedDict
 from collections.abc import Container, Hashable, Iterator
 from typing import Any
 
@@ -69,34 +70,53 @@ def chain(digest: bytes, tokens: bytes, block_bytes: int) -> Iterator[tuple[byte
 
 
 class PrefixIndex:
-    """A key has several blocks while sequences that each computed it are alive."""
+    """A key has several blocks while sequences that each computed it are alive. `keys` has each block's."""
 
     def __init__(self, journal: Journal) -> None:
+        self.keys: dict[int, bytes] = {}
         self._journal = journal
-        self._blocks: dict[bytes, tuple[int, ...]] = {}
-        self._keys: dict[int, bytes] = {}
+        self._first: dict[bytes, int] = {}
+        self._others: dict[bytes, OrderedDict[int, None]] = {}
+        self._provisional: dict[bytes, None] = {}
 
-    def __contains__(self, block: int) -> bool:
-        return block in self._keys
-
-    def find(self, key: bytes, but: Container[int]) -> int | None:
-        for block in self._blocks.get(key, ()):
-            if block not in but:
-                return block
-        return None
-
-    def equals_of(self, block: int) -> tuple[int, ...]:
-        """All the blocks with this one's key, itself included."""
-        return self._blocks[self._keys[block]]
+    def find(self, key: bytes, but: Container[int] = ()) -> int | None:
+        if (block := self._first.get(key)) is None or block not in but:
+            return block
+        return next((other for other in self._others.get(key, ()) if other not in but), None)
 
     def insert(self, key: bytes, block: int) -> None:
-        self._journal.put(self._keys, block, key)
-        self._journal.put(self._blocks, key, (*self._blocks.get(key, ()), block))
+        self._journal.put(self.keys, block, key)
+        if key not in self._first:
+            self._journal.put(self._first, key, block)
+        elif key in self._others:
+            self._journal.put(self._others[key], block, None)
+        else:
+            self._journal.put(self._others, key, OrderedDict({block: None}))
 
     def forget(self, block: int) -> None:
-        key = self._keys[block]
-        if others := tuple(other for other in self._blocks[key] if other != block):
-            self._journal.put(self._blocks, key, others)
-        else:
-            self._journal.remove(self._blocks, key)
-        self._journal.remove(self._keys, block)
+        key, journal = self.keys[block], self._journal
+        journal.remove(self.keys, block)
+        if (others := self._others.get(key)) is None:
+            journal.remove(self._first, key)
+            self.set_provisional(key, False)
+            return
+        if self._first[key] == block:
+            journal.put(self._first, key, block := next(iter(others)))
+        journal.remove(others, block)
+        if not others:
+            journal.remove(self._others, key)
+
+    def forget_those_with_equals(self, blocks: list[int]) -> None:
+        for block in blocks if self._others else ():
+            if self.keys.get(block) in self._others:
+                self.forget(block)
+
+    def set_provisional(self, key: bytes, provisional: bool) -> None:
+        """Whether a key that is in the index matters only to the sequence that put it there."""
+        if provisional:
+            self._journal.put(self._provisional, key, None)
+        elif key in self._provisional:
+            self._journal.remove(self._provisional, key)
+
+    def find_provisional(self, key: bytes | None) -> int | None:
+        return self._first[key] if key in self._provisional else None
