@@ -105,7 +105,7 @@ class _GrowingPool(BlockPool):
 
     def __init__(self, layout: Layout, arrays: _Arrays) -> None:
         self._arrays, self.sequences = arrays, 0
-        super().__init__([size // layout.unit for size in layout.sizes], layout.order, 2**62, 0, Journal(), arrays.copy)
+        super().__init__([size // layout.unit for size in layout.sizes], (), 2**62, 0, Journal(), arrays.copy)
 
     def _divide(self, demands: list[int]) -> None:
         for number, (each, demand) in enumerate(zip(self.classes, demands, strict=True)):
@@ -330,6 +330,11 @@ class GrowingCache(KVCache):
         if self._atomically(getattr, self._manager, "open") is not None:
             raise InvalidArgumentError("step", "step is open, so the cache cannot be copied or pickled")
         return vars(self)
+
+    @property
+    def used_bytes(self) -> int:
+        caches, routes = self._manager.memory.caches, self._manager.routes
+        return sum(routes[at][1].blocks.held * each.nbytes // max(each.num_blocks, 1) for at, each in caches.items())
 
     @property
     def rollback(self) -> int:

@@ -12,6 +12,7 @@ from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, Num
 from numkv.core.formats import parse_cache_formats
 from numkv.core.headroom import require_for_later
 from numkv.dispatch import parse_device
+from numkv.models.config import layers_of
 from numkv.models.footprint import Layout, layout_of
 from numkv.models.layers import AttentionLayer, Layer, as_layers
 from numkv.ops.write import read_kv
@@ -108,6 +109,31 @@ class KVCache:
         cache = cls.__new__(cls)
         cache._allocate(layout, max_bytes, device, rollback, prefix_caching, compression)
         return cache
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        *,
+        max_bytes: int,
+        dtype: Any = "float16",
+        rollback: int = 16,
+        block_size: int | None = None,
+        device: str = "cpu",
+        prefix_caching: bool = True,
+        compression: Any = None,
+    ) -> Self:
+        """`from_layers` with `layers_of(config)`, for a model's configuration, or its dict, file or folder."""
+        return cls.from_layers(
+            layers_of(config),
+            max_bytes=max_bytes,
+            dtype=dtype,
+            rollback=rollback,
+            block_size=block_size,
+            device=device,
+            prefix_caching=prefix_caching,
+            compression=compression,
+        )
 
     def _allocate(
         self, layout: Layout, max_bytes: Any, device: Any, rollback: Any, prefix_caching: Any, policy: Any

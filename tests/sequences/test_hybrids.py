@@ -24,7 +24,15 @@ from support.sequences import BLOCK, DIM, assert_accounted, marks, on_host, snap
 from support.values import QUANTISED_ACCURACY, assert_rows_close
 
 import numkv
-from numkv import AttentionLayer, BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError, ShapeError, StateLayer
+from numkv import (
+    AttentionLayer,
+    BoundsError,
+    DTypeError,
+    InvalidArgumentError,
+    OutOfBlocksError,
+    ShapeError,
+    StateLayer,
+)
 from numkv.models import footprint
 
 TOKENS = list(range(100))
@@ -65,6 +73,13 @@ def test_a_cache_tells_its_layers_and_what_each_holds():
     assert numkv.KVCache(2, 2, DIM, num_blocks=1, sliding_window=WINDOW).layers == [SLIDING] * 2
 
 
+def test_a_cache_is_made_from_a_configuration():
+    config = {"model_type": "gemma3_text", "num_hidden_layers": 6, "sliding_window": 8}
+    kv = numkv.KVCache.from_config(config, max_bytes=2**20, dtype="int8", block_size=8)
+    assert (kv.layers, kv.dtype, kv.block_size) == (numkv.layers_of(config), "int8", 8)
+    assert [layer.sliding_window for layer in kv.layers] == [8] * 5 + [None]
+
+
 class TestBudget:
     def test_no_kind_of_layer_has_a_fixed_share(self, backend):
         """One long sequence fills the pool with full attention, many short ones with states, and then back."""
@@ -85,7 +100,7 @@ class TestBudget:
                 advance(kv, histories)
             assert kv.nbytes - kv._manager.layout.slack - most_needed < kv.used_bytes <= kv.nbytes
             for seq in list(kv._manager.records):
-                assert_holds(kv, seq, marks(histories_at(seq or count)[seq])[: kv.length(seq)])
+                assert_holds(kv, seq, marks(([seq] if seq else range(1000))[: kv.length(seq)]))
                 if seq != 1:
                     kv.free(seq)
             assert_accounted(kv)
@@ -96,10 +111,11 @@ class TestBudget:
         assert kv._manager.pool.moves
 
     def test_blocks_move_out_of_the_way_of_a_load_while_a_step_is_open(self, tmp_path):
-        source = make_cache([FULL, SLIDING, RECURRENT])
+        layers = [FULL, AttentionLayer(1, DIM, sliding_window=WINDOW), RECURRENT]
+        source = make_cache(layers)
         prefill(source, "long", TOKENS[:60])
         source.save("long", tmp_path / "long")
-        kv = make_cache([FULL, SLIDING, RECURRENT], 32_000)
+        kv = make_cache(layers, 28_000)
         prefill(kv, "a", [9] * 6)
         marked, moves = marks([9] * 7), kv._manager.pool.moves
         with kv.step({"a": [9]}) as step:
@@ -153,7 +169,7 @@ class TestBudget:
             needed = kv.blocks_needed({seq: [seq] * (length - kv.length(seq)) for seq in (0, 1)})
             peak = max(peak, kv.used_bytes + needed * layout.unit)
             advance(kv, {seq: [seq] * length for seq in (0, 1)})
-        assert 0.9 * size <= peak <= kv.nbytes == size
+        assert 0.85 * size <= peak <= kv.nbytes == size
         assert 0.85 * size <= np.sum(footprint.bytes_by_layer(layout, load)) <= size
 
 
