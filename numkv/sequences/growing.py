@@ -139,8 +139,8 @@ class _GrowingManager(Manager):
 
     def atomically(self, change: Callable[..., T], *args: object) -> T:
         with self.journal.lock:
-            self.pool.sequences = len(self.records)
             result = super().atomically(change, *args)
+            self.pool.sequences = len(self.records)
             if self.open is None and self.pool.oversized():
                 with contextlib.suppress(OutOfMemoryError):  # the change is done, and the larger arrays still serve
                     self.journal.run(self.pool.shrink)
@@ -330,6 +330,9 @@ class GrowingCache(KVCache):
         if self._atomically(getattr, self._manager, "open") is not None:
             raise InvalidArgumentError("step", "step is open, so the cache cannot be copied or pickled")
         return vars(self)
+
+    def __repr__(self) -> str:
+        return f"<GrowingCache: {len(self._manager.records)} sequences, {self.nbytes / 2**20:.1f} MiB>"
 
     @property
     def used_bytes(self) -> int:

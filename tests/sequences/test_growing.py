@@ -81,12 +81,11 @@ def test_memory_follows_what_is_held():
 
 def test_beams_share_their_blocks():
     kv, histories = begun([30], rollback=2), [TOKENS[:30]]
-    used = kv.used_bytes
     for sources in [0, 0, 0], [2, 2, 0], [1, 0, 2], [1, 1, 1]:
         kv.select(sources)
         histories = [[*histories[source], beam] for beam, source in enumerate(sources)]
         advance(kv, dict(enumerate(histories)), WINDOWED)
-        assert kv.used_bytes < 2 * used
+        assert kv._manager.full_groups[0].blocks.held <= 32 // BLOCK + 3
     before = snapshot(kv)
     with pytest.raises(BoundsError, match="window was released"):
         kv.truncate_all({0: 33, 1: 20})
