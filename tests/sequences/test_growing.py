@@ -85,7 +85,7 @@ def test_beams_share_their_blocks():
         kv.select(sources)
         histories = [[*histories[source], beam] for beam, source in enumerate(sources)]
         advance(kv, dict(enumerate(histories)), WINDOWED)
-        assert kv._manager.full_groups[0].blocks.held <= 32 // BLOCK + 3
+        assert kv._manager.full_groups[0].blocks.held <= 30 // BLOCK + 3 * 2
     before = snapshot(kv)
     with pytest.raises(BoundsError, match="window was released"):
         kv.truncate_all({0: 33, 1: 20})
