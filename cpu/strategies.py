@@ -46,8 +46,8 @@ def measure(case: str) -> float:
     numkv.paged_attention(query, cache, batch)
     if case == "compile":
         return time.process_time() - started
-    size = 2048 if case in ("numpy", "torch") else 1
-    hidden, weights = np.ones((1, size), np.float32), np.ones((size, size), np.float32)
+    size = 1024 if case in ("numpy", "torch") else 1
+    hidden, weights = np.ones((4, size), np.float32), np.ones((size, size), np.float32)
     if case == "torch":
         import torch
 

@@ -69,10 +69,8 @@ class Lender:
     def lend(self, wanted: int) -> int:
         """How many threads to use: none, unless the program keeps them awake and there are about enough."""
         now = time.perf_counter()
-        if now >= self._borrowing_until and (
-            now < self._next_look or (self._clock is not None and not self.is_spinning())
-        ):
-            return 0
+        if self._borrowing_until <= now < self._next_look or (self._clock is not None and not self.is_spinning()):
+            return 0  # their pools wait for every thread, so one that has no core would stall the call
         threads = self.threads()
         if threads < 2 or 2 * threads <= wanted:
             return 0

@@ -45,7 +45,8 @@ def _work(worker: int, job: Any, queue: Any, scratch: Floats) -> None:
     """In the default floating-point mode, or a result would depend on the thread that made it."""
     mode = swap_float_mode(0)
     call(worker, job, queue, scratch)
-    swap_float_mode(mode)
+    if mode:
+        swap_float_mode(mode)
 
 
 def thread_main(launch: ParallelLaunch) -> None:
