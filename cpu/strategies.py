@@ -1,6 +1,6 @@
 """What each thread strategy costs: a decode of 8,192 tokens, alone and between matmuls, and a first compilation.
 
-    python cpu/strategies.py
+    python cpu/strategies.py [alone] [numpy] [torch] [crowded] [compile]
 
 Each cell is the median over rounds of a new process's mean time. It needs torch.
 """
@@ -45,6 +45,7 @@ def measure(case: str) -> float:
     started = time.process_time()
     numkv.paged_attention(query, cache, batch)
     if case == "compile":
+        numkv.paged_attention(query.repeat(64, 0), cache, numkv.Batch([range(4)], [64], [64], block_size=16))
         return time.process_time() - started
     size = 1024 if case in ("numpy", "torch") else 1
     hidden, weights = np.ones((4, size), np.float32), np.ones((size, size), np.float32)
@@ -71,6 +72,8 @@ def in_new_process(case: str, variables: dict[str, str]) -> float:
 
 
 def main(cases: list[str]) -> None:
+    if unknown := set(cases) - set(CASES):
+        sys.exit(f"there is no case {min(unknown)!r}: choose from {', '.join(CASES)}")
     print("| milliseconds |", " | ".join(SETTINGS), "|\n|---|---:|---:|---:|")
     for case in cases or CASES:
         rounds = [[in_new_process(case, variables) for variables in SETTINGS.values()] for _ in range(ROUNDS)]

@@ -98,6 +98,17 @@ def test_openblas_threads_are_borrowed_while_matmuls_keep_them_awake_and_within_
     """)
 
 
+@needs_openblas
+def test_borrowing_stops_as_soon_as_the_workers_have_no_core():
+    run_with_pools("""
+    always_borrow()
+    borrowed_threads._BORROW_SECONDS = 1000
+    until(after_matmul, "blas")
+    borrowed_threads.Lender.is_spinning = lambda _: False
+    assert after_matmul() == "own"
+    """)
+
+
 def test_a_serial_openblas_is_never_borrowed():
     run_with_pools('    assert {after_matmul() for _ in range(20)} == {"own"}', OPENBLAS_NUM_THREADS=1)
 
