@@ -1,6 +1,6 @@
-"""What each thread strategy costs: a decode of 8,192 tokens, alone and between matmuls, and a first compilation.
+"""What each thread strategy costs: a decode of 8,192 tokens, alone and between matmuls.
 
-    python cpu/strategies.py [alone] [numpy] [torch] [crowded] [compile]
+    python cpu/strategies.py [alone] [numpy] [torch] [crowded]
 
 Each cell is the median over rounds of a new process's mean time. It needs torch.
 """
@@ -10,7 +10,6 @@ import os
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +25,7 @@ SETTINGS = {
     "isolated": {"NUMKV_THREAD_STRATEGY": "isolated"},
     "one thread": {"NUMKV_THREAD_STRATEGY": "isolated", "NUMBA_NUM_THREADS": "1"},
 }
-CASES = "alone", "numpy", "torch", "crowded", "compile"
+CASES = "alone", "numpy", "torch", "crowded"
 ROUNDS, WARM_SECONDS, TIMED_SECONDS = 3, 0.3, 1.0
 
 
@@ -42,11 +41,7 @@ def measure(case: str) -> float:
     rng = np.random.default_rng(0)
     cache = numkv.PagedCache(*rng.standard_normal((2, 512, 16, 8, 128), np.float32).astype(np.float16))
     batch, query = numkv.Batch([range(512)], [8192], block_size=16), np.ones((1, 32, 128), np.float32)
-    started = time.process_time()
-    numkv.paged_attention(query, cache, batch)
-    if case == "compile":
-        numkv.paged_attention(query.repeat(64, 0), cache, numkv.Batch([range(4)], [64], [64], block_size=16))
-        return time.process_time() - started
+    numkv.paged_attention(query, cache, batch)  # compile before the clock starts
     size = 1024 if case in ("numpy", "torch") else 1
     hidden, weights = np.ones((4, size), np.float32), np.ones((size, size), np.float32)
     if case == "torch":
@@ -66,9 +61,7 @@ def measure(case: str) -> float:
 
 
 def in_new_process(case: str, variables: dict[str, str]) -> float:
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | variables | ({"NUMBA_CACHE_DIR": empty} if case == "compile" else {})
-        return float(subprocess.check_output([sys.executable, __file__, "--measure", case], env=environment))
+    return float(subprocess.check_output([sys.executable, __file__, "--measure", case], env=os.environ | variables))
 
 
 def main(cases: list[str]) -> None:

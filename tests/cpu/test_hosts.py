@@ -380,7 +380,6 @@ def test_with_no_thread_to_be_had_a_second_thread_compiles_and_runs_alone():
 def test_the_isolated_strategy_borrows_and_patches_nothing():
     code = """
     import contextlib, ctypes, gc, numba, pytest
-    from numba.core.types.functions import BaseFunction
     from numkv.cpu.compiler import disk_cache, jit, pipeline
 
     with contextlib.suppress(OSError):
@@ -389,7 +388,7 @@ def test_the_isolated_strategy_borrows_and_patches_nothing():
     assert {after_matmul() for _ in range(20)} == {"own"}
 
     def state():
-        return gc.isenabled(), dict(os.environ), *map(dict, map(vars, (np, numba.config, BaseFunction)))
+        return gc.isenabled(), dict(os.environ), *map(dict, map(vars, (np, numba.config)))
 
     def nothing(argument: int) -> None:
         pass

@@ -88,19 +88,6 @@ def test_numba_has_the_pass_that_is_skipped(name):
     }
 
 
-def test_get_call_type_is_patched_for_a_while_or_done_without(monkeypatch):
-    function_type = pkgutil.resolve_name("numba.core.types.functions.BaseFunction")
-    usual = function_type.get_call_type
-    monkeypatch.setattr(numba_internals, "_operator_signatures", {})
-    with numba_internals.compiler_lock, numba_internals.operators_typed_once():
-        pipeline.compile_helper(double, (numba.int64,), inline=False)
-    assert numba_internals._operator_signatures
-    assert function_type.get_call_type is usual
-    monkeypatch.delattr(sys.modules[function_type.__module__], "BaseFunction")
-    with numba_internals.operators_typed_once():
-        assert function_type.get_call_type is usual
-
-
 def test_an_array_and_its_dtype_have_numpy_2s_layout():
     def members(pyobject, layout):
         kinds = [ctypes.c_int32 if kind == structs.I32 else ctypes.c_int64 for kind in layout.elements]

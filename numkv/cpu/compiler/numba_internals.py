@@ -1,9 +1,8 @@
 """Every part of Numba that `numba.extending` and the top of the package do not offer. Any release may change them."""
 
-import contextlib
 import pickle
 import pkgutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -119,33 +118,3 @@ def serialise(result: Any) -> bytes | None:
 
 def deserialise(payload: bytes) -> Any:
     return _Result._rebuild(_cpu.target_context, *pickle.loads(payload))
-
-
-_operator_signatures: dict[Any, Any] = {}
-
-
-@contextlib.contextmanager
-def operators_typed_once() -> Iterator[None]:
-    """For every `+`, Numba would try each of its rules again, those for arrays included. Hold `compiler_lock`."""
-    try:
-        function_type = pkgutil.resolve_name("numba.core.types.functions.BaseFunction")
-        type_call = function_type.get_call_type
-    except (ImportError, AttributeError):  # compiling is only slower without it
-        type_call = None
-    if type_call is None:
-        yield
-        return
-
-    def type_call_once(function: Any, context: Any, args: Any, kws: Any) -> Any:
-        if kws or getattr(function.typing_key, "__module__", None) != "_operator":
-            return type_call(function, context, args, kws)
-        key = function, tuple(args)
-        if key not in _operator_signatures:
-            _operator_signatures[key] = type_call(function, context, args, kws)
-        return _operator_signatures[key]
-
-    try:
-        function_type.get_call_type = type_call_once
-        yield
-    finally:
-        function_type.get_call_type = type_call

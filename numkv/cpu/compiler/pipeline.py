@@ -12,20 +12,18 @@ import llvmlite.binding as llvm
 from numba import config
 
 from numkv.core import strategy
-from numkv.cpu.compiler.numba_internals import compile_function, operators_typed_once
+from numkv.cpu.compiler.numba_internals import compile_function
 
 
 @contextlib.contextmanager
-def numba_adjusted() -> Iterator[None]:
-    """All that is changed in Numba while one of our functions compiles, under its lock, and then put back."""
+def jit_enabled() -> Iterator[None]:
+    """The one change to Numba while one of our functions compiles, under its lock. It is then put back."""
     with contextlib.ExitStack() as afterwards:
         if config.DISABLE_JIT:  # a program may debug its own functions so, but no kernel can run as Python
             remedy = "unset NUMBA_DISABLE_JIT, or first run `python -m numkv warmup` without it"
             strategy.require_shared("switch Numba's compiler on", remedy)
             afterwards.callback(setattr, config, "DISABLE_JIT", config.DISABLE_JIT)
             config.DISABLE_JIT = False
-        if strategy.chosen() == strategy.SHARED:
-            afterwards.enter_context(operators_typed_once())
         yield
 
 
