@@ -84,7 +84,7 @@ def merger(pack: Pack) -> Kernel:
                 sums[k, j] = sums[k, j] * shrink + values[k, j] * weight
         return higher, total * shrink + weight
 
-    @kernel(threads=THREADS, name=f"merge_{pack.name}")
+    @kernel(threads=THREADS, name=f"merge_{pack.name}", min_blocks=5)
     def merge(job: Merge) -> None:
         row, column = split(grid_thread(), job.columns)
         slot, head = split(min(row, job.rows - 1), job.heads)  # Spare lanes still take part in shuffles.
