@@ -63,7 +63,9 @@ class Backend(Protocol):
     def merge_attention(self, outputs: Sequence[Array], lses: Sequence[Array], out: Array, lse: Array) -> None:
         """Every lse has one channel."""
 
-    def apply_rope(self, x: Array, positions: Indices, cos: Array, sin: Array, interleaved: bool, out: Array) -> None:
+    def apply_rope(
+        self, x: Array, positions: Indices, cos: Array, sin: Array, interleaved: bool, out: Array
+    ) -> Recorder | None:
         """The tables are `[position, 1, pair]`, and `out` may be `x`. A negative position skips its token."""
 
     def transform(self, source: Array, steps: Transform, target: Array, slots: Indices | None) -> None:

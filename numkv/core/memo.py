@@ -10,12 +10,14 @@ _Value = TypeVar("_Value")
 _MOST_KEPT = 64
 
 
-class Memo(dict[Hashable, Any]):
-    def keep(self, key: Hashable, value: _Value) -> _Value:
-        if len(self) >= _MOST_KEPT:
-            self.clear()
-        self[key] = value
-        return value
+Memo = dict[Hashable, Any]  # Python looks in a subclass more slowly
+
+
+def keep(memo: Memo, key: Hashable, value: _Value) -> _Value:
+    if len(memo) >= _MOST_KEPT:
+        memo.clear()
+    memo[key] = value
+    return value
 
 
 class Owner(Protocol):
@@ -27,4 +29,4 @@ class Owner(Protocol):
 def once(derive: Callable[..., _Value], owner: Owner, *args: Hashable) -> _Value:
     """`derive(owner, *args)`, computed on the first call only."""
     found = owner._memo.get(key := (derive, args))
-    return owner._memo.keep(key, derive(owner, *args)) if found is None else found
+    return keep(owner._memo, key, derive(owner, *args)) if found is None else found

@@ -7,7 +7,7 @@ Replay = Callable[[tuple[Any, ...]], Any]  # runs on these arguments, or does no
 
 
 class SlotRule(NamedTuple):
-    """The first argument says where `tokens` tokens go, in numbers below `stop`.
+    """The first argument says where `tokens` tokens go, in numbers below `stop` that may have to be `distinct`.
 
     It is an array with a slot for each token, or one integer: a position, with which all the slots move.
     """
@@ -15,6 +15,7 @@ class SlotRule(NamedTuple):
     tokens: int
     stop: int
     pad_slot: int | None = None
+    distinct: bool = True
 
 
 class Recorder(Protocol):

@@ -1,7 +1,6 @@
 """Attention on paged and on contiguous caches."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,12 @@ from numkv.checks.arrays import (
 )
 from numkv.checks.indices import as_vector, check_range
 from numkv.checks.scalars import as_flag
+from numkv.core.backend import HOST
 from numkv.core.errors import ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT32, FLOAT_FORMATS, format_of, result_dtype
 from numkv.core.headroom import require
 from numkv.core.operands import Array, Plane, Sequences
-from numkv.core.replays import Replay
+from numkv.core.replays import Recorder
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
 from numkv.ops.checked import Outcome, run
@@ -79,15 +79,12 @@ def _results(
     return out, lse
 
 
-def _giving_result(new_result: Callable[[], Array], replay: Replay) -> Replay:
-    """The same replay, which returns its first operand if it runs, and makes one in the place of None."""
-
-    def replay_into(arguments: tuple[Any, ...]) -> Any:
-        if arguments[0] is None:
-            arguments = (new_result(),) + arguments[1:]  # noqa: RUF005 - quicker than unpacking
-        return replay(arguments) and arguments[0]
-
-    return replay_into
+def _outcome(out: Any, result: Array, lse: Array | None, record: Recorder | None, *inputs: Array) -> Outcome:
+    returned = result if out is None else out
+    if lse is not None:
+        return Outcome((returned, lse))
+    new_result = functools.partial(backends[result.device].empty, result.shape, result.dtype)
+    return Outcome(returned, record, (result, *inputs), range(1), None, new_result)
 
 
 def paged_attention(
@@ -144,14 +141,11 @@ def _attend(
     if alibi_slopes is not None or sinks is not None:
         inputs |= arrays_among(query.device, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, cache._value_dim, out, return_lse, inputs)
-    record, returned = None, result if out is None else out
+    record = None
     if batch._tokens:
         lse_rows = None if lse is None else lse[..., None]
         record = cache._backend.attend(query, keys, values, batch._sequences, scoring, result, lse_rows)
-    if lse is not None:
-        return Outcome((returned, lse))
-    new_result = functools.partial(cache._backend.empty, result.shape, result.dtype)
-    return Outcome(returned, record, (result, query), range(1), adapt=functools.partial(_giving_result, new_result))
+    return _outcome(out, result, lse, record, query)
 
 
 @functools.lru_cache(maxsize=4)
@@ -188,6 +182,25 @@ def attention(
     to `[B, H, S, capacity]`. float8 caches have a scale of 1. Returns `[B, H, S, Dv]`, and with
     `return_lse` also `[B, H, S]`.
     """
+    options = seq_lens, scale, causal, sliding_window, softcap, alibi_slopes, sinks, mask, return_lse
+    return run(_attend_dense, (out, query, k_cache, v_cache), options)
+
+
+def _attend_dense(
+    out: Any,
+    query: Any,
+    k_cache: Any,
+    v_cache: Any,
+    seq_lens: Any,
+    scale: Any,
+    causal: Any,
+    sliding_window: Any,
+    softcap: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    mask: Any,
+    return_lse: Any,
+) -> Outcome:
     k_cache = as_array("k_cache", k_cache)
     query, v_cache = as_array("query", query, k_cache.device), as_array("v_cache", v_cache, k_cache.device)
     check_axes("query", query, "[sequences, heads, tokens, head_dim]", 4)
@@ -212,8 +225,9 @@ def attention(
     inputs = {"query": query, "k_cache": k_cache, "v_cache": v_cache, "mask": scoring.mask}
     inputs |= arrays_among(query.device, seq_lens=seq_lens, alibi_slopes=alibi_slopes, sinks=sinks)
     result, lse = _results(query, value_dim, out, return_lse, inputs)
+    record = None
     if result.size:
-        backends[query.device].attend(
+        record = backends[query.device].attend(
             _tokens_first(query),
             planes[0],
             planes[1],
@@ -222,8 +236,8 @@ def attention(
             _tokens_first(result),
             None if lse is None else _tokens_first(lse[..., None]),
         )
-    result = result if out is None else out
-    return result if lse is None else (result, lse)
+    # No step owns this call's replay, and on a GPU it would keep its plan's memory for ever.
+    return _outcome(out, result, lse, record if query.device == HOST else None, query, k_cache, v_cache)
 
 
 def attention_mass(

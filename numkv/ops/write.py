@@ -16,7 +16,6 @@ from numkv.checks.arrays import (
 )
 from numkv.checks.indices import (
     INDEX_BYTES,
-    as_integers,
     as_slots,
     as_vector,
     check_distinct,
@@ -31,23 +30,11 @@ from numkv.core.operands import Array, Indices, Plane
 from numkv.core.replays import SlotRule
 from numkv.dispatch import backends
 from numkv.interop.views import as_array
-from numkv.ops.checked import Outcome, run
+from numkv.ops.checked import Outcome, private_view, replayable_indices, run
 from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache, check_cache
 
 _TOKEN_AXES = "[tokens, kv_heads, head_dim]"
-
-
-def _replayable(slots: Any) -> Any:
-    """A list of slots as an array, if that keeps its meaning."""
-    if set(map(type, slots)) == {int} and (exact := as_integers("slots", slots)).dtype != object:
-        return exact
-    return slots
-
-
-def _private_view(slots: Any) -> Any:
-    """Nobody else can reshape it between its check and its recording."""
-    return slots.view() if type(slots) is np.ndarray else slots
 
 
 def _check_bit_copy(arrays: dict[str, Array], indices: dict[str, Any]) -> None:
@@ -122,7 +109,7 @@ def reshape_and_cache(
     `pad_slot` are skipped.
     """
     if type(slot_mapping) is list:
-        slot_mapping = _replayable(slot_mapping)
+        slot_mapping = replayable_indices(slot_mapping)
     run(_scatter, (slot_mapping, key_cache, value_cache, key, value), (block_size, layout, pad_slot))
 
 
@@ -136,7 +123,7 @@ def _scatter(
     layout: Any,
     pad_slot: Any,
 ) -> Outcome:
-    layout, slot_mapping = check_layout(layout), _private_view(slot_mapping)
+    layout, slot_mapping = check_layout(layout), private_view(slot_mapping)
     key_cache = as_array("key_cache", key_cache)
     device = key_cache.device
     value_cache = as_array("value_cache", value_cache, device)
@@ -187,7 +174,7 @@ def write_kv(key: Any, value: Any, cache: PagedCache, slots: Any, *, pad_slot: i
     if isinstance(slots, Batch):
         run(_write_step, (key, value), (pad_slot,), cache, slots)
     else:
-        run(_write_slots, (_replayable(slots) if type(slots) is list else slots, key, value), (pad_slot,), cache)
+        run(_write_slots, (replayable_indices(slots) if type(slots) is list else slots, key, value), (pad_slot,), cache)
 
 
 def _write_step(key: Any, value: Any, pad_slot: Any, cache: PagedCache, batch: Batch) -> Outcome:
@@ -202,7 +189,7 @@ def _write_step(key: Any, value: Any, pad_slot: Any, cache: PagedCache, batch: B
 def _write_slots(slots: Any, key: Any, value: Any, pad_slot: Any, cache: PagedCache) -> Outcome:
     check_cache("cache", cache)
     blocks, block_size, _, dim = cache._geometry
-    key, slots = _as_tokens("key", key, cache, None, dim), _private_view(slots)
+    key, slots = _as_tokens("key", key, cache, None, dim), private_view(slots)
     checked = as_slots("slots", slots, key.shape[0], blocks * block_size, pad_slot)
     check_distinct("slots", checked)
     for rows in cache._keys.rows, cache._values.rows:

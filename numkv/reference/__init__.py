@@ -249,13 +249,15 @@ def apply_rope(
     sin: np.ndarray,
     *,
     interleaved: bool = False,
+    sections: ArrayLike | None = None,
     out: np.ndarray | None = None,
 ) -> np.ndarray:
     """Rotate pairs of the leading channels of `x`, `[T, heads, D]`, by each token's angles."""
     pairs = np.arange(cos.shape[1])
     first, second = (2 * pairs, 2 * pairs + 1) if interleaved else (pairs, pairs + len(pairs))
     rows = np.asarray(positions, np.int64)
-    cos, sin = float64(cos[rows, None]), float64(sin[rows, None])
+    rows = rows[:, None] if sections is None else np.repeat(rows, np.asarray(sections), axis=0).T
+    cos, sin = float64(cos[rows, pairs])[:, None], float64(sin[rows, pairs])[:, None]
     result = float64(x)
     a, b = result[..., first], result[..., second]
     result[..., first] = a * cos - b * sin

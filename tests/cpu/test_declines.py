@@ -65,7 +65,7 @@ def test_more_arguments_than_the_kernel_has_room_for_are_not_recorded():
 def test_another_number_of_arguments_is_declined():
     function, arguments = scatter_call(Arena())
     function(**arguments)
-    [recorded] = ABSENT._memo.values()
+    [[recorded]] = ABSENT._memo.values()
     arrays = (arguments[name] for name in ("slot_mapping", "key_cache", "value_cache", "key", "value"))
     operands = *arrays, None, "NHD", None
     assert [recorded(some) for some in (operands, operands[:-1], (*operands, None))] == [True, False, False]

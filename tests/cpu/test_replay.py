@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
-from support.replayed_calls import CALLS, Arena, forget, wrapped
+from support.replayed_calls import CPU_CALLS, Arena, forget, wrapped
 
 import numkv
 from numkv.compat import _shared
 from numkv.core.formats import INT8, UINT8
 from numkv.core.operands import Plane, Scoring
 from numkv.cpu.runtime import replay
-from numkv.ops import attention, write
+from numkv.ops import attention, rope, write
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def outcome(make, choices, *, armed):
     return [(array.dtype, array.shape, array.tobytes()) for array in (arena.floats, *stored)]
 
 
-@pytest.mark.parametrize("make", CALLS)
+@pytest.mark.parametrize("make", CPU_CALLS)
 def test_any_one_changed_argument(make):
     arena = Arena()
     for name, value in make(arena)[1].items():
@@ -94,7 +94,7 @@ def test_any_one_changed_argument(make):
             assert outcome(make, changed, armed=True) == outcome(make, changed, armed=False), changed
 
 
-@pytest.mark.parametrize("make", CALLS)
+@pytest.mark.parametrize("make", CPU_CALLS)
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(data=st.data())
 def test_several_changed_arguments(make, data):
@@ -103,16 +103,16 @@ def test_several_changed_arguments(make, data):
     assert outcome(make, choices, armed=True) == outcome(make, choices, armed=False)
 
 
-@pytest.mark.parametrize("make", CALLS)
+@pytest.mark.parametrize("make", CPU_CALLS)
 def test_the_same_call_on_other_memory_is_replayed(make, monkeypatch):
     function, first = make(Arena())
     function(**first)
     second = make(Arena())[1] | {name: value for name, value in first.items() if isinstance(value, numkv.Batch)}
-    for module in write, attention:
+    for module in write, attention, rope:
         monkeypatch.setattr(module, "as_array", None)
     function(**second)
     with pytest.raises(TypeError, match="not callable"):
-        function(**second | {name: None for name in ("key", "new_k", "query") if name in second})
+        function(**second | {name: None for name in ("key", "new_k", "query", "x") if name in second})
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8", "float8_e4m3fn", "int4", ("int8", "int4")])
@@ -133,6 +133,28 @@ def test_each_layer_of_a_step_uses_its_own_cache_and_scales(rng, dtype, scale, l
             numkv.write_kv(key, value, cache, step)
             results.append(numkv.paged_attention(query, cache, step))
         assert np.array_equal(*results)
+
+
+def test_queries_and_keys_that_take_turns_are_both_replayed(rng, monkeypatch):
+    arrays, tables = [rng.standard_normal((1, heads, 8), "f4") for heads in (4, 2)], numkv.rope_tables(8, 9)
+    for x in arrays:
+        numkv.apply_rope(x, [3], *tables)
+    monkeypatch.setattr(rope, "as_array", None)
+    for x in arrays:
+        assert np.allclose(numkv.apply_rope(x, [7], *tables), numkv.reference.apply_rope(x, [7], *tables), atol=1e-6)
+
+
+def test_tensors_are_replayed_unless_they_must_be_refused(rng, monkeypatch):
+    torch = pytest.importorskip("torch")
+    first, second = (torch.from_numpy(rng.standard_normal((4, 1, 2, 3, 8), "f4")) for _ in range(2))
+    numkv.attention(*first[:3], out=first[3])
+    with pytest.raises(numkv.DTypeError, match="gradient"):
+        numkv.attention(second[0].clone().requires_grad_(), *second[1:3], out=second[3])
+    with pytest.raises(numkv.OverlapError):
+        numkv.attention(*second[:3], out=second[2])
+    monkeypatch.setattr(attention, "as_array", None)
+    assert numkv.attention(*second[:3], out=(out := second[3])) is out
+    assert np.allclose(out, numkv.reference.attention(*second[:3].numpy()), atol=1e-6)
 
 
 def test_keys_and_values_that_were_one_array_may_become_two(rng):
@@ -161,7 +183,7 @@ def test_a_repeated_slot_is_found_among_any_number(tokens):
 def test_no_array_of_a_caller_is_kept_alive():
     arena = Arena()
     kept = []
-    for make in CALLS:
+    for make in CPU_CALLS:
         function, arguments = make(arena)
         function(**arguments)
         kept += [value for value in arguments.values() if isinstance(value, numkv.Batch)]

@@ -86,6 +86,52 @@ def test_rotation_matches_the_reference(backend, draw, dtype):
     memory.assert_equals_twins()
 
 
+@pytest.mark.parametrize("sections", [(16, 24, 24), (1, 0, 63), [64]])
+@pytest.mark.parametrize(("tokens", "dtype"), [(5, "float32"), (1, "float64"), (2, "float16"), (0, "float32")])
+def test_each_section_turns_by_its_own_position(backend, memory, rng, sections, tokens, dtype):
+    x, positions = (
+        memory.place(normal(rng, (tokens, 2, 130), "float32")),
+        rng.integers(50, size=(len(sections), tokens)),
+    )
+    tables = [memory.place(table.astype(dtype)) for table in numkv.rope_tables(128, 50)]
+    result, expected = on_both("apply_rope", x, positions, *tables, sections=sections)
+    assert_rotated(backend.get(result), expected, x.host, 128)
+    memory.assert_equals_twins()
+
+
+def test_sections_are_those_of_qwen2_vl(rng):
+    torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
+    from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen
+
+    rope = {"rope_type": "default", "rope_theta": 10000.0, "mrope_section": [2, 3, 3]}
+    config = transformers.Qwen2VLTextConfig(hidden_size=32, num_attention_heads=2, rope_parameters=rope)
+    x, positions = rng.standard_normal((5, 2, 16), "f4"), rng.integers(50, size=(3, 5))
+    heads_first = torch.from_numpy(x).transpose(0, 1)[None]
+    angles = qwen.Qwen2VLRotaryEmbedding(config)(heads_first, torch.from_numpy(positions)[:, None])
+    expected = qwen.apply_rotary_pos_emb(heads_first, heads_first, *angles)[0][0].transpose(0, 1)
+    assert_allclose(numkv.apply_rope(x, positions, *numkv.rope_tables(16, 50), sections=(2, 3, 3)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("error", "arg", "sections", "positions"),
+    [
+        (numkv.ShapeError, "sections", (1, 2), [[0], [0]]),
+        (numkv.BoundsError, "sections", (5, -1), [[0], [0]]),
+        (numkv.DTypeError, "sections", (2.0, 2.0), [[0], [0]]),
+        (numkv.ShapeError, "positions", (2, 2), [0]),
+        (numkv.ShapeError, "positions", (2, 2), [0, 0]),
+        (numkv.ShapeError, "positions", (2, 2), np.zeros(2, int)),
+        (numkv.ShapeError, "positions", (2, 2), [[0], [0], [0]]),
+        (numkv.BoundsError, "positions", (2, 2), [[0], [6]]),
+    ],
+)
+def test_wrong_sections_are_refused_before_any_write(error, arg, sections, positions):
+    x = np.ones((1, 1, 8), "f4")
+    with pytest.raises(error, match=arg):
+        numkv.apply_rope(x, positions, *numkv.rope_tables(8, 6), sections=sections, out=x)
+    assert (x == 1).all()
+
+
 @pytest.mark.parametrize(("interleaved", "expected"), [(False, [-3, -4, 1, 2, 5]), (True, [-2, 1, -4, 3, 5])])
 def test_a_quarter_turn(backend, memory, interleaved, expected):
     x, cos, sin = (memory.place(np.float32(values)) for values in ([[[1, 2, 3, 4, 5]]], [[0, 0]], [[1, 1]]))

@@ -134,7 +134,7 @@ def _describe(array):
     return [low, high, array.flags.writeable, run, len(steps), *(word for step in steps[::-1] for word in step)]
 
 
-def _scratch_parts(plan, job, scratch, pool):
+def _scratch_parts(scratch, pool, plan, job):
     plan = workers.LaunchPlan(*plan[:4])
     shared = _shared_floats[-1] if _shared_floats else plan.shared_floats
     pitch, threads = workers.whole_pages(plan.scratch_floats), 1 if pool is None else pool[workers.SIZE]
@@ -152,8 +152,8 @@ def _scratch_parts(plan, job, scratch, pool):
 def _checked_entry(entry):
     def enter(*args):
         live = args
-        if len(args) == 4 and args[2] is not None and args[0][0]:  # a launch or a replay, with scratch
-            live = _scratch_parts(*args), args[1], args[0], args[3]
+        if len(args) == 4 and args[0] is not None and args[2][0]:  # a launch or a replay, with scratch
+            live = _scratch_parts(*args), *args[1:]
         arrays = _arrays_in([live, _also_live])
         for index, array in enumerate(arrays):
             words = _describe(array)

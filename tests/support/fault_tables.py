@@ -338,6 +338,7 @@ def apply_rope(call):
         "positions": [4, 0, 5],
         **tables,
         "interleaved": False,
+        "sections": None,
         "out": call.array(3, 2, 8),
     }
 

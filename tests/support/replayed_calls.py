@@ -78,6 +78,31 @@ def allocating_attention_call(arena):
     return function, arguments | {"out": None}
 
 
+def dense_attention_call(arena):
+    arrays = {"query": arena.array(0, 2, 4, 1, 8), "out": arena.array(1000, 2, 4, 1, 8), "seq_lens": None}
+    return numkv.attention, arrays | {
+        "k_cache": arena.array(2000, 2, 2, 8, 8),
+        "v_cache": arena.array(3000, 2, 2, 8, 8),
+    }
+
+
+def rope_call(arena):
+    tables = {"cos": arena.array(2000, 16, 3), "sin": arena.array(3000, 16, 3)}
+    arrays = {"x": arena.array(0, 3, 2, 8), "out": arena.array(1000, 3, 2, 8)}
+    return numkv.apply_rope, tables | arrays | {"positions": arena.slots(4000, [5, 5, 15]), "interleaved": True}
+
+
+def in_place_rope_call(arena):
+    function, arguments = rope_call(arena)
+    return function, arguments | {"out": arguments["x"]}
+
+
+def allocating_rope_call(arena):
+    function, arguments = rope_call(arena)
+    return function, arguments | {"out": None}
+
+
 CALLS = [scatter_call, padded_scatter_call, update_call, write_call, slot_write_call, attention_call]
 
 CALLS += [allocating_attention_call]
+CPU_CALLS = [*CALLS, dense_attention_call, rope_call, in_place_rope_call, allocating_rope_call]

@@ -1,16 +1,19 @@
 """Rotary position embedding."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from numkv.core.formats import ARRAY_FORMATS
 from numkv.core.operands import Indices
+from numkv.core.replays import Recorder
 from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, Strided
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import narrow, padded, row_address, row_floats, widener
 from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.replay import record
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import swap_pairs
 from numkv.cpu.simd.tiles import load, store
@@ -89,7 +92,7 @@ def rotate(job: Rotation, queue: Queue, scratch: Floats) -> None:
 
 def apply_rope(
     x: np.ndarray, positions: Indices, cos: np.ndarray, sin: np.ndarray, interleaved: bool, out: np.ndarray
-) -> None:
+) -> Recorder:
     job = Rotation(
         x=x,
         widen_x=widener(x),
@@ -102,4 +105,5 @@ def apply_rope(
         tokens=len(positions.values),
         interleaved=interleaved,
     )
-    rotate.launch(job, x.size / _CHANNELS_PER_NANOSECOND, (x.shape[-2] + 2) * padded(x.shape[-1]))
+    launched = rotate.launch(job, x.size / _CHANNELS_PER_NANOSECOND, (x.shape[-2] + 2) * padded(x.shape[-1]))
+    return functools.partial(record, launched, None, slots_field="positions")

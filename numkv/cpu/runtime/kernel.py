@@ -14,7 +14,7 @@ from numkv.cpu.runtime.workers import LaunchPlan, whole_pages
 kernels: list["Kernel"] = []
 
 
-def _enter(plan: LaunchPlan, job: Any, scratch: Floats, pool: Ints) -> None:
+def _enter(scratch: Floats, pool: Ints, plan: LaunchPlan, job: Any) -> None:
     """Without a worker, the job is not run but copied to `scratch`."""
     if plan.worker:
         workers.start(plan, job, scratch, pool)
@@ -70,9 +70,9 @@ class Kernel:
             self._checked = type(job)
         enter, worker = self._compiled or self.compile()
         plan = LaunchPlan(worker, scratch_floats, whole_pages(shared_floats), counters)
-        run(enter, plan, job, plan, nanoseconds)
+        run(plan, nanoseconds, enter, plan, job)
         return Launched(self, job, plan, nanoseconds)
 
     def pack(self, job: tuple[Any, ...], words: np.ndarray) -> None:
         """Lay the job out in `words` as the worker sees it."""
-        self.compile()[0]((0, 0, 0, 0), job, words, None)
+        self.compile()[0](words, None, (0, 0, 0, 0), job)

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from numkv.core.log import muted
 from numkv.core.replays import Replay, SlotRule
 from numkv.cpu.compiler.jit import compile_entry, inlined
 from numkv.cpu.compiler.structs import Floats, Ints, address_of, as_struct, int32s_at, ints_at, stack_ints, words_of
@@ -36,28 +35,37 @@ from numkv.cpu.runtime.workers import LaunchPlan
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
 _MOST_JOB_WORDS = 192
 
-# A record's words: the `LaunchPlan`; these; the job; for each word of it, whence it comes; and the signatures.
-_JOB_WORDS, _ARGUMENTS, _WRITTEN, _TOKENS, _STOP, _PADS, _PAD, _LEARNT, _JOB = (
-    len(LaunchPlan._fields) + n for n in range(9)
+# A record's words: the `LaunchPlan`; these; the job; for each of its pointers, which word that is and whence it comes;
+# and the signatures.
+_JOB_WORDS, _POINTERS, _ARGUMENTS, _WRITTEN, _TOKENS, _STOP, _PADS, _PAD, _DISTINCT, _LEARNT, _JOB = (
+    len(LaunchPlan._fields) + n for n in range(11)
 )
+_WORD, _WHENCE = 0, 1
 _KEPT, _SOME_ARGUMENT, _CHECKED_SLOTS = -1, -2, -3  # whence, other than the number of an argument
+
+
+@inlined
+def _known(record: Ints) -> Ints:
+    return record + (_JOB + record[_JOB_WORDS] + 2 * record[_POINTERS])
 
 
 @inlined
 def _learn(record: Ints, given: Ints) -> bool:
     """Keep the arguments' signatures, and find the one that each of the job's arrays views."""
-    job, size = record + _JOB, record[_JOB_WORDS]
-    whence, known = job + size, job + 2 * size
+    job = record + _JOB
     for word in range(record[_ARGUMENTS] * SIGNATURE_WORDS):
-        known[word] = given[word]
-    for word in range(size):
-        if whence[word] == _SOME_ARGUMENT and not job[word]:
-            whence[word] = _KEPT
+        _known(record)[word] = given[word]
+    for index in range(record[_POINTERS]):
+        pointer = job + (record[_JOB_WORDS] + 2 * index)
+        address, whence = job[pointer[_WORD]], pointer[_WHENCE]
+        if whence == _SOME_ARGUMENT and not address:
+            whence = _KEPT
         for argument in range(record[_ARGUMENTS]):
-            if whence[word] == _SOME_ARGUMENT and job[word] == given[argument * SIGNATURE_WORDS + ADDRESS]:
-                whence[word] = argument
-        if whence[word] == _SOME_ARGUMENT:
+            if whence == _SOME_ARGUMENT and address == given[argument * SIGNATURE_WORDS + ADDRESS]:
+                whence = argument
+        if whence == _SOME_ARGUMENT:
             return False  # a temporary
+        pointer[_WHENCE] = whence
     record[_LEARNT] = 1
     return True
 
@@ -94,7 +102,7 @@ def _are_as_apart(known: Ints, given: Ints, arguments: int, written: int) -> boo
 
 @inlined
 def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
-    """Make a private copy of the slots, if they are in range and distinct."""
+    """Make a private copy of the slots, if they follow the rule."""
     for token in range(given[SHAPE]):
         address = given[ADDRESS] + token * given[STRIDES]
         slot = ints_at(address)[0] if given[ITEMSIZE] == 8 else np.int64(int32s_at(address)[0])
@@ -102,7 +110,7 @@ def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
             slot = -1
         elif slot < 0 or slot >= record[_STOP]:
             return False
-        else:
+        elif record[_DISTINCT]:
             for earlier in range(token):
                 if slots[earlier] == slot:
                     return False
@@ -113,32 +121,36 @@ def _take_slots(record: Ints, given: Ints, slots: Ints) -> bool:
 @inlined
 def _move_slots(record: Ints, word: int, given: Ints, slots: Ints) -> bool:
     """Move the slots that the job's `word` points to along with the position, if that is in range."""
-    recorded, known = ints_at(record[_JOB + word]), record + (_JOB + 2 * record[_JOB_WORDS])
+    recorded, known = ints_at(record[_JOB + word]), _known(record)
     for token in range(record[_TOKENS]):
         slots[token] = recorded[token] + (given[VALUE] - known[VALUE])
     return bool(0 <= given[VALUE] < record[_STOP])
 
 
-def _replay(record: Ints, arguments: Signatures, scratch: Floats, pool: Ints) -> bool:
+def _replay(scratch: Floats, pool: Ints, record: Ints, arguments: Signatures) -> bool:
     """The first use of a record runs nothing: it is given the arguments that were checked."""
-    given, count, size = ints_at(signatures_address(arguments)), record[_ARGUMENTS], record[_JOB_WORDS]
+    given, count, size = ints_at(signatures_address(arguments)) + 1, record[_ARGUMENTS], record[_JOB_WORDS]
+    if given[-1] != count:
+        return False
     if not record[_LEARNT]:
         return bool(_learn(record, given))
-    whence, known = record + (_JOB + size), record + (_JOB + 2 * size)
+    known = _known(record)
     if not _are_alike(known, given, count, record[_WRITTEN]):
         return False
     if not _are_as_apart(known, given, count, record[_WRITTEN]):
         return False
     job, slots = stack_ints(_MOST_JOB_WORDS), stack_ints(MOST_SLOTS)
     for word in range(size):
-        if whence[word] == _KEPT:
-            job[word] = record[_JOB + word]
-        elif whence[word] == _CHECKED_SLOTS:
+        job[word] = record[_JOB + word]
+    for index in range(record[_POINTERS]):
+        pointer = record + (_JOB + size + 2 * index)
+        word, whence = pointer[_WORD], pointer[_WHENCE]
+        if whence == _CHECKED_SLOTS:
             if not (_take_slots(record, given, slots) if given[ADDRESS] else _move_slots(record, word, given, slots)):
                 return False
             job[word] = address_of(slots)
-        else:
-            job[word] = given[whence[word] * SIGNATURE_WORDS + ADDRESS]
+        elif whence != _KEPT:
+            job[word] = given[whence * SIGNATURE_WORDS + ADDRESS]
     workers.start(as_struct(LaunchPlan, record), job, scratch, pool)
     return True
 
@@ -149,14 +161,16 @@ def _entry() -> thread_pool.Enter:
 
 
 @functools.cache
-def _blank_record(struct: type, arguments: int, checks_slots: bool) -> np.ndarray:
+def _blank_record(struct: type, arguments: int, slots_field: str | None) -> np.ndarray:
     names = words_of(struct)
     if len(names) > _MOST_JOB_WORDS:
         raise TypeError(f"{struct.__name__} is too large to replay")
-    whence = [_SOME_ARGUMENT if name.endswith(".address") else _KEPT for name in names]
-    if checks_slots:
-        whence[names.index("target_slots")] = _CHECKED_SLOTS
-    return np.array([0] * (_JOB + len(names)) + whence + [0] * (arguments * SIGNATURE_WORDS), np.int64)
+    pointers = [(word, _SOME_ARGUMENT) for word, name in enumerate(names) if name.endswith(".address")]
+    if slots_field:
+        pointers.append((names.index(slots_field), _CHECKED_SLOTS))
+    words = np.concatenate([[0] * (_JOB + len(names)), *pointers, [0] * (arguments * SIGNATURE_WORDS)], dtype=np.int64)
+    words[[_JOB_WORDS, _POINTERS, _ARGUMENTS]] = len(names), len(pointers), arguments
+    return words
 
 
 def _can_check(slots: Any, rule: SlotRule) -> bool:
@@ -175,27 +189,24 @@ def record(
     arguments: tuple[Any, ...],
     written: range,
     rule: SlotRule | None = None,
+    slots_field: str = "target_slots",
 ) -> Replay | None:
     """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the arguments."""
     if len(arguments) > MOST_ARGUMENTS or (rule and not _can_check(arguments[0], rule)):
         return None
     kernel, job, plan, nanoseconds = launched
-    enter, count, size = _entry(), len(arguments), len(words_of(kernel.struct))
-    words = _blank_record(kernel.struct, count, rule is not None).copy()
-    slot_words = (rule.tokens, rule.stop, rule.pad_slot is not None, rule.pad_slot or 0) if rule else (0, 0, 0, 0)
-    words[:_LEARNT] = (*plan, size, count, (1 << written.stop) - (1 << written.start), *slot_words)
+    enter, words = _entry(), _blank_record(kernel.struct, len(arguments), slots_field if rule else None).copy()
+    tokens, stop, pad_slot, distinct = rule or SlotRule(0, 0)
+    slot_words = tokens, stop, pad_slot is not None, pad_slot or 0, distinct
+    words[:_JOB_WORDS] = plan
+    words[_WRITTEN:_LEARNT] = ((1 << written.stop) - (1 << written.start), *slot_words)
     kernel.pack(job, words[_JOB:])
-    if not enter(words, arguments, None, None):
+    if not enter(None, None, words, arguments):
         return None
-    dtypes = [each.dtype for each in arguments if isinstance(each, np.ndarray)]
-    alive = pointed_at, dtypes  # the record has only their addresses
-    is_bare = nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats
-
-    def replay(arguments: tuple[Any, ...], _: Any = alive) -> bool:
-        if len(arguments) != count:
-            return False
-        if is_bare and muted:
-            return enter(words, arguments, None, None)
-        return thread_pool.run(enter, words, arguments, plan, nanoseconds)
-
+    if nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats:
+        replay = functools.partial(enter, None, None, words)  # no Python frame, which is a tenth of a small write
+    else:
+        replay = functools.partial(thread_pool.run, plan, nanoseconds, enter, words)
+    # The record has only the addresses of these.
+    vars(replay)["alive"] = pointed_at, [each.dtype for each in arguments if isinstance(each, np.ndarray)]
     return replay

@@ -36,13 +36,13 @@ class _SignaturesModel(models.PrimitiveModel):
         super().__init__(manager, kind, I64.as_pointer())
 
 
-# Python passes a tuple of at most MOST_ARGUMENTS objects. They are read while the GIL is held.
+# Python passes a tuple. Its first MOST_ARGUMENTS objects are read, while the GIL is held.
 Signatures = Annotated[Any, _SignaturesType()]
 
 
 @intrinsic
 def signatures_address(typing: Any, signatures: _SignaturesType) -> Any:
-    """Where the signatures lie one after the other."""
+    """Where the tuple's length lies, and then one signature after the other."""
     return types.int64(signatures), lambda context, builder, signature, args: builder.ptrtoint(args[0], I64)
 
 
@@ -89,13 +89,15 @@ def _describe_integer(builder: Any, given: Any, signature: Any) -> None:
 @unbox(_SignaturesType)
 def _unbox_signatures(kind: _SignaturesType, arguments: Any, c: Any) -> Any:
     builder = c.builder
-    signatures = cgutils.alloca_once(builder, I64, size=MOST_ARGUMENTS * SIGNATURE_WORDS)
+    signatures = cgutils.alloca_once(builder, I64, size=1 + MOST_ARGUMENTS * SIGNATURE_WORDS)
     get_item = cgutils.get_or_insert_function(
         builder.module, ir.FunctionType(c.pyapi.pyobj, [c.pyapi.pyobj, c.pyapi.py_ssize_t]), "PyTuple_GetItem"
     )
-    with cgutils.for_range(builder, c.pyapi.tuple_size(arguments)) as argument:
+    count, most = c.pyapi.tuple_size(arguments), I64(MOST_ARGUMENTS)
+    builder.store(count, signatures)
+    with cgutils.for_range(builder, builder.select(builder.icmp_signed("<", count, most), count, most)) as argument:
         signature, given = (
-            builder.gep(signatures, [builder.mul(argument.index, I64(SIGNATURE_WORDS))]),
+            builder.gep(signatures, [builder.add(builder.mul(argument.index, I64(SIGNATURE_WORDS)), I64(1))]),
             builder.call(get_item, [arguments, argument.index]),
         )
         cgutils.memset(builder, signature, I64(8 * SIGNATURE_WORDS), 0)

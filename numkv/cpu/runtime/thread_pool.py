@@ -30,7 +30,7 @@ PARALLEL_NANOSECONDS = 60_000  # below this, waking the pool costs more than it 
 
 _OWNERS = {workers.OWN: "numkv", workers.OPENBLAS: "OpenBLAS", workers.OPENMP: "OpenMP"}
 
-Enter = Callable[[Any, Any, np.ndarray | None, np.ndarray | None], Any]  # two arguments of its own, scratch and pool
+Enter = Callable[[np.ndarray | None, np.ndarray | None, Any, Any], Any]  # scratch, pool, and two arguments of its own
 
 kernel_names: dict[int, str] = {}  # by the address of the worker
 
@@ -67,8 +67,8 @@ class _Scheduler:
 
     def run(self, pool: np.ndarray, enter: Enter, first: Any, second: Any, plan: LaunchPlan) -> Any:
         scratch = scratch_memory.reserve(plan.shared_floats + whole_pages(plan.scratch_floats) * THREADS)
-        result = enter(first, second, scratch, pool)
-        if not muted and result is not False:  # a replay may decline
+        result = enter(scratch, pool, first, second)
+        if not muted:
             _log(plan, f"{pool[workers.SIZE]} of {_OWNERS[pool[workers.KIND]]}'s threads")
         return result
 
@@ -117,7 +117,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def run(enter: Enter, first: Any, second: Any, plan: LaunchPlan, nanoseconds: float) -> Any:
+def run(plan: LaunchPlan, nanoseconds: float, enter: Enter, first: Any, second: Any) -> Any:
     """Call `enter` with scratch and, if `nanoseconds` on one thread are worth it, a pool."""
     if nanoseconds >= PARALLEL_NANOSECONDS and _threads > 1 and not forks.pending:  # a busy loop would starve a fork
         try:
@@ -130,7 +130,7 @@ def run(enter: Enter, first: Any, second: Any, plan: LaunchPlan, nanoseconds: fl
             except RuntimeError:
                 pass
     floats = plan.shared_floats + plan.scratch_floats
-    result = enter(first, second, scratch_memory.reserve(floats) if floats else None, None)
-    if not muted and result is not False:
+    result = enter(scratch_memory.reserve(floats) if floats else None, None, first, second)
+    if not muted:
         _log(plan, "the calling thread")
     return result
