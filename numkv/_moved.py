@@ -2,7 +2,6 @@
 
 import sys
 
-import numkv
 from numkv.compression import snapkv
 from numkv.core import errors, formats, layouts
 from numkv.models import planner
@@ -23,4 +22,4 @@ _MODULES = {
 }
 
 sys.modules.update({f"numkv.{name}": module for name, module in _MODULES.items()})
-vars(numkv)["errors"] = errors
+vars(sys.modules["numkv"])["errors"] = errors

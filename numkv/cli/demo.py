@@ -21,13 +21,13 @@ TOLERANCES = {"float32": 2e-5, "float16": 1e-3}  # the promised relative error o
 _GPU_CALLS = 20  # between two waits for the GPU
 
 
-class Step(NamedTuple):
+class Workload(NamedTuple):
     name: str
     batch: numkv.Batch
     query: Array
 
 
-def _run_steps(rng: np.random.Generator, device: str = HOST) -> tuple[numkv.PagedCache, list[Step]]:
+def _run_steps(rng: np.random.Generator, device: str = HOST) -> tuple[numkv.PagedCache, list[Workload]]:
     """Write every prompt, and then one more token each, to blocks scattered over a new cache."""
     lengths = np.array(PROMPT_LENS)
     table_ends = np.cumsum(lengths // BLOCK_SIZE + 1)
@@ -44,11 +44,11 @@ def _run_steps(rng: np.random.Generator, device: str = HOST) -> tuple[numkv.Page
         query, key, value = qkv[:, :HEADS], qkv[:, HEADS:-KV_HEADS], qkv[:, -KV_HEADS:]
         numkv.write_kv(key, value, cache, batch)
         numkv.paged_attention(query, cache, batch)
-        steps.append(Step(name, batch, query))
+        steps.append(Workload(name, batch, query))
     return cache, steps
 
 
-def _plain_numpy(cache: numkv.PagedCache, step: Step) -> Callable[[], np.ndarray]:
+def _plain_numpy(cache: numkv.PagedCache, step: Workload) -> Callable[[], np.ndarray]:
     """The same attention in float32 BLAS. Gathering and widening the cache, and the masks, are done beforehand."""
     batch, sequences = step.batch, []
     queries = np.split(on_host(step.query).astype(np.float32), batch.cu_seqlens_q[1:-1])
@@ -88,7 +88,7 @@ def _best_seconds(call: Callable[[], object]) -> float:
     return min(times)
 
 
-def _show_accuracy(cache: numkv.PagedCache, steps: list[Step]) -> bool:
+def _show_accuracy(cache: numkv.PagedCache, steps: list[Workload]) -> bool:
     tolerance, blocks, passed = TOLERANCES[steps[0].query.dtype.name], range(cache.num_blocks), True
     print(f"\nWorst relative error against the float64 reference (allowed: {tolerance:.0e})")
     copy = numkv.PagedCache.allocate(len(blocks), BLOCK_SIZE, KV_HEADS, HEAD_DIM, dtype=cache.dtype)
@@ -118,7 +118,7 @@ def _show_refusal(cache: numkv.PagedCache) -> bool:
     return unchanged
 
 
-def _attention_seconds(cache: numkv.PagedCache, step: Step) -> float:
+def _attention_seconds(cache: numkv.PagedCache, step: Workload) -> float:
     attend = partial(numkv.paged_attention, step.query, cache, step.batch)
     if cache.device == HOST:
         return _best_seconds(attend)
@@ -140,7 +140,7 @@ def _describe(device: str) -> str:
         return f"CUDA back end, {driver.device_name()}, float16 queries"
 
 
-def _show_speed(cache: numkv.PagedCache, steps: list[Step]) -> None:
+def _show_speed(cache: numkv.PagedCache, steps: list[Workload]) -> None:
     print("\nAttention time, beside NumPy's BLAS on a contiguous float32 copy of the cache")
     print(f"  {'':<8}{'numkv':>12}{'NumPy':>12}{'speed-up':>11}")
     for step in steps:
