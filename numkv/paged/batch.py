@@ -1,8 +1,6 @@
 """One step's sequences, checked once for all layers."""
 
 import functools
-import itertools
-import operator
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
@@ -61,10 +59,10 @@ class _Tables(NamedTuple):
         rows = np.arange(len(widths)).repeat(widths)
         return rows, np.arange(len(rows)) - (widths.cumsum() - widths)[rows]
 
-    def check_used(self, arg: str, counts: list[int], stop: int, allowed: str) -> int:
-        """The first `counts` entries of the rows must be from 0 to `stop - 1`. Returns one more than the largest."""
+    def check_used(self, arg: str, lengths: Any, block_size: int, stop: int, allowed: str) -> int:
+        """The entries that so many tokens use must be from 0 to `stop - 1`. Returns one more than the largest."""
         rows, columns = self.places()
-        used = columns < np.array(counts, np.int64)[rows]
+        used = columns < -(-np.array(lengths, np.int64) // block_size)[rows]
         if (wrong := used & ((self.entries < 0) | (self.entries >= stop))).any():
             at = np.argmax(wrong)
             raise BoundsError(arg, f"block_tables[{rows[at]}, {columns[at]}] is {self.entries[at]}, but {allowed}")
@@ -110,6 +108,9 @@ class Batch:
     ([3, 4, 5, 2], [31, 8, 9, 22])
     """
 
+    _widest = 0  # of the array that it was given, even if that has no rows
+    _bound = 0  # no block in use is as large
+
     def __init__(self, block_tables: Any, seq_lens: Any, query_lens: Any = None, *, block_size: int) -> None:
         block_size = as_size("block_size", block_size)
         entries, widths, widest = tables = _as_tables(block_tables)
@@ -117,31 +118,37 @@ class Batch:
         queries = [1] * len(widths) if query_lens is None else _as_lengths("query_lens", query_lens, len(widths))
         if (tokens := sum(queries)) > INT64_MAX // 8:
             raise BoundsError("query_lens", f"query_lens adds up to {tokens} tokens, but must stay below 2**60")
-        counts = [-(-length // block_size) for length in lengths]
-        if any(short := list(map(operator.gt, counts, widths))):
-            allowed = f"its table has {widths[short.index(True)]} blocks of {block_size} tokens"
-            raise refuse_first("seq_lens", np.array(lengths), short, allowed)
-        addressable = INT64_MAX // block_size
-        if entries.dtype == object:
-            entries = entries.clip(-1, INT64_MAX)
-        entries = entries.astype(np.int64, copy=False)
-        # Unsigned, a negative entry is the largest. Only then does it matter which entries are in use.
-        if (bound := int(np.maximum.reduce(entries.view(np.uint64), initial=0)) + 1) > addressable:
+        for length, width in zip(lengths, widths, strict=True):
+            if length > width * block_size:
+                short = [length > width * block_size for length, width in zip(lengths, widths, strict=True)]
+                allowed = f"its table has {width} blocks of {block_size} tokens"
+                raise refuse_first("seq_lens", np.array(lengths), short, allowed)
+        if entries.dtype != np.int64:
+            entries = (entries.clip(-1, INT64_MAX) if entries.dtype == object else entries).astype(np.int64)
+        # Unsigned, a negative entry is the largest. Only if that is no block does it matter which entries are in use.
+        unsigned, addressable = entries.view(np.uint64), INT64_MAX // block_size
+        if (bound := unsigned.item(unsigned.argmax()) + 1 if len(entries) else 0) > addressable:
             allowed = f"a block in use must be from 0 to {addressable - 1}"
-            bound = tables.check_used("block_tables", counts, addressable, allowed)
-        self._adopt(_Tables(entries, widths, widest), lengths, queries, block_size, bound)
+            bound = tables.check_used("block_tables", lengths, block_size, addressable, allowed)
+        self._adopt(entries, widths, lengths, queries, block_size)
+        self._widest, self._bound = widest, bound
 
-    def _adopt(self, tables: _Tables, lengths: list[int], queries: list[int], block_size: int, bound: int) -> None:
-        """No block in use is as large as `bound`."""
-        *firsts, self._tokens = itertools.accumulate(queries, initial=0)
-        *starts, _ = itertools.accumulate(tables.widths, initial=0)
-        offsets = list(map(operator.sub, lengths, queries))
+    def _adopt(self, entries: np.ndarray, widths: list[int], lengths: list[int], queries: list[int], size: int) -> None:
+        starts, firsts, offsets, start, tokens = [], [], [], 0, 0
+        longest, decodes = (
+            0,
+            True,
+        )  # in a step of decoding each sequence has one new token, and its arithmetic is simple
+        for width, length, count in zip(widths, lengths, queries, strict=True):
+            starts.append(start)
+            firsts.append(tokens)
+            offsets.append(length - count)
+            start, tokens = start + width, tokens + count
+            longest, decodes = length if length > longest else longest, decodes and count == 1 <= length
         columns = np.array([starts, lengths, queries, firsts, offsets], np.int64)
-        self._sequences = Sequences(tables.entries, columns[0], columns[1], columns[2], columns[3], columns[4])
-        self._tables, self._block_size, self._bound, self._memo = tables, block_size, bound, Memo()
-        self._max_seq_len, self._max_query_len = (max(lengths), max(queries)) if lengths else (0, 0)
-        # A step of decoding, in which each sequence has one new token, needs only the simplest arithmetic.
-        self._decodes = self._max_query_len == 1 and self._tokens == len(queries) and min(lengths) > 0
+        self._sequences = Sequences(entries, columns[0], columns[1], columns[2], columns[3], columns[4])
+        self._widths, self._block_size, self._tokens, self._memo = widths, size, tokens, Memo()
+        self._max_seq_len, self._decodes = longest, decodes
 
     @classmethod
     def _trusted(
@@ -149,16 +156,21 @@ class Batch:
     ) -> Self:
         """From the private int64 tables of a manager, which vouches for their blocks."""
         batch = cls.__new__(cls)
-        batch._adopt(_Tables(entries, widths, max(widths, default=0)), lengths, queries, block_size, 0)
+        batch._adopt(entries, widths, lengths, queries, block_size)
         return batch
+
+    @property
+    def _tables(self) -> _Tables:
+        return _Tables(self._sequences.block_tables, self._widths, max([self._widest, *self._widths]))
 
     def _check_fits(self, arg: str, cache: Geometry) -> None:
         if self._block_size != cache.block_size:
             raise ShapeError(arg, f"{arg} has block_size {self._block_size}, but the cache has {cache.block_size}")
         if self._bound > cache.blocks:
-            counts = (-(-self._sequences.seq_lens // self._block_size)).tolist()
             allowed = describe_range("the cache", "blocks", cache.blocks)
-            self._bound = self._tables.check_used(arg, counts, cache.blocks, allowed)
+            self._bound = self._tables.check_used(
+                arg, self._sequences.seq_lens, cache.block_size, cache.blocks, allowed
+            )
 
     @_Once
     def _owners(self) -> np.ndarray:
@@ -252,7 +264,7 @@ class Batch:
 
     @property
     def max_query_len(self) -> int:
-        return self._max_query_len
+        return int(self._sequences.query_lens.max(initial=0))
 
     @property
     def max_seq_len(self) -> int:

@@ -57,6 +57,8 @@ class Allocation(NamedTuple):
 
 def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
     added = len(tokens) // TOKEN_BYTES
+    if not record.prompt_end:
+        return Append(seq, record, tokens, added)
     if not tokens.startswith(prompt := record.tokens_between(record.length, record.length + added)):
         given, expected = np.frombuffer(tokens, TOKEN), np.frombuffer(prompt, TOKEN)
         at = int(np.argmax(given[: len(expected)] != expected))

@@ -359,7 +359,7 @@ def _as_kept(given: Any, manager: Manager, held: int) -> compaction.Kept:
 
 
 def _as_step_tokens(given: Any) -> dict[Hashable, bytes]:
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         raise DTypeError("tokens", f"tokens is a {type(given).__name__}, but must map sequence ids to their tokens")
     checked = {}
     for seq, tokens in given.items():

@@ -68,6 +68,8 @@ class Record(NamedTuple):
 
 def as_tokens(arg: str, given: Any) -> bytes:
     """A private copy of one or more token ids."""
+    if type(given) is list and len(given) == 1 and type(token := given[0]) is int and 0 <= token <= INT64_MAX:
+        return token.to_bytes(TOKEN_BYTES, "little")  # decode's, for each sequence in each step
     exact = as_vector(arg, given)
     if not len(exact):
         raise InvalidArgumentError(arg, f"{arg} is empty, but must have at least one token")

@@ -1,7 +1,6 @@
 """A step: new tokens for some sequences, through every layer, as one transaction."""
 
 import functools
-import os
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, Self
@@ -55,9 +54,9 @@ class _WatchedExit:
         return bound
 
 
-def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any], process: int) -> bool:
+def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any], forks: int) -> bool:
     step = step_ref()
-    return step is None or step._ended or keeper() is None or os.getpid() != process
+    return step is None or step._ended or keeper() is None or step._journal.forks != forks
 
 
 def batch_of(reservation: Reservation, group: Group, queries: list[int]) -> Batch:
@@ -95,7 +94,7 @@ class Step:
                 raise InvalidArgumentError("step", "step was entered before: ask the cache for a new one")
             # An ExitStack takes no `_exit`. The reference is weak even here, since a traceback keeps this frame.
             keeper = self._exit if self._exit() else weakref.ref(self)
-            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), keeper, os.getpid())
+            is_abandoned = functools.partial(_is_abandoned, weakref.ref(self), keeper, self._journal.forks)
             try:
                 self._manager.atomically(self._open, is_abandoned)
                 return self

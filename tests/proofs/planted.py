@@ -55,6 +55,7 @@ def test_a_region_of_attentions_scratch_that_is_too_small_is_caught(monkeypatch)
     monkeypatch.setattr(
         plan, "scratch_sizes", lambda *args: [n - 32 * (at == scores) for at, n in enumerate(sizes(*args))]
     )
+    monkeypatch.setattr(plan, "_regions", plan._regions.__wrapped__)
     cache, batch = numkv.PagedCache.allocate(1, 256, 1, 64), numkv.Batch([[0]], [256], block_size=256)
     with pytest.raises(bounds.OutOfBounds, match="writes"):
         numkv.paged_attention(np.ones((1, 1, 64), np.float32), cache, batch)

@@ -10,7 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support import hybrids
 from support.sequences import (
+    DIM,
     KV_HEADS,
     LAYERS,
     Halves,
@@ -28,7 +30,9 @@ from support.sequences import (
 )
 
 import numkv
+from numkv import AttentionLayer
 from numkv.sequences import files
+from numkv.sequences.growing import GrowingCache
 
 TOKENS, CACHED = list(range(14)), [9] * 9
 BY_BYTECODE = "journal.py", "step.py"  # The other files run inside the journal, and go line by line.
@@ -87,28 +91,82 @@ def test_an_interrupt_anywhere_leaves_a_call_undone_or_done(name, tmp_path, monk
         kv.save("a", path)
         saved = files.read(path, kv._manager)
         monkeypatch.setattr(files, "read", lambda *_: saved)  # which changes nothing, and has most of the bytecodes
-    before = snapshot(kv)
-    with interrupted(None, BY_BYTECODE) as visited:
-        operation(kv, path)
+    outcomes = interrupt_everywhere(crowded_cache, lambda kv: operation(kv, path), assert_sound, BY_BYTECODE)
+    assert outcomes[-1] != name.startswith("failing")
+
+
+def interrupt_everywhere(make, operation, assert_sound, by_bytecode=("none",)):
+    """At the first and the last visit of each place. Returns, for each, whether the call then counted."""
+    kv = make()
+    before, moves = snapshot(kv), kv._manager.pool.moves
+    with interrupted(None, by_bytecode) as visited:
+        operation(kv)
     after, visits = snapshot(kv), collections.defaultdict(list)
     for at, place in enumerate(visited, 1):
         visits[place].append(at)
 
-    kv, outcomes = crowded_cache(), []
+    kv, outcomes = make(), []
     for at in sorted({at for each in visits.values() for at in (each[0], each[-1])}):
         # The error is kept, with its traceback, as a notebook keeps it.
-        with pytest.raises(KeyboardInterrupt) as caught, interrupted(at, BY_BYTECODE):
-            next(operation(each, path) for each in [kv])  # A generator confines an `except` that is cut short.
+        with pytest.raises(KeyboardInterrupt) as caught, interrupted(at, by_bytecode):
+            next(operation(each) for each in [kv])  # A generator confines an `except` that is cut short.
         state = snapshot(kv)
         assert state in (before, after), caught.traceback[-2]
         outcomes.append(state != before)
         assert_accounted(kv)
-        if state != before or kv.stats().evicted_blocks:
+        if state != before or kv.stats().evicted_blocks or kv._manager.pool.moves > moves or type(kv) is GrowingCache:
             assert_sound(kv)
-            kv = crowded_cache()
+            kv = make()
     assert_sound(kv)
     assert outcomes == sorted(outcomes), "there is one moment at which the call counts"
-    assert outcomes[-1] != name.startswith("failing")
+    return outcomes
+
+
+MIXED = [AttentionLayer(2, DIM), AttentionLayer(1, DIM, sliding_window=5), hybrids.RECURRENT]
+
+
+def crowded_hybrid():
+    kv = hybrids.make_cache(MIXED, 11_000)
+    hybrids.prefill(kv, "old", CACHED, most=4)
+    kv.free("old")
+    hybrids.prefill(kv, "a", TOKENS[:5])
+    return kv
+
+
+def test_an_interrupt_while_blocks_of_several_sizes_are_evicted_and_moved():
+    def grow(kv):
+        moves, evicted = kv._manager.pool.moves, kv.stats().evicted_blocks
+        hybrids.advance(kv, {"a": list(range(16))})
+        assert (kv._manager.pool.moves > moves, kv.stats().evicted_blocks > evicted) == (True, True)
+
+    def assert_sound(kv):
+        for prompt in CACHED, list(range(17)):
+            hybrids.hit_of(kv, prompt)
+
+    assert interrupt_everywhere(crowded_hybrid, grow, assert_sound)[-1]
+
+
+@pytest.mark.parametrize("name", ["first step", "growth", "shrinking"])
+def test_an_interrupt_while_a_growing_cache_replaces_its_arrays(name):
+    layers = MIXED[:2]
+
+    def make():
+        kv = GrowingCache(layers, block_size=4, compression=hybrids.Evens() if name == "first step" else None)
+        for seq in 0, 1:
+            kv.begin(seq, 14)
+        if name != "first step":
+            hybrids.advance(kv, {0: [9] * 30, 1: TOKENS[:2]})
+        return kv
+
+    def operation(kv):
+        kv.select([1]) if name == "shrinking" else hybrids.advance(kv, {1: [*TOKENS, *[0] * 10 * (name == "growth")]})
+
+    def assert_sound(kv):
+        kv.begin("new")
+        hybrids.advance(kv, {"new": TOKENS})
+        hybrids.assert_holds(kv, "new", marks(TOKENS))
+
+    assert interrupt_everywhere(make, operation, assert_sound)[-1]
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")

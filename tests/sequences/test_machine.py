@@ -22,11 +22,11 @@ from support.sequences import (
     dense_attention,
     failing_after_rows_moved,
     inputs,
-    interrupted,
     kept,
     make_cache,
     marks,
     stored,
+    succeeds,
 )
 from support.values import QUANTISED_ACCURACY, assert_rows_close, rngs
 
@@ -83,25 +83,6 @@ class Machine(stateful.RuleBasedStateMachine):
         seq = list(self.expected)[number % len(self.expected)]
         return seq, self.expected[seq]
 
-    def succeeds(self, call, interrupt, refusal=None):
-        """An interrupt that comes after the commit finds the call done, as one just after the call would."""
-        before, evictions = dict(self.kv._manager.records), self.kv.stats().evicted_blocks
-        try:
-            with interrupted(interrupt):
-                call()
-        except KeyboardInterrupt:
-            self.kv.stats()
-            after = self.kv._manager.records
-            return after.keys() != before.keys() or any(after[seq] is not before[seq] for seq in after)
-        except numkv.NumKVError as error:
-            failure = error
-        else:
-            assert refusal in (None, numkv.OutOfBlocksError)
-            return True
-        assert type(failure) is refusal
-        assert refusal is not numkv.OutOfBlocksError or self.kv.stats().evicted_blocks == evictions
-        return False
-
     def first_needed(self, length):
         return max(length - self.window + 1, 0) if self.window else 0
 
@@ -109,7 +90,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(prompt=tokens_of, salt=st.sampled_from([None, None, "b"]), interrupt=interrupts)
     def add(self, prompt, salt, interrupt):
         seq = next(self.ids)
-        if not self.succeeds(lambda: self.kv.add(seq, prompt, salt), interrupt):
+        if not succeeds(self.kv, lambda: self.kv.add(seq, prompt, salt), interrupt):
             return
         hit, most = self.kv.length(seq), len(prompt) - (WINDOW if self.policy else 1)
         known = [end for end in range(SIZE, most + 1, SIZE) if (salt, *prompt[:end]) in self.servable]
@@ -152,7 +133,7 @@ class Machine(stateful.RuleBasedStateMachine):
                     raise numkv.NumKVError
 
         refusals = {"raises": numkv.NumKVError, "skips": numkv.InvalidArgumentError}
-        if not self.succeeds(run, interrupt, numkv.OutOfBlocksError if needed > free else refusals.get(kind)):
+        if not succeeds(self.kv, run, interrupt, numkv.OutOfBlocksError if needed > free else refusals.get(kind)):
             return
         assert needed <= free
         for seq, each in after.items():
@@ -197,7 +178,7 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.rule(number=picks, interrupt=interrupts)
     def fork(self, number, interrupt):
         (seq, each), new_seq = self.pick(number), next(self.ids)
-        if self.succeeds(lambda: self.kv.fork(seq, new_seq), interrupt):
+        if succeeds(self.kv, lambda: self.kv.fork(seq, new_seq), interrupt):
             self.expected[new_seq] = copy.deepcopy(each)
 
     @stateful.precondition(lambda self: self.expected)
@@ -207,7 +188,7 @@ class Machine(stateful.RuleBasedStateMachine):
         length = len(each.tokens) - removed
         released = self.window and self.first_needed(length) < len(each.tokens) - len(each.rows)
         refusal = numkv.BoundsError if length < each.compacted_at or released else None
-        if self.succeeds(lambda: self.kv.truncate(seq, length), interrupt, refusal):
+        if succeeds(self.kv, lambda: self.kv.truncate(seq, length), interrupt, refusal):
             each.tokens, each.pending, each.rows = each.tokens[:length], [], each.rows[:-removed]
             each.masked_from = each.masked_from if each.masked_from < length else np.inf
 
@@ -222,7 +203,7 @@ class Machine(stateful.RuleBasedStateMachine):
         if self.policy and each.prompt_end and len(each.tokens) > max(each.prompt_end - WINDOW, 0):
             refusal = numkv.InvalidArgumentError
         with failing_after_rows_moved(self.kv, KeyboardInterrupt) if late else contextlib.nullcontext():
-            done = self.succeeds(lambda: self.kv.keep(seq, indices), None, refusal)
+            done = succeeds(self.kv, lambda: self.kv.keep(seq, indices), None, refusal)
         if done:
             each.keep(indices)
 
@@ -233,15 +214,15 @@ class Machine(stateful.RuleBasedStateMachine):
         if save:
             self.kv.save(seq, self.path)
             self.saved = copy.deepcopy(each)
-        if self.succeeds(lambda: self.kv.free(seq), interrupt):
+        if succeeds(self.kv, lambda: self.kv.free(seq), interrupt):
             del self.expected[seq]
 
     @stateful.precondition(lambda self: self.saved and len(self.expected) < 4)
     @stateful.rule(interrupt=interrupts)
     def load(self, interrupt):
         seq, lacks_room = next(self.ids), len(self.saved.rows) > self.kv.free_blocks * SIZE
-        if self.succeeds(
-            lambda: self.kv.load(seq, self.path), interrupt, numkv.OutOfBlocksError if lacks_room else None
+        if succeeds(
+            self.kv, lambda: self.kv.load(seq, self.path), interrupt, numkv.OutOfBlocksError if lacks_room else None
         ):
             self.commit(seq, copy.deepcopy(self.saved))
 

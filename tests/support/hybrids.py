@@ -69,7 +69,12 @@ def run_layer(kv, step, index, marked, last, layers=None, **options):
     for seq in marked if state_of(layers[index]) else ():
         before, after = step.state(index, seq)
         for name, expected in state_after(layers, last[seq], index).items():
-            np.testing.assert_array_equal(on_host(before[name]), expected, strict=True)
+            actual = on_host(before[name])
+            assert (actual.shape, actual.dtype, actual.tobytes()) == (
+                expected.shape,
+                expected.dtype,
+                expected.tobytes(),
+            )
         for name, values in state_after(layers, marked[seq][-1], index).items():
             fill(after[name], values)
     return output
@@ -117,7 +122,8 @@ def assert_holds(kv, seq, marked, layers=None, kept=None):
     for index in (index for index, layer in enumerate(layers) if isinstance(layer, AttentionLayer)):
         held = (kept or {}).get(index, marked[len(marked) - kv.held(seq, index) :])
         for actual, wanted in zip(map(on_host, kv.read(seq, index)), stored(layers, held, index), strict=True):
-            np.testing.assert_allclose(actual, wanted, rtol=0 if kv.device == "cpu" else 1e-6, strict=True)
+            assert (actual.shape, actual.dtype) == (wanted.shape, wanted.dtype)
+            assert (actual == wanted).all() if kv.device == "cpu" else np.allclose(actual, wanted, rtol=1e-6, atol=0)
     if marked and any(map(state_of, layers)):
         states = [state_after(layers, marked[-1], index) for index, layer in enumerate(layers) if state_of(layer)]
         expected = [array.tobytes() for state in states for array in state.values()]

@@ -194,6 +194,26 @@ def interrupted(at, opcodes=()):
         sys.settrace(previous)
 
 
+def succeeds(kv, call, interrupt, refusal=None):
+    """An interrupt that comes after the commit finds the call done, as one just after the call would."""
+    before, evictions = dict(kv._manager.records), kv.stats().evicted_blocks
+    try:
+        with interrupted(interrupt):
+            call()
+    except KeyboardInterrupt:
+        kv.stats()
+        after = kv._manager.records
+        return after.keys() != before.keys() or any(after[seq] is not before[seq] for seq in after)
+    except numkv.NumKVError as error:
+        failure = error
+    else:
+        assert refusal in (None, numkv.OutOfBlocksError)
+        return True
+    assert type(failure) is refusal
+    assert refusal is not numkv.OutOfBlocksError or kv.stats().evicted_blocks == evictions
+    return False
+
+
 @contextlib.contextmanager
 def failing_after_rows_moved(kv, error):
     """The failure of a compaction that leaves the most to undo."""

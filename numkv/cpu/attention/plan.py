@@ -4,8 +4,9 @@ Which kernel a sequence takes, and where its keys are split, depend on that sequ
 its rounding. How heads and panels are grouped does not change it, so that is what balances the threads.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
+import struct
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,6 @@ from numkv.cpu.attention.job import (
     DECODE_KEYS,
     DECODE_ROWS,
     PANEL_ROWS,
-    Piece,
     Regions,
     Work,
 )
@@ -56,13 +56,19 @@ class Launch(NamedTuple):
     arrivals: int
 
 
+# A small step's plan takes as long as its attention, so these are plain tuples, which are quicker to make.
+_Origin = tuple[int, int, int, int]  # a `Piece`'s first fields, which say whose it is
+_Keys = tuple[int, int]  # a start and a stop
+_Whole = tuple[_Origin, int, _Keys]  # a sequence that has queries: its rows, and the keys that they see
+_Cut = tuple[_Origin, int, int, int, int, list[_Keys]]  # first head, heads, first row and rows; a piece for each split
+
+
 def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _wholes(sequences: Sequences, problem: Problem) -> Iterator[Piece]:
-    """Each sequence that has queries, as one piece."""
-    group, heads = problem.heads // problem.kv_heads, problem.kv_heads
+def _wholes(sequences: Sequences, problem: Problem) -> list[_Whole]:
+    heads, kv_heads, _, _, left, right = problem
     columns = zip(
         sequences.table_starts.tolist(),
         sequences.first_queries.tolist(),
@@ -71,117 +77,138 @@ def _wholes(sequences: Sequences, problem: Problem) -> Iterator[Piece]:
         sequences.seq_lens.tolist(),
         strict=True,
     )
+    wholes = []
     for index, (table, token, position, queries, length) in enumerate(columns):
         if queries:
-            start, stop = max(position - problem.left, 0), min(position + queries + problem.right, length)
+            start, stop = max(position - left, 0), min(position + queries + right, length)
             keys = (start, stop) if start < stop else (0, 0)
-            yield Piece(index, table, token, position, 0, heads, 0, queries * group, *keys)
+            wholes.append(((index, table, token, position), queries * heads // kv_heads, keys))
+    return wholes
 
 
-def _take_rows(piece: Piece, first_row: int, most: int, problem: Problem) -> Piece:
-    """Some of a piece's rows, with only the keys that they see."""
-    group, rows = problem.heads // problem.kv_heads, min(most, piece.rows - first_row)
-    start = max(piece.start, piece.first_position + first_row // group - problem.left)
-    stop = min(piece.stop, piece.first_position + (first_row + rows - 1) // group + problem.right + 1)
-    return Piece(*piece[:6], first_row, rows, *((start, stop) if start < stop else (0, 0)), *piece[10:])
+def _seen_by(origin: _Origin, first_row: int, rows: int, keys: _Keys, problem: Problem) -> _Keys:
+    """Those of the keys that some of a sequence's rows see."""
+    group, position = problem.heads // problem.kv_heads, origin[3]
+    start = max(keys[0], position + first_row // group - problem.left)
+    stop = min(keys[1], position + (first_row + rows - 1) // group + problem.right + 1)
+    return (start, stop) if start < stop else (0, 0)
 
 
-def _split_keys(whole: Piece, most: int) -> list[Piece]:
-    keys = whole.stop - whole.start
-    splits = min(keys // _SHORTEST_SPLIT, most)
-    if splits < 2:
-        return [whole]
-    span = _ceil_div(keys, splits * DECODE_KEYS) * DECODE_KEYS
-    starts = range(whole.start, whole.stop, span)
-    return [Piece(*whole[:8], at, min(at + span, whole.stop), split, len(starts)) for split, at in enumerate(starts)]
+def _split(keys: _Keys, most: int) -> list[_Keys]:
+    start, stop = keys
+    if (splits := min((stop - start) // _SHORTEST_SPLIT, most)) < 2:
+        return [keys]
+    span = _ceil_div(stop - start, splits * DECODE_KEYS) * DECODE_KEYS
+    return list(itertools.pairwise([*range(start, stop, span), stop]))
 
 
-def _take_heads(piece: Piece, first_head: int, most: int) -> Piece:
-    return Piece(*piece[:4], first_head, min(most, piece.heads - first_head), *piece[6:])
+def _effort(rows: int, keys: _Keys) -> int:
+    """For one head. Below four rows the time goes in memory traffic, not in arithmetic."""
+    return (rows if rows > 4 else 4) * (keys[1] - keys[0] + CHUNK)
 
 
-def _nanoseconds(piece: Piece, problem: Problem) -> float:
-    """Below four rows the time goes in memory traffic, not in arithmetic."""
-    products = piece.heads * max(piece.rows, 4) * (piece.stop - piece.start + CHUNK)
-    return products * (problem.key_dim + problem.value_dim) / _PRODUCTS_PER_NANOSECOND
+def _nanoseconds(effort: float, problem: Problem) -> float:
+    return effort * (problem.key_dim + problem.value_dim) / _PRODUCTS_PER_NANOSECOND
 
 
-def _share(wholes: list[Piece], problem: Problem) -> float:
-    """The longest that a piece should take for the threads to finish together."""
-    total = sum(_nanoseconds(whole, problem) for whole in wholes)
-    return total if total < PARALLEL_NANOSECONDS else total / (THREADS * _PIECES_PER_THREAD)
+def _share(wholes: list[_Whole], problem: Problem) -> float:
+    """The most effort that a piece should take for the threads to finish together."""
+    total = problem.kv_heads * sum([_effort(rows, keys) for _, rows, keys in wholes])
+    return total if _nanoseconds(total, problem) < PARALLEL_NANOSECONDS else total / (THREADS * _PIECES_PER_THREAD)
 
 
-def _decode_pieces(wholes: list[Piece], problem: Problem) -> Iterator[list[Piece]]:
-    """Lists of the splits that share their rows."""
-    share = _share(wholes, problem)
-    for whole in sorted(wholes, key=lambda whole: (whole.start - whole.stop) * whole.rows):  # small ones fill the gaps
-        splits = _split_keys(whole, _MOST_SPLITS)
-        heads = min(_MOST_DECODE_ROWS // whole.rows, round(whole.heads * share / _nanoseconds(splits[0], problem)))
-        if heads >= whole.heads:
-            yield splits
+def _largest_first(whole: _Whole) -> int:
+    _, rows, (start, stop) = whole
+    return (start - stop) * rows
+
+
+def _cut_for_decode(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
+    share, all_heads, cuts = _share(wholes, problem), problem.kv_heads, []
+    for origin, rows, keys in sorted(wholes, key=_largest_first):  # small ones fill the gaps
+        splits = _split(keys, _MOST_SPLITS)
+        heads = min(_MOST_DECODE_ROWS // rows, round(share / _effort(rows, splits[0])))
+        if heads >= all_heads:
+            cuts.append((origin, 0, all_heads, 0, rows, splits))
             continue
-        heads = _ceil_div(whole.heads, _ceil_div(whole.heads, max(heads, 1)))
-        for first_head in range(0, whole.heads, heads):
-            yield [_take_heads(split, first_head, heads) for split in splits]
+        heads = _ceil_div(all_heads, _ceil_div(all_heads, max(heads, 1)))
+        cuts += [
+            (origin, first, min(heads, all_heads - first), 0, rows, splits) for first in range(0, all_heads, heads)
+        ]
+    return cuts
 
 
-def _prefill_pieces(wholes: list[Piece], problem: Problem) -> Iterator[list[Piece]]:
-    share = _share(wholes, problem)
+def _cut_rows(whole: _Whole, most: int, splits: list[_Keys], problem: Problem) -> list[tuple[int, int, list[_Keys]]]:
+    """The first row and the rows of each part, with only the keys that they see."""
+    origin, all_rows, _ = whole
+    parts = ((first, min(most, all_rows - first)) for first in range(0, all_rows, most))
+    return [(first, rows, [_seen_by(origin, first, rows, keys, problem) for keys in splits]) for first, rows in parts]
+
+
+def _cut_for_prefill(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
+    share, cuts = _share(wholes, problem), []
     for whole in wholes:
-        splits = _split_keys(whole, _MOST_SPLITS * DECODE_ROWS // whole.rows)
-        rows = min(_MOST_PREFILL_ROWS, whole.rows * whole.heads * share / _nanoseconds(splits[0], problem))
-        panels = _ceil_div(whole.rows, PANEL_ROWS)
+        origin, all_rows, keys = whole
+        splits = _split(keys, _MOST_SPLITS * DECODE_ROWS // all_rows)
+        rows = min(_MOST_PREFILL_ROWS, all_rows * share / _effort(all_rows, splits[0]))
+        panels = _ceil_div(all_rows, PANEL_ROWS)
         most = _ceil_div(panels, _ceil_div(panels, max(int(rows) // PANEL_ROWS, 1))) * PANEL_ROWS
-        latest_first = reversed(range(0, whole.rows, most))  # under a causal mask they take longest
-        groups = [[_take_rows(split, first_row, most, problem) for split in splits] for first_row in latest_first]
-        for head, group in itertools.product(range(whole.heads), groups):
-            yield [_take_heads(split, head, 1) for split in group]
+        latest_first = _cut_rows(whole, most, splits, problem)[::-1]  # under a causal mask they take longest
+        cuts += [(origin, head, 1, *part) for head in range(problem.kv_heads) for part in latest_first]
+    return cuts
 
 
-def _launch(kernel: Kernel, groups: list[list[Piece]], sequences: Sequences, problem: Problem) -> Launch:
-    fields: list[int] = []
-    partial_floats = arrivals = 0
-    for group in groups:
-        for piece in group:
-            fields += (*piece[:-2], partial_floats, arrivals)
-        if len(group) > 1:
-            partial_floats += len(group) * group[0].heads * group[0].rows * row_pitch(problem.value_dim)
+@functools.lru_cache(maxsize=256)
+def _regions(kernel: Kernel, rows: int, key_dim: int, value_dim: int) -> tuple[Regions, int]:
+    """With the floats that they take in all."""
+    *starts, floats = itertools.accumulate(map(padded, scratch_sizes(kernel, rows, key_dim, value_dim)), initial=0)
+    return Regions._make(starts), floats
+
+
+def _launch(kernel: Kernel, cuts: list[_Cut], sequences: Sequences, problem: Problem) -> Launch:
+    fields: list[int] = []  # those of a `Piece`, again and again
+    partial_floats = arrivals = count = effort = most_rows = 0
+    for (sequence, table, token, position), first_head, heads, first_row, rows, splits in cuts:
+        shared = sequence, table, token, position, first_head, heads, first_row, rows
+        for split, (start, stop) in enumerate(splits):
+            fields += shared
+            fields += start, stop, split, len(splits), partial_floats, arrivals
+        if len(splits) > 1:
+            partial_floats += len(splits) * heads * rows * row_pitch(problem.value_dim)
             arrivals += 1
-    rows = DECODE_ROWS if kernel is weigh_keys else max(group[0].heads * group[0].rows for group in groups)
-    sizes = scratch_sizes(kernel, rows, problem.key_dim, problem.value_dim)
-    *starts, scratch_floats = itertools.accumulate(map(padded, sizes), initial=0)
-    count, group_size = len(fields) // len(Piece._fields), problem.heads // problem.kv_heads
-    first_partial = padded(2 * arrivals)
+        count, effort = count + len(splits), effort + len(splits) * heads * _effort(rows, splits[0])
+        most_rows = heads * rows if heads * rows > most_rows else most_rows
+    most_rows = DECODE_ROWS if kernel is weigh_keys else most_rows
+    regions, scratch_floats = _regions(kernel, most_rows, problem.key_dim, problem.value_dim)
+    pieces, first_partial = np.frombuffer(struct.pack(f"{len(fields)}q", *fields), np.int64), padded(2 * arrivals)
     work = Work(
-        pieces=np.array(fields, np.int64),
+        pieces=pieces,
         piece_count=count,
         tables=sequences.block_tables,
-        group=group_size,
+        group=problem.heads // problem.kv_heads,
         partials=first_partial,
-        regions=Regions._make(starts),
+        regions=regions,
     )
-    nanoseconds = sum(len(group) * _nanoseconds(group[0], problem) for group in groups) if count > 1 else 0
+    nanoseconds = _nanoseconds(effort, problem) if count > 1 else 0
     return Launch(kernel, work, nanoseconds, scratch_floats, first_partial + partial_floats, arrivals)
 
 
 def plan_attention(sequences: Sequences, problem: Problem) -> list[Launch]:
-    wholes = list(_wholes(sequences, problem))
-    groups = {
-        decode: list(_decode_pieces([whole for whole in wholes if whole.rows <= DECODE_ROWS], problem)),
-        prefill: list(_prefill_pieces([whole for whole in wholes if whole.rows > DECODE_ROWS], problem)),
-    }
-    return [_launch(kernel, some, sequences, problem) for kernel, some in groups.items() if some]
+    wholes, launches = _wholes(sequences, problem), []
+    if short := [whole for whole in wholes if whole[1] <= DECODE_ROWS]:
+        launches.append(_launch(decode, _cut_for_decode(short, problem), sequences, problem))
+    if len(short) < len(wholes):
+        tall = [whole for whole in wholes if whole[1] > DECODE_ROWS]
+        launches.append(_launch(prefill, _cut_for_prefill(tall, problem), sequences, problem))
+    return launches
 
 
 def plan_mass(sequences: Sequences, problem: Problem) -> list[Launch]:
-    heads = [_take_heads(whole, head, 1) for whole in _wholes(sequences, problem) for head in range(whole.heads)]
-    groups = {
-        measure_rows: [
-            [_take_rows(head, first_row, DECODE_ROWS, problem)]
-            for head in heads
-            for first_row in range(0, head.rows, DECODE_ROWS)
-        ],
-        weigh_keys: [[span] for head in heads for span in _split_keys(head, _MOST_SPLITS)],
-    }
-    return [_launch(kernel, some, sequences, problem) for kernel, some in groups.items() if some]
+    measured: list[_Cut] = []
+    weighed: list[_Cut] = []
+    for whole in _wholes(sequences, problem):
+        origin, rows, keys = whole
+        parts, spans = _cut_rows(whole, DECODE_ROWS, [keys], problem), _split(keys, _MOST_SPLITS)
+        measured += [(origin, head, 1, *part) for head in range(problem.kv_heads) for part in parts]
+        weighed += [(origin, head, 1, 0, rows, [span]) for head in range(problem.kv_heads) for span in spans]
+    both = (measure_rows, measured), (weigh_keys, weighed)
+    return [_launch(kernel, cuts, sequences, problem) for kernel, cuts in both if cuts]

@@ -24,6 +24,7 @@ class Journal:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.forks = 0  # how many lie between the process that made it and this one
         self._undos: list[tuple[Any, ...]] | None = None
         self._latest: Any = None  # the generator in which the latest change ran
         forks.renew_in_children(self)
@@ -58,6 +59,7 @@ class Journal:
 
     def after_fork(self) -> None:
         """A thread that was left behind counts as interrupted, so the next run undoes its change."""
+        self.forks += 1
         if self.lock.acquire(blocking=False):
             self.lock.release()
         else:
