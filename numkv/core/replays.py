@@ -26,4 +26,7 @@ class Recorder(Protocol):
 
         The replay takes arguments with the same signatures. An array's is all that a check can know of it without
         reading its elements, and anything else's is its type.
+
+        A replay may have an attribute `carry`, which keeps no array alive. Given another step's checked `Indices` or
+        `Sequences`, with as many tokens, that returns the replay for that step, or None.
         """

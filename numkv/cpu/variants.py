@@ -25,6 +25,7 @@ def _conversions() -> None:
 
 def _ways_in() -> None:
     replay._entry()
+    replay._pointer_entry()
     merge._part_storer()
 
 

@@ -35,11 +35,9 @@ _PLAN_BYTES_PER_ROW, _PLAN_BYTES_PER_SPLIT = 32, 512
 _SPLIT_KEYS, _MOST_SPLITS = 512, 16
 
 
-def _require_plan(query: Array, sequences: int, longest: int) -> None:
+def _require_plan(rows: int, sequences: int, longest: int) -> None:
     splits = sequences * min(longest // _SPLIT_KEYS + 1, _MOST_SPLITS)
-    require(
-        "the plan of this step", query.size // query.shape[-1] * _PLAN_BYTES_PER_ROW + splits * _PLAN_BYTES_PER_SPLIT
-    )
+    require("the plan of this step", rows * _PLAN_BYTES_PER_ROW + splits * _PLAN_BYTES_PER_SPLIT)
 
 
 def _check_heads(query: Array, kv_heads: int, dim: int) -> None:
@@ -61,7 +59,7 @@ def _as_paged_query(query: Any, cache: PagedCache, batch: Batch) -> Array:
         raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {batch._tokens}")
     _check_heads(query, cache._geometry.heads, cache._geometry.dim)
     if not batch._sequences._memo or query.size >= _LARGE_QUERY:
-        _require_plan(query, len(batch._sequences.seq_lens), batch._max_seq_len)
+        _require_plan(query.size // query.shape[-1], len(batch._widths), batch._max_seq_len)
     return query
 
 
@@ -145,7 +143,14 @@ def _attend(
     if batch._tokens:
         lse_rows = None if lse is None else lse[..., None]
         record = cache._backend.attend(query, keys, values, batch._sequences, scoring, result, lse_rows)
-    return _outcome(out, result, lse, record, query)
+    check_step = functools.partial(_check_step, batch._tokens, batch._tokens * query.shape[1])
+    return _outcome(out, result, lse, record, query)._replace(check_step=check_step)
+
+
+def _check_step(tokens: int, rows: int, cache: PagedCache, batch: Batch) -> Sequences | None:
+    check_batch(batch, cache._geometry)
+    _require_plan(rows, len(batch._widths), batch._max_seq_len)
+    return batch._sequences if batch._tokens == tokens else None
 
 
 @functools.lru_cache(maxsize=4)
@@ -216,7 +221,7 @@ def _attend_dense(
     if query.shape[0] != sequences:
         raise ShapeError("query", f"query has {query.shape[0]} sequences, but k_cache has {sequences}")
     _check_heads(query, kv_heads, dim)
-    _require_plan(query, sequences, capacity)
+    _require_plan(query.size // dim, sequences, capacity)
     lengths = [capacity] * sequences
     if seq_lens is not None:
         exact = as_vector("seq_lens", seq_lens, sequences, "sequence")

@@ -3,6 +3,7 @@
 An operation gets its arguments only through `run`, which compares every one of them with the call that passed.
 """
 
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ class Outcome(NamedTuple):
     """What an operation did. Without `record` it is not replayed.
 
     `operands` are the arrays as they were checked. `written` numbers the destinations among those and, after them,
-    the cache's. If the first of those is an `out` that callers may leave out, `new_result` makes one.
+    the cache's. If the first of those is an `out` that callers may leave out, `new_result` makes one. `check_step`
+    repeats the checks that depend on the step, for a cache and another step, and gives what the back end takes of it.
     """
 
     result: Any = None
@@ -37,6 +39,7 @@ class Outcome(NamedTuple):
     written: range = range(0)
     rule: SlotRule | None = None
     new_result: Callable[[], Array] | None = None
+    check_step: Callable[[Any, Any], Any] | None = None
 
 
 class _Absent:
@@ -48,6 +51,7 @@ class _Absent:
 
 
 ABSENT = _Absent()
+_carried: Memo = {}  # how to make a replay for a new step, from one for an earlier step
 
 
 def run(
@@ -60,28 +64,48 @@ def run(
     """The result of `operation(*operands, *options, cache, step)`, which checks its arguments and launches a kernel.
 
     To be replayed, a call needs `operands` and a `PagedCache` with the same signatures, `options` that are equal and
-    of the same types, and the very same `step`: a `Batch` or its `Sequences`. While launches are logged,
-    nothing is.
+    of the same types, and the very same `step`: a `Batch` or its `Sequences`. Another step must first pass its own
+    checks. While launches are logged, nothing is replayed.
     """
     try:
-        replays = step._memo.get((operation, cache._signature, options), ())
+        replays = step._memo.get(key := (operation, cache._signature, options), ())
     except (AttributeError, TypeError):  # a wrong cache or step, or an array among the options
-        replays = ()
-    if replays and (muted or not logger.isEnabledFor(logging.DEBUG)) and not (cache._watched and cache._has_moved()):
+        key, replays = None, ()
+    if key and (muted or not logger.isEnabledFor(logging.DEBUG)) and not (cache._watched and cache._has_moved()):
         for replay in replays:
             if (result := replay(operands + cache._arrays + options)) is not False:
+                return result
+        for carry in _carried.get(key, ()):
+            if (replay := carry(cache, step)) and (result := replay(operands + cache._arrays + options)) is not False:
+                keep(step._memo, key, (replay, *replays)[:_MOST_REPLAYS])
                 return result
     context = (() if cache is ABSENT else (cache,)) + (() if step is ABSENT else (step,))
     outcome = operation(*operands + options + context)
     if outcome.record and _IMMUTABLE.issuperset(map(type, options)):
         replay = outcome.record(outcome.operands + cache._arrays + options, outcome.written, outcome.rule)
         if replay:
-            if any(getattr(each, "is_cpu", False) for each in operands if type(each) is not np.ndarray):
-                replay = _viewing_tensors(replay, len(operands))
-            if outcome.new_result:
-                replay = _giving_result(replay, outcome.written.start, outcome.new_result)
-            keep(step._memo, (operation, cache._signature, options), (replay, *replays)[:_MOST_REPLAYS])
+            has_tensors = any(getattr(each, "is_cpu", False) for each in operands if type(each) is not np.ndarray)
+            adapt = functools.partial(_adapted, has_tensors * len(operands), outcome.written.start, outcome.new_result)
+            keep(step._memo, key, (adapt(replay), *replays)[:_MOST_REPLAYS])
+            if outcome.check_step and (carry := getattr(replay, "carry", None)):
+                carry = functools.partial(_carry, outcome.check_step, carry, adapt)
+                keep(_carried, key, (carry, *_carried.get(key, ()))[:_MOST_REPLAYS])
     return outcome.result
+
+
+def _adapted(viewed: int, result_at: int, new_result: Callable[[], Array] | None, replay: Replay) -> Replay:
+    """A back end's replay, for operands as callers give them."""
+    replay = _viewing_tensors(replay, viewed) if viewed else replay
+    return _giving_result(replay, result_at, new_result) if new_result else replay
+
+
+def _carry(check_step: Any, carry: Any, adapt: Callable[[Replay], Replay], cache: Any, step: Any) -> Replay | None:
+    try:
+        operand = check_step(cache, step)
+    except NumKVError:  # the full checks will raise it, or one that comes before it
+        return None
+    replay = operand and carry(operand)
+    return adapt(replay) if replay else None
 
 
 def _viewing_tensors(replay: Replay, operands: int) -> Replay:

@@ -1,5 +1,6 @@
 """Writing tokens to caches, and reading them back."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -183,7 +184,13 @@ def _write_step(key: Any, value: Any, pad_slot: Any, cache: PagedCache, batch: B
         raise InvalidArgumentError("pad_slot", f"pad_slot is {pad_slot}, but no slot of a Batch is padding")
     batch._check_fits("slots", cache._geometry)
     key = _as_tokens("key", key, cache, batch._tokens, cache._geometry.dim)
-    return _write(key, value, cache, batch._writable_slots)
+    outcome = _write(key, value, cache, batch._writable_slots)
+    return outcome._replace(check_step=functools.partial(_check_step, batch._tokens))
+
+
+def _check_step(tokens: int, cache: PagedCache, batch: Batch) -> Indices | None:
+    batch._check_fits("slots", cache._geometry)
+    return batch._writable_slots if batch._tokens == tokens else None
 
 
 def _write_slots(slots: Any, key: Any, value: Any, pad_slot: Any, cache: PagedCache) -> Outcome:

@@ -24,17 +24,18 @@ from numkv.core.memo import Memo
 from numkv.core.operands import UNBOUNDED, Indices, Sequences
 
 _BYTES_PER_SEQUENCE, _BYTES_PER_TOKEN = 512, 80  # at the peak, while their arrays are made
+_SMALL = 2**16  # entries that are copied without asking whether they fit
 _Value = TypeVar("_Value")
 
 
-class _Once(Generic[_Value]):
+class Once(Generic[_Value]):
     """`functools.cached_property` without the lock that it has in Python 3.11, which a fork could leave held."""
 
     def __init__(self, make: Callable[[Any], _Value]) -> None:
-        self._make = make
+        self._make, self._name = make, make.__name__
 
-    def __get__(self, batch: Any, owner: type) -> _Value:
-        return self if batch is None else vars(batch).setdefault(self._make.__name__, self._make(batch))  # type: ignore[return-value]
+    def __get__(self, holder: Any, owner: type) -> _Value:
+        return self if holder is None else holder.__dict__.setdefault(self._name, self._make(holder))  # type: ignore[return-value]
 
 
 def _require_tables(sequences: int, entries: int) -> None:
@@ -72,7 +73,8 @@ class _Tables(NamedTuple):
 def _as_tables(given: Any) -> _Tables:
     """With private, exact integers."""
     if not isinstance(given, list | tuple):
-        tables = as_integers("block_tables", given)
+        is_plain = type(given) is np.ndarray and given.dtype == np.int64 and given.size < _SMALL
+        tables = given.copy() if is_plain else as_integers("block_tables", given)
         if tables.ndim != 2:
             raise ShapeError("block_tables", f"block_tables has shape {tables.shape}, but must be [sequences, blocks]")
         sequences, width = tables.shape
@@ -172,20 +174,20 @@ class Batch:
                 arg, self._sequences.seq_lens, cache.block_size, cache.blocks, allowed
             )
 
-    @_Once
+    @Once
     def _owners(self) -> np.ndarray:
         """The sequence of each token."""
         require(f"the positions and slots of a batch of {self._tokens} tokens", self._tokens * _BYTES_PER_TOKEN)
         return np.repeat(np.arange(len(self._sequences.seq_lens)), self._sequences.query_lens)
 
-    @_Once
+    @Once
     def _positions(self) -> np.ndarray:
         if self._decodes:
             return self._sequences.query_offsets
         shifts = self._sequences.query_offsets - self._sequences.first_queries
         return shifts[self._owners] + np.arange(self._tokens)
 
-    @_Once
+    @Once
     def _slots(self) -> Indices:
         tables, starts, size = self._sequences.block_tables, self._sequences.table_starts, self._block_size
         if self._decodes:
@@ -197,25 +199,25 @@ class Batch:
         slots[held] = tables[starts[self._owners[held]] + entries] * size + offsets
         return Indices(slots)
 
-    @_Once
+    @Once
     def _readable_slots(self) -> Indices:
         sequences = self._sequences
-        if not self._decodes and (beyond := sequences.query_offsets < 0).any():
+        if (beyond := sequences.query_offsets < 0).any():
             allowed = f"the sequence has only {sequences.seq_lens[np.argmax(beyond)]} tokens"
             raise BoundsError("slots", refuse_first("query_lens", sequences.query_lens, beyond, allowed).reason)
         return self._slots
 
-    @_Once
+    @Once
     def _writable_slots(self) -> Indices:
-        slots = self._readable_slots
-        if repeat := find_repeat(slots.values):
+        slots = self._slots if self._decodes else self._readable_slots
+        if self._tokens > 1 and (repeat := find_repeat(slots.values)):
             first, second = repeat
             raise OverlapError(
                 "slots", f"tokens {first} and {second} of the batch both go to slot {slots.values[first]}"
             )
         return slots
 
-    @_Once
+    @Once
     def _rectangle(self) -> np.ndarray:
         entries, widths, widest = self._tables
         _require_tables(len(widths), len(widths) * widest)

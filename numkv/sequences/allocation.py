@@ -72,17 +72,18 @@ def as_append(seq: Hashable, record: Record, tokens: bytes) -> Append:
 def plan_allocation(
     appends: list[Append], groups: Sequence[Group], pool: BlockPool, compression: Compression | None
 ) -> Allocation:
-    needs = [_need(appends, group, compression) for group in groups]
-    counts = [sum(need.growth) + len(need.copying) + need.spare for need in needs]
+    plan = Allocation([], [], [])
+    for group in groups:
+        plan.needs.append(need := _need(appends, group, compression))
+        plan.counts.append(sum(need.growth) + len(need.copying) + need.spare)
     if len(pool.classes) > len(groups):
-        counts.append(len(appends))  # a new state each
-    plan = Allocation(needs, counts, [])
-    for group, need in zip(groups, needs, strict=True):
-        while need.reclaimable and pool.units(counts) > pool.available:
+        plan.counts.append(len(appends))  # a new state each
+    for number, need in enumerate(plan.needs):
+        while need.reclaimable and pool.units(plan.counts) > pool.available:
             block, writer = need.reclaimable.popitem()
             need.copying.remove(writer)
-            counts[group.number] -= 1
-            plan.reclaimed.append((group, block))
+            plan.counts[number] -= 1
+            plan.reclaimed.append((groups[number], block))
     return plan
 
 
@@ -90,31 +91,29 @@ def _need(appends: list[Append], group: Group, compression: Compression | None) 
     size, number, holders, indexed = group.block_size, group.number, group.blocks.holders, group.blocks.index.keys
     growth: list[int] = []
     fills: dict[int, dict[int, int]] = {}  # for each unfinished block that others can read, how far its writers hold it
-    for writer, (_, record, _, added) in enumerate(appends):
+    for _, record, _, added in appends:
         blocks, dropped = record.holdings[number]
         held = record.length - dropped
-        growth.append(-(-(held + added) // size) - len(blocks))
         if held % size and (holders.item(last := blocks.item(-1)) > 1 or last in indexed):
-            fills.setdefault(last, {})[writer] = held % size
-    copying: set[int] = set()
-    reclaimable = {}
+            fills.setdefault(last, {})[len(growth)] = held % size
+        growth.append(-(-(held + added) // size) - len(blocks))
+    need = Need(growth, set(), {}, 0, set(), 0)
     for block, writers in fills.items():
-        copying.update(writers)
+        need.copying.update(writers)
         if len(writers) == holders[block]:
             longest = max(writers, key=writers.__getitem__)  # it overwrites nothing that a failed step must leave
             if block in indexed:
-                reclaimable[block] = longest
+                need.reclaimable[block] = longest
             else:
-                copying.remove(longest)
-    spare, pinned, moving = 0, set(), 0
+                need.copying.remove(longest)
     if compression is not None and group.window is None:
         for each, grown in zip(appends, growth, strict=True):
             if each.is_compressed(compression, number):
                 kept = blocks_for(compression.budget or each.held(number), size)
                 lacking, own = _room_to_compact(each.record, group, grown, kept)
-                spare, moving = spare + lacking, moving + kept
-                pinned.update(own)
-    return Need(growth, copying, reclaimable, spare, pinned, moving)
+                need = need._replace(spare=need.spare + lacking, moving=need.moving + kept)
+                need.pinned.update(own)
+    return need
 
 
 def _room_to_compact(record: Record, group: Group, growth: int, kept: int) -> tuple[int, list[int]]:

@@ -175,24 +175,22 @@ class KVCache:
         Entering it reserves every block that it needs, or raises `OutOfBlocksError`. Unless the `with` block ends
         normally, with every layer attended and every state given, every sequence stays as it was.
         """
-        checked = _as_step_tokens(tokens)
-        self._atomically(self._manager.check_step, checked)
-        return Step(self._manager, checked)
+        return Step(self._manager, _as_step_tokens(tokens))
 
     def blocks_needed(self, tokens: Mapping[Any, Any]) -> int:
         """The blocks that entering `step(tokens)` would take now. It succeeds if that many are free."""
-        return self._atomically(self._manager.blocks_needed, _as_step_tokens(tokens))
+        return self._manager.look(self._manager.blocks_needed, _as_step_tokens(tokens))
 
     def length(self, seq: Hashable) -> int:
         """The tokens that the sequence has seen, which is its next position."""
-        return self._atomically(self._manager.get, seq).length
+        return self._manager.look(self._manager.get, seq).length
 
     def held(self, seq: Hashable, layer: int | None = None) -> int:
         """The tokens that a layer stores, or the most that any does.
 
         They are fewer than were seen after compaction, or once blocks have left a window.
         """
-        record = self._atomically(self._manager.get, seq)
+        record = self._manager.look(self._manager.get, seq)
         if layer is None:
             return record.most_held
         layer = as_layer(layer, self._manager)

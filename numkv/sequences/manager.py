@@ -1,6 +1,5 @@
 """Which sequence holds which blocks. Every method runs inside `Manager.atomically`."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
@@ -65,12 +64,17 @@ class Manager:
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # a hint for `next_chunk`, where no layer attends
 
     def atomically(self, change: Callable[..., T], *args: object) -> T:
-        return self.journal.run(functools.partial(self._after_tidying, change, args))
+        return self.journal.run(self._after_tidying, change, args)
 
     def _after_tidying(self, change: Callable[..., T], args: tuple[object, ...]) -> T:
         if self.open is not None:
             self.tidy()
         return change(*args)
+
+    def look(self, query: Callable[..., T], *args: object) -> T:
+        """`atomically`, for what changes nothing."""
+        with self.journal.lock:
+            return query(*args) if self.open is None and self.journal.is_idle else self.atomically(query, *args)
 
     def tidy(self) -> None:
         """Give back the blocks of a step that will never commit."""
@@ -98,9 +102,11 @@ class Manager:
             raise DTypeError(arg, f"{arg} is a {type(seq).__name__}, but a sequence's id must be hashable") from None
 
     def get(self, seq: Hashable, arg: str = "seq") -> Record:
-        if not self.has(seq, arg):
-            raise InvalidArgumentError(arg, f"{arg} names {seq!r}, but the cache has no such sequence")
-        return self.records[seq]
+        try:
+            return self.records[seq]
+        except (KeyError, TypeError):
+            self.has(seq, arg)
+        raise InvalidArgumentError(arg, f"{arg} names {seq!r}, but the cache has no such sequence")
 
     def get_idle(self, seq: Hashable) -> Record:
         record = self.get(seq)
@@ -238,11 +244,17 @@ class Manager:
             raise InvalidArgumentError("tokens", "another step is open, but a cache runs one step at a time")
         return self.appends(tokens)
 
+    def recheck_step(self, tokens: Mapping[Hashable, bytes], appends: list[Append]) -> list[Append]:
+        """`check_step`, which gave `appends` a moment ago."""
+        for each in appends:
+            if self.records.get(each.seq) is not each.record:
+                return self.check_step(tokens)
+        return appends if self.open is None else self.check_step(tokens)
+
     def blocks_needed(self, tokens: Mapping[Hashable, bytes]) -> int:
         return self.pool.units(plan_allocation(self.appends(tokens), self.groups, self.pool, self.compression).counts)
 
-    def reserve(self, tokens: Mapping[Hashable, bytes], is_abandoned: Callable[[], bool]) -> Reservation:
-        appends = self.check_step(tokens)
+    def reserve(self, appends: list[Append], is_abandoned: Callable[[], bool]) -> Reservation:
         plan = plan_allocation(appends, self.groups, self.pool, self.compression)
         holdings = {each.seq: each.record.holdings for each in appends}
         reservation = Reservation(appends, holdings, [NO_BLOCKS] * len(plan.counts), [], plan.needs, is_abandoned)
@@ -296,11 +308,11 @@ class Manager:
                 state = reservation.taken[-1].item(number)
                 recurrence = Recurrence(state, recurrence.current, before.length, recurrence.provisional)
             record = Record(
-                tokens=before.tokens.extended(unknown),
-                digests=before.digests,
-                length=length,
-                holdings=reservation.holdings[seq],
-                recurrence=recurrence,
+                before.tokens.extended(unknown),
+                before.digests,
+                length,
+                reservation.holdings[seq],
+                recurrence,
                 compacted_at=before.compacted_at,
                 masked_from=before.length if masked and before.masked_from is None else before.masked_from,
                 prompt_end=before.prompt_end if length < before.prompt_end else 0,

@@ -15,7 +15,7 @@ from numkv.core.operands import Array
 from numkv.interop.views import as_array
 from numkv.ops.attention import attention_mass, paged_attention
 from numkv.ops.write import write_kv
-from numkv.paged.batch import Batch
+from numkv.paged.batch import Batch, Once
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.compaction import compact
 from numkv.sequences.groups import Group
@@ -61,11 +61,14 @@ def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any], fork
 
 def batch_of(reservation: Reservation, group: Group, queries: list[int]) -> Batch:
     """Its positions count held tokens. Windows and ALiBi depend only on distances, which releasing blocks keeps."""
-    number = group.number
-    tables = [holdings[number].blocks for holdings in reservation.holdings.values()]
-    lengths = [record.length + added - record.holdings[number].dropped for _, record, _, added in reservation.appends]
-    places = group.blocks.places.take(tables[0] if len(tables) == 1 else np.concatenate([NO_BLOCKS, *tables]))
-    return Batch._trusted(places, list(map(len, tables)), lengths, queries, group.block_size)
+    tables, widths, lengths = [], [], []
+    for (_, record, _, added), holdings in zip(reservation.appends, reservation.holdings.values(), strict=True):
+        blocks, dropped = holdings[group.number]
+        tables.append(blocks)
+        widths.append(len(blocks))
+        lengths.append(record.length + added - dropped)
+    places = group.blocks.places[tables[0] if len(tables) == 1 else np.concatenate([NO_BLOCKS, *tables])]
+    return Batch._trusted(places, widths, lengths, queries, group.block_size)
 
 
 def _check_out(out: Any, device: str, **written: Any) -> None:
@@ -83,6 +86,7 @@ class Step:
     _entered = _ended = _masked = False
 
     def __init__(self, manager: Manager, tokens: dict[Hashable, bytes]) -> None:
+        self._appends = manager.look(manager.check_step, tokens)
         self._manager, self._tokens, self._journal = manager, tokens, manager.journal
         self._caches, self._unattended = manager.memory.caches, manager.routes.copy()
         self._exit: Callable[[], Any] = type(None)
@@ -104,10 +108,10 @@ class Step:
 
     def _open(self, is_abandoned: Callable[[], bool]) -> None:
         manager = self._manager
-        self._reservation = reservation = manager.reserve(self._tokens, is_abandoned)
-        self._counts = [each.added for each in reservation.appends]
+        self._appends = appends = manager.recheck_step(self._tokens, self._appends)
+        self._reservation = reservation = manager.reserve(appends, is_abandoned)
+        self._counts = [each.added for each in appends]
         self._find_blocks(reservation)
-        self._compacted = [each.seq for each in reservation.appends if each.record.compacted_at]
         if (
             manager.compression is not None
             and (selector := Selector(manager.compression, manager, reservation)).watched
@@ -188,6 +192,10 @@ class Step:
         self._check_entered()
         return np.array(self._counts, np.int64).cumsum() - 1
 
+    @Once
+    def _compacted(self) -> list[Hashable]:
+        return [each.seq for each in self._appends if each.record.compacted_at]
+
     def _route(self, given: Any) -> tuple[int, int, Group]:
         """The layer, the layer whose keys it reads, and that one's group."""
         layer = as_layer(given, self._manager)
@@ -203,11 +211,11 @@ class Step:
             elif as_integer("sliding_window", window) > group.window:
                 reason = f"sliding_window is {window}, but the layer keeps a window of only {group.window} tokens"
                 raise BoundsError("sliding_window", reason)
-        elif self._compacted:
-            for arg in "sliding_window", "alibi_slopes":
-                if options.get(arg) is not None:
-                    reason = f"sequence {self._compacted[0]!r} was compacted, and its keys' positions are not kept"
-                    raise InvalidArgumentError(arg, f"{arg} is given, but {reason}")
+            return
+        for arg in "sliding_window", "alibi_slopes":
+            if options.get(arg) is not None and self._compacted:
+                reason = f"sequence {self._compacted[0]!r} was compacted, and its keys' positions are not kept"
+                raise InvalidArgumentError(arg, f"{arg} is given, but {reason}")
 
     def _check_shared(self, layer: int, source: int, key: Any, value: Any) -> None:
         for arg, given in ("key", key), ("value", value):

@@ -217,8 +217,8 @@ def install():
         library._final_module = llvm.parse_assembly(instrument(str(library._final_module), library.name))
         library._final_module.name = name
 
-    def record_with_kept_arrays(launched, pointed_at, *args):
-        run = record(launched, pointed_at, *args)
+    def record_with_kept_arrays(launched, pointed_at, *args, **options):
+        run = record(launched, pointed_at, *args, **options)
         return run and _holding(_also_live, lambda _: pointed_at, run)
 
     def shared_floats(kernel, job, nanoseconds, scratch_floats=0, shared_floats=0, counters=0):

@@ -3,13 +3,14 @@
 import numpy as np
 
 import numkv
-from numkv.ops.checked import ABSENT
+from numkv.ops.checked import ABSENT, _carried
 
 ARENA = 2**14
 
 
 def forget():
     ABSENT._memo.clear()
+    _carried.clear()
 
 
 class Arena:

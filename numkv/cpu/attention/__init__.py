@@ -13,7 +13,7 @@ from numkv.cpu.attention.dots import takes_integers
 from numkv.cpu.attention.int4_scores import SPAN
 from numkv.cpu.attention.int16_dot import DECODES_IN_INT16, HAS_INT16_DOT
 from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Job, Side, as_options
-from numkv.cpu.attention.plan import Launch, Problem, plan_attention, plan_mass
+from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
 from numkv.cpu.attention.prefill import prefill
 from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
 from numkv.cpu.compiler.jit import compile_address
@@ -21,7 +21,7 @@ from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, swept
 from numkv.cpu.formats.rows import narrow, widen, widener
 from numkv.cpu.formats.scales import channel_rows, scaling_of
 from numkv.cpu.runtime.kernel import Kernel
-from numkv.cpu.runtime.replay import record
+from numkv.cpu.runtime.replay import Renew, record
 
 _NO_SIDE = Side()
 
@@ -72,6 +72,7 @@ def _run(
     scoring: Scoring,
     out: np.ndarray,
     lse: np.ndarray | None,
+    renew: Renew | None = None,
 ) -> Recorder | None:
     in_int16 = HAS_INT16_DOT and (query.dtype == BFLOAT16.dtype or keys.format.quantised or values.format.quantised)
     jobs = [
@@ -95,7 +96,7 @@ def _run(
     for job, (kernel, _, nanoseconds, *sizes) in zip(jobs, launches, strict=True):
         launched = kernel.launch(job, nanoseconds, *sizes)
     is_plain = len(launches) == 1 and scoring.slopes is None and scoring.sinks is None
-    return functools.partial(record, launched, job.work) if is_plain else None
+    return functools.partial(record, launched, job.work, renew=renew) if is_plain else None
 
 
 def attend(
@@ -109,7 +110,9 @@ def attend(
 ) -> Recorder | None:
     heads, key_dim = query.shape[-2:]
     problem = Problem(heads, keys.rows.shape[2], key_dim, out.shape[-1], scoring.left, scoring.right)
-    return _run(once(plan_attention, sequences, problem), query, keys, values, scoring, out, lse)
+    launches = once(plan_attention, sequences, problem)
+    renew = functools.partial(renew_plan, problem, outline_of(launches))
+    return _run(launches, query, keys, values, scoring, out, lse, renew)
 
 
 def attention_mass(query: np.ndarray, keys: Plane, sequences: Sequences, scoring: Scoring, mass: np.ndarray) -> None:

@@ -6,11 +6,12 @@ its rounding. How heads and panels are grouped does not change it, so that is wh
 
 import functools
 import itertools
-import struct
+import operator
 from typing import NamedTuple
 
 import numpy as np
 
+from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Sequences
 from numkv.cpu.attention.decode import decode
 from numkv.cpu.attention.job import (
@@ -179,7 +180,7 @@ def _launch(kernel: Kernel, cuts: list[_Cut], sequences: Sequences, problem: Pro
         most_rows = heads * rows if heads * rows > most_rows else most_rows
     most_rows = DECODE_ROWS if kernel is weigh_keys else most_rows
     regions, scratch_floats = _regions(kernel, most_rows, problem.key_dim, problem.value_dim)
-    pieces, first_partial = np.frombuffer(struct.pack(f"{len(fields)}q", *fields), np.int64), padded(2 * arrivals)
+    pieces, first_partial = np.array(fields, np.int64), padded(2 * arrivals)
     work = Work(
         pieces=pieces,
         piece_count=count,
@@ -200,6 +201,25 @@ def plan_attention(sequences: Sequences, problem: Problem) -> list[Launch]:
         tall = [whole for whole in wholes if whole[1] > DECODE_ROWS]
         launches.append(_launch(prefill, _cut_for_prefill(tall, problem), sequences, problem))
     return launches
+
+
+_numbers_of = operator.itemgetter(*(at for at, name in enumerate(Work._fields) if name not in ("pieces", "tables")))
+
+
+def outline_of(launches: list[Launch]) -> list[tuple[object, ...]]:
+    """All of a plan but its arrays and its time."""
+    return [(kernel, _numbers_of(work), *sizes) for kernel, work, _, *sizes in launches]
+
+
+def renew_plan(
+    problem: Problem, outline: list[tuple[object, ...]], sequences: Sequences
+) -> tuple[dict[str, np.ndarray], float] | None:
+    """A `Renew`. One step of decoding has much the same plan as the last."""
+    launches = once(plan_attention, sequences, problem)
+    if outline_of(launches) != outline:
+        return None
+    _, work, nanoseconds, *_ = launches[0]
+    return {"work.pieces": work.pieces, "work.tables": work.tables}, nanoseconds
 
 
 def plan_mass(sequences: Sequences, problem: Problem) -> list[Launch]:

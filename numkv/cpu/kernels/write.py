@@ -39,10 +39,14 @@ def _into(plane: Plane, tokens: np.ndarray) -> Move:
     )
 
 
+def _other_slots(slots: Indices) -> tuple[dict[str, np.ndarray], None]:
+    return {"target_slots": slots.values}, None
+
+
 def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
     value_move = NO_MOVE if value is None else _into(values, value)
     launched = transfer(_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
-    return functools.partial(record, launched, slots)
+    return functools.partial(record, launched, slots, renew=_other_slots)
 
 
 def _out_of(plane: Plane, tokens: np.ndarray) -> Move:

@@ -6,6 +6,7 @@ nothing, and the caller checks in full: so there is one set of rules, and only i
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,10 @@ from numkv.cpu.runtime.signatures import (
     signatures_address,
 )
 from numkv.cpu.runtime.workers import LaunchPlan
+
+# From another step's operand: the arrays that differ, by the job's field, and the time that it takes, if that differs.
+# None if more than that would change.
+Renew = Callable[[Any], tuple[dict[str, np.ndarray], float | None] | None]
 
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
 _MOST_JOB_WORDS = 192
@@ -190,8 +195,12 @@ def record(
     written: range,
     rule: SlotRule | None = None,
     slots_field: str = "target_slots",
+    renew: Renew | None = None,
 ) -> Replay | None:
-    """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the arguments."""
+    """With the first two arguments bound, a `Recorder`. `pointed_at` holds what the job reads beside the arguments.
+
+    With `renew`, the replay can be carried over to another step.
+    """
     if len(arguments) > MOST_ARGUMENTS or (rule and not _can_check(arguments[0], rule)):
         return None
     kernel, job, plan, nanoseconds = launched
@@ -203,10 +212,45 @@ def record(
     kernel.pack(job, words[_JOB:])
     if not enter(None, None, words, arguments):
         return None
-    if nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats:
-        replay = functools.partial(enter, None, None, words)  # no Python frame, which is a tenth of a small write
-    else:
-        replay = functools.partial(thread_pool.run, plan, nanoseconds, enter, words)
-    # The record has only the addresses of these.
-    vars(replay)["alive"] = pointed_at, [each.dtype for each in arguments if isinstance(each, np.ndarray)]
+    dtypes = [each.dtype for each in arguments if isinstance(each, np.ndarray)]
+    replay = _running(words, plan, nanoseconds, (pointed_at, dtypes))
+    if renew is not None:
+        _pointer_entry()  # now, so that no later step waits for the compiler
+        vars(replay)["carry"] = functools.partial(_carry, words, kernel.struct, plan, nanoseconds, dtypes, renew)
     return replay
+
+
+def _running(words: np.ndarray, plan: LaunchPlan, nanoseconds: float, alive: Any) -> Replay:
+    """The record has only the addresses of what is kept `alive`."""
+    if nanoseconds < thread_pool.PARALLEL_NANOSECONDS and not plan.scratch_floats and not plan.shared_floats:
+        replay = functools.partial(_entry(), None, None, words)  # no Python frame, which is a tenth of a small write
+    else:
+        replay = functools.partial(thread_pool.run, plan, nanoseconds, _entry(), words)
+    replay.alive = alive  # type: ignore[attr-defined]
+    return replay
+
+
+def _point(record: Ints, word: int, array: Ints) -> None:
+    """Python takes ten times as long to find an array's address."""
+    record[word] = address_of(array)
+
+
+@functools.cache
+def _pointer_entry() -> Callable[..., None]:
+    return compile_entry(_point)
+
+
+@functools.cache
+def _word_of(struct: type, field: str) -> int:
+    return _JOB + words_of(struct).index(field)
+
+
+def _carry(
+    words: np.ndarray, struct: type, plan: LaunchPlan, nanoseconds: float, dtypes: Any, renew: Renew, operand: Any
+) -> Replay | None:
+    if (renewed := renew(operand)) is None:
+        return None
+    words, (arrays, time) = words.copy(), renewed
+    for field, array in arrays.items():
+        _pointer_entry()(words, _word_of(struct, field), array)
+    return _running(words, plan, nanoseconds if time is None else time, (arrays, dtypes))

@@ -32,17 +32,22 @@ class Journal:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), ()
 
-    def run(self, change: Callable[[], T]) -> T:
+    @property
+    def is_idle(self) -> bool:
+        """Whether no change is running or half undone, so that the holder of the lock may read the state."""
+        return self._undos is None
+
+    def run(self, change: Callable[..., T], *args: object) -> T:
         # Python knows whether a generator is running. A flag could not tell, since clearing it can be interrupted.
         def running() -> Iterator[T]:
-            yield self._run_in(generator, change)
+            yield self._run_in(generator, change, args)
 
         with self.lock:
             generator = running()
             [result] = generator
             return result
 
-    def _run_in(self, generator: Any, change: Callable[[], T]) -> T:
+    def _run_in(self, generator: Any, change: Callable[..., T], args: tuple[object, ...]) -> T:
         if self._latest is not None and self._latest.gi_running:
             raise NumKVError("a KVCache cannot be used from a finaliser or signal handler that interrupts it")
         self._latest = generator
@@ -50,7 +55,7 @@ class Journal:
             self._roll_back()
         try:
             self._undos = []
-            result = change()
+            result = change(*args)
             self._undos = None
         except BaseException:
             self._roll_back()
@@ -82,7 +87,7 @@ class Journal:
 
     def put(self, table: dict[Any, Any], key: Any, value: Any) -> None:
         if key in table:
-            self.note(table.__setitem__, key, table[key])
+            self._undos.append((table.__setitem__, key, table[key]))  # type: ignore[union-attr]
         else:
             self.note(table.pop, key, None)
         table[key] = value
@@ -105,7 +110,7 @@ class Journal:
         array[indices] = values
 
     def assign(self, holder: object, name: str, value: Any) -> None:
-        self.note(setattr, holder, name, getattr(holder, name))
+        self._undos.append((setattr, holder, name, getattr(holder, name)))  # type: ignore[union-attr]
         setattr(holder, name, value)
 
     def replace_tail(self, stack: list[Any], start: int, tail: list[Any]) -> None:

@@ -52,28 +52,29 @@ class BlockPool:
         What is evicted or moved stays so, and nothing may come before in the running change. The last class's
         blocks stay where they are from the place `fixed` on.
         """
-        needed, available, least = self.units(counts), self.available, [0] * len(counts)
+        wanted = [each.occupied + count for each, count in zip(self.classes, counts, strict=True)]
+        least = [0] * len(counts)
         if fixed is not None:
-            last = self.classes[self._order[-1]]
-            least[self._order[-1]] = extent = last.region.ceiling - fixed
-            available -= max(extent - last.held - counts[self._order[-1]], 0) * last.size
-        if needed > available:
-            raise OutOfBlocksError(needed, available)
-
-        def demands(new: Sequence[int]) -> list[int]:
-            return list(map(max, least, [each.occupied + n for each, n in zip(self.classes, new, strict=True)]))
-
-        if hoped is not None and self.units(demands(hoped)) <= self.capacity:
-            counts = hoped
-        if self.units(demands(counts)) > self.capacity:
-            self._evict([each.occupied + n for each, n in zip(self.classes, counts, strict=True)], least)
+            least[self._order[-1]] = self.classes[self._order[-1]].region.ceiling - fixed
+        if self._demand(wanted, least) > self.capacity:
+            held = [each.held + count for each, count in zip(self.classes, counts, strict=True)]
+            if (lacking := self._demand(held, least) - self.capacity) > 0:
+                raise OutOfBlocksError(self.units(counts), self.units(counts) - lacking)
+            self._evict(wanted, least)
             self.journal.settle()
-        if any(each.region.room < count for each, count in zip(self.classes, counts, strict=True)):
-            self._divide(demands(counts))
+        elif hoped is not None:
+            more = [each.occupied + count for each, count in zip(self.classes, hoped, strict=True)]
+            counts = hoped if self._demand(more, least) <= self.capacity else counts
+        for each, count in zip(self.classes, counts, strict=True):
+            if each.region.room < count:
+                self._divide([max(o.occupied + n, at) for o, n, at in zip(self.classes, counts, least, strict=True)])
+
+    def _demand(self, wanted: list[int], least: list[int]) -> int:
+        return self.units(list(map(max, wanted, least)))
 
     def _evict(self, wanted: list[int], least: list[int]) -> None:
         """Evict what was used least recently, in any class, until the `wanted` blocks fit."""
-        excess, evicted = self.units(list(map(max, wanted, least))) - self.capacity, [0] * len(wanted)
+        excess, evicted = self._demand(wanted, least) - self.capacity, [0] * len(wanted)
         ages = (zip(each.ages(), itertools.repeat(number)) for number, each in enumerate(self.classes))
         for _, number in heapq.merge(*ages):
             if wanted[number] - evicted[number] > least[number]:

@@ -22,16 +22,15 @@ class Region:
     def take(self, count: int) -> np.ndarray:
         """There must be room."""
         first = max(len(self._holes) - count, 0)
-        numbers = np.array(self._holes[first:][::-1], np.int64)
-        if len(numbers):
+        if numbers := self._holes[first:][::-1]:
             self._journal.replace_tail(self._holes, first, [])
-        if not (lacking := count - len(numbers)):
-            return numbers
-        start, stop = self._span
-        above = min(lacking, self.ceiling - stop)
-        below = lacking - above
-        self._journal.assign(self, "_span", (start - below, stop + above))
-        return np.concatenate([numbers, np.arange(stop, stop + above), np.arange(start - below, start)])
+        if lacking := count - len(numbers):
+            start, stop = self._span
+            above = min(lacking, self.ceiling - stop)
+            self._journal.assign(self, "_span", span := (start - (lacking - above), stop + above))
+            numbers += range(stop, span[1])
+            numbers += range(span[0], start)
+        return np.array(numbers, np.int64)
 
     def give(self, numbers: list[int]) -> None:
         """The last of them is taken first."""
