@@ -28,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
     plan.add_argument("--sequences", type=int, default=1, metavar="N", help="held at once (default: %(default)s)")
     plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
+    meaning = "the most tokens that a step adds to a sequence, which windows hold too (default: one block)"
+    plan.add_argument("--chunk", type=int, metavar="N", help=meaning)
     summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
     warmup.set_defaults(module="numkv.cli.warmup")

@@ -10,7 +10,7 @@ from numkv.models.planner import plan_cache
 def main(**arguments: Any) -> int:
     """The status is 1 if nothing fits, and 2 for a bad argument."""
     try:
-        plan = plan_cache(**arguments)
+        plan = plan_cache(**arguments, layered=True)
     except InvalidArgumentError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,12 +1,14 @@
 import json
+import re
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import numkv
 from numkv import plan_cache
 from numkv.__main__ import main
-from numkv.models.planner import read_shape
 
 CONFIG = {
     "num_hidden_layers": 3,
@@ -133,20 +135,22 @@ def test_a_config_that_would_be_misread_is_refused(settings, message):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        ("gpt2", (12, 12, 12, 64, None)),
-        ("falcon", (32, 71, 1, 64, None)),
-        ("mistral", (32, 32, 8, 128, 4096)),
-        ("qwen2", (32, 32, 32, 128, None)),
-        ("gemma2", (26, 8, 4, 256, None)),
-        ("gemma3n_text", (20, 8, 2, 256, None)),
-        ("llava", (32, 32, 32, 128, None)),
-        ("qwen3_next", (12, 16, 2, 256, None)),
-        ("deepseek_v3", (61, 128, 1, 576, None)),
+        ("gpt2", (12, 12, 64, None)),
+        ("falcon", (32, 1, 64, None)),
+        ("mistral", (32, 8, 128, 4096)),
+        ("qwen2", (32, 32, 128, None)),
+        ("gemma2", (26, 4, 256, None)),
+        ("gemma3n_text", (20, 2, 256, None)),
+        ("llava", (32, 32, 128, None)),
+        ("qwen3_next", (12, 2, 256, None)),
+        ("deepseek_v3", (61, 1, 576, None)),
     ],
 )
 def test_transformers_own_configurations(kind, expected):
-    shape = read_shape(pytest.importorskip("transformers").AutoConfig.for_model(kind))
-    assert (*shape[:4], shape.window) == expected
+    layers, kv_heads, head_dim, window = expected
+    plan = plan_cache(pytest.importorskip("transformers").AutoConfig.for_model(kind), "1TB", tokens=8192)
+    assert (plan.dtype, plan.num_blocks) == ("float32", window // 16 + 1 if window else 512)
+    assert plan.nbytes == plan.num_blocks * 16 * layers * kv_heads * head_dim * (4 if kind == "deepseek_v3" else 8)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -156,7 +160,7 @@ def test_the_command_reads_a_file_or_its_folder(tmp_path, capsys, encoding):
     for path in tmp_path, tmp_path / "config.json":
         assert main(["plan", str(path), "--memory", "4MB", "--tokens", "800", "--sequences", "4"]) == 0
         output = capsys.readouterr().out
-        assert "Use dtype='int8', num_blocks=200:" in output
+        assert "Use dtype='int8', max_bytes=3225600:" in output
         assert max(map(len, output.splitlines())) <= 80
     assert main(["plan", str(tmp_path), "--memory", "1kB"]) == 1
 
@@ -166,3 +170,115 @@ def test_the_command_explains_a_bad_file(tmp_path, capsys, content):
     (tmp_path / "config.json").write_text(content)
     assert main(["plan", str(tmp_path), "--memory", "1GB"]) == 2
     assert capsys.readouterr().err.startswith("error: config ")
+
+
+HYBRID = CONFIG | {
+    "model_type": "lara_mini",
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "sliding_attention", "full_attention", "sliding_attention"],
+    "sliding_window": 21,
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"], 4),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 3),
+}
+MAMBA = {
+    "model_type": "mamba",
+    "num_hidden_layers": 2,
+    "hidden_size": 8,
+    "expand": 2,
+    "state_size": 4,
+    "conv_kernel": 3,
+}
+SHARING = {"layer_types": ["sliding_attention", "full_attention", "sliding_attention"], "num_kv_shared_layers": 1}
+MODELS = [
+    CONFIG,
+    CONFIG | LATENT,
+    CONFIG | {"sliding_window": 30},
+    CONFIG | SHARING | {"sliding_window": 9},
+    HYBRID,
+    MAMBA,
+]
+
+
+def step_through(kv, tokens):
+    count = sum(map(len, tokens.values()))
+    with kv.step(tokens) as step:
+        for index, layer in enumerate(kv.layers):
+            if isinstance(layer, numkv.StateLayer):
+                for array in (array for seq in tokens for array in step.state(index, seq)[1].values()):
+                    array[...] = 0
+            elif isinstance(layer, numkv.SharedLayer):
+                step.attend(index, np.ones((count, 2, kv.layers[layer.source].head_dim), np.float32))
+            else:
+                rows = np.ones((count, layer.num_kv_heads, layer.head_dim), np.float32)
+                step.attend(index, rows, rows, None if layer.latent else rows)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True)
+@given(
+    config=st.sampled_from(MODELS),
+    tokens=st.integers(1, 200),
+    sequences=st.integers(1, 4),
+    chunk=st.sampled_from([None, 7, 64]),
+    block_size=st.sampled_from([4, 16]),
+    share=st.sampled_from([1, 0.5, 0.3, 0.15, 0.12, 0.1]),
+)
+def test_a_layered_plan_can_be_built_and_holds_what_was_asked(config, tokens, sequences, chunk, block_size, share):
+    options = {"tokens": tokens, "sequences": sequences, "block_size": block_size, "chunk": chunk, "layered": True}
+    memory = int(share * plan_cache(config, "1GB", **options).nbytes)
+    plan = plan_cache(config, memory, **options)
+    if plan.dtype is None:
+        assert (share < 1, plan.nbytes) == (True, 0)
+        return
+    assert plan.nbytes <= memory
+    kv = numkv.KVCache.from_config(
+        config, max_bytes=plan.nbytes, dtype=plan.dtype, compression=plan.compression, block_size=block_size
+    )
+    assert kv.num_blocks == plan.num_blocks
+    spare = re.search(r"room for (\d+) new", " ".join(str(plan).split()))
+    generated = int(spare[1]) if spare else min(3, tokens - 1)
+    for seq in range(sequences):
+        kv.add(seq, [seq] * (tokens - generated))
+    for together in [[seq] for seq in range(sequences)] if plan.compression else [range(sequences)]:
+        while kv.length(together[0]) < tokens - generated:
+            step_through(kv, {seq: kv.next_chunk(seq, chunk or block_size) for seq in together})
+    for _ in range(generated):
+        step_through(kv, {seq: [seq] for seq in range(sequences)})
+    assert [kv.length(seq) for seq in range(sequences)] == [tokens] * sequences
+
+
+@pytest.mark.parametrize("config", [CONFIG, CONFIG | LATENT, HYBRID], ids=["plain", "latent", "hybrid"])
+def test_a_layered_plan_names_a_policy_only_if_one_whole_prompt_fits(config):
+    options = {"tokens": 1000, "layered": True}
+    one = plan_cache(config, "1GB", **options)
+    while (smaller := plan_cache(config, one.nbytes - 1, **options)).dtype is not None:
+        one = smaller
+    assert (one.dtype, one.compression, smaller.compression) == ("int4", None, None)
+    assert "held whole" in str(smaller)
+    assert 32 <= plan_cache(config, 2 * one.nbytes, sequences=4, **options).compression.budget < 1000 / 3
+
+
+def test_the_command_counts_each_layer_for_what_it_holds(tmp_path, capsys):
+    text = {"hidden_size": 3840, "num_attention_heads": 16, "num_hidden_layers": 48, "num_key_value_heads": 8}
+    gemma = {"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": text | {"sliding_window": 1024}}
+    expected = {
+        "40 a window of 1,024: 8 KV heads of 256 490.00 MiB 8 every token: 8 KV heads of 256 8.00 GiB": gemma,
+        "1 a state of 768 B 2.25 KiB": HYBRID,
+        "1 an earlier layer's keys 0 B": MODELS[3],
+        "2 a state of 448 B": MAMBA,
+    }
+    for rows, config in expected.items():
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        assert main(["plan", str(tmp_path), "--memory", "9GiB", "--tokens", "131072", "--chunk", "512"]) == 0
+        output = capsys.readouterr().out
+        assert rows in " ".join(output.split())
+        assert max(map(len, output.splitlines())) <= 80
+
+
+def test_the_constructors_plan_takes_what_it_always_has():
+    for config in CONFIG | {"model_type": "novel"}, CONFIG | {"layer_types": ["attention", "mamba"] * 3}:
+        assert plan_cache(config, "1GB") == plan_cache(CONFIG, "1GB")
+    with pytest.raises(numkv.InvalidArgumentError, match="layered=True"):
+        plan_cache(CONFIG | {"per_layer_config": {"1": {"head_dim": 8}}}, "1GB")
+    with pytest.raises(numkv.InvalidArgumentError, match="chunk is given"):
+        plan_cache(CONFIG, "1GB", chunk=8)
