@@ -69,8 +69,10 @@ def read_model(config: Any, *, keys_only: bool = False) -> Model:
     kinds = _kinds(named or family.pattern(settings))
     if not (known or keys_only):
         _check_explained(given, kinds_are_named=bool(named))
-    if not keys_only and (count := settings.optional_size("num_hidden_layers")) not in (None, len(kinds)):
-        raise refused(f"has {len(kinds)} layer_types, but num_hidden_layers is {count}")
+    if not keys_only and (count := settings.optional_size("num_hidden_layers")):
+        if count > len(kinds):
+            raise refused(f"has {len(kinds)} layer_types, but num_hidden_layers is {count}")
+        del kinds[count:]  # as in a model whose last layers were cut off
     layers = _layers(settings, family, kinds, keys_only)
     if not any(layers):
         raise refused(f"has no layer that stores {'keys and values' if keys_only else 'anything'}")
@@ -146,6 +148,8 @@ def _check_explained(given: Mapping[str, Any], kinds_are_named: bool) -> None:
 
 def _kinds(names: list[str]) -> list[str]:
     for name in names:
+        if re.search("indexed|sparse|compressed", name):
+            raise refused(f"has {name!r:.100} among its layer_types, but numkv has no such sparse attention")
         if name not in _KINDS:
             raise refused(f"has {name!r:.100} among its layer_types, but numkv knows {', '.join(_KINDS)}")
     return [_KINDS[name] for name in names]

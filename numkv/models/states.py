@@ -4,7 +4,7 @@ A convolution keeps its last inputs in the model's dtype. Most recurrences sum i
 """
 
 from numkv.models.layers import StateLayer
-from numkv.models.settings import Settings
+from numkv.models.settings import Settings, refused
 
 
 def _state(config: Settings, channels: int, kernel: str, *recurrent: int) -> StateLayer:
@@ -15,6 +15,12 @@ def _inner_size(config: Settings) -> int:
     return config.optional_size("mamba_d_ssm") or config.size("mamba_expand") * config.size("hidden_size")
 
 
+def _split(inner: int, heads: int) -> tuple[int, int]:
+    if inner % heads:
+        raise refused(f"has {heads} Mamba heads, but they must divide its inner size of {inner}")
+    return heads, inner // heads
+
+
 def mamba(config: Settings) -> StateLayer:
     inner = _inner_size(config)
     return _state(config, inner, "mamba_d_conv", inner, config.size("mamba_d_state"))
@@ -22,13 +28,13 @@ def mamba(config: Settings) -> StateLayer:
 
 def mamba_by_head(config: Settings) -> StateLayer:
     inner, heads = _inner_size(config), config.size("n_mamba_heads")
-    return _state(config, inner, "mamba_d_conv", heads, inner // heads, config.size("mamba_d_state"))
+    return _state(config, inner, "mamba_d_conv", *_split(inner, heads), config.size("mamba_d_state"))
 
 
 def mamba2(config: Settings) -> StateLayer:
     inner, heads, size = _inner_size(config), config.size("mamba_n_heads"), config.size("mamba_d_state")
     channels = inner + 2 * config.size("mamba_n_groups") * size
-    return _state(config, channels, "mamba_d_conv", heads, inner // heads, size)
+    return _state(config, channels, "mamba_d_conv", *_split(inner, heads), size)
 
 
 def gated_delta_net(config: Settings) -> StateLayer:

@@ -6,7 +6,7 @@ their sizes and its device from the first tokens that it is given.
 
 import contextlib
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -47,6 +47,11 @@ def _like(cache: PagedCache, blocks: int) -> PagedCache:
 def _copy(source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray) -> None:
     if len(sources):
         source._backend.copy_blocks(_stored_arrays(source), _stored_arrays(target), Indices(sources), Indices(targets))
+
+
+def _whole_tail(selections: Iterable[np.ndarray], length: int) -> int:
+    """How many of the last tokens every head keeps."""
+    return min(int((each == np.arange(length - each.shape[1], length)).all(axis=0).sum()) for each in selections)
 
 
 class _Arrays:
@@ -177,6 +182,11 @@ class GrowingStep(Step):
                 selects = group.window is None and self._selector is not None and self._selector.selections
                 self._slimming += [group] if passes or selects else []
 
+    def _restrict(self, group: Group, options: dict[str, Any]) -> None:
+        """A window may be wider than the layer's, to see all the step's tokens. A mask must hide what may be gone."""
+        if group.window is None or options.get("sliding_window") is None:
+            super()._restrict(group, options)
+
     def _learn(self, layer: Any, key: Any, value: Any) -> None:
         self._check_open()
         layer, source, group = self._route(layer)
@@ -280,7 +290,8 @@ class GrowingStep(Step):
             if manager.full_groups[0] not in self._slimming:
                 compact(manager, seq, kept)
             elif (record := manager.records[seq]).held(manager.full_groups[0].number) < record.length:
-                self._journal.put(manager.records, seq, record._replace(compacted_at=record.length))
+                fixed = record.length - _whole_tail(kept.values(), record.length)
+                self._journal.put(manager.records, seq, record._replace(compacted_at=fixed))
 
     def _adopt(self, group: Group, reservation: Reservation, holdings: dict[Hashable, list[Holding]]) -> None:
         """Change a group's whole arrays and their blocks for the slimmed ones."""
@@ -353,6 +364,10 @@ class GrowingCache(KVCache):
     def begin(self, seq: Hashable, prompt_length: int = 0) -> None:
         """`add`, for a caller who knows no tokens: its steps may give any. With no prompt, nothing is compressed."""
         self._atomically(self._manager.add, seq, b"", digest_of_salt(None), as_size("prompt_length", prompt_length, 0))
+
+    def compacted_at(self, seq: Hashable) -> int:
+        """How far back `truncate` can go, or 0. A prompt that came in one step can lose the end that all heads kept."""
+        return self._atomically(self._manager.get, seq).compacted_at
 
     def step(self, tokens: Mapping[Any, Any]) -> GrowingStep:
         return GrowingStep(self._manager, _as_step_tokens(tokens))

@@ -16,6 +16,8 @@ from numkv import SnapKV
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
+from support.architectures import assert_same_generation, generate, one_thread, prompts  # noqa: E402
+
 from numkv.compat.transformers import NumKVCache  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # for `cache`; both are accepted
@@ -55,11 +57,8 @@ MODELS = {
 
 @pytest.fixture(autouse=True)
 def _inference():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # Its threads spin, which starves the other test processes.
-    with torch.no_grad():
+    with one_thread():
         yield
-    torch.set_num_threads(threads)
 
 
 def build(kind, attention, dtype=torch.float32, **settings):
@@ -72,24 +71,6 @@ def build(kind, attention, dtype=torch.float32, **settings):
 def pair(kind="llama", dtype=torch.float32):
     """A small random model with the stock attention, and the same with numkv's."""
     return build(kind, "eager", dtype), build(kind, "numkv", dtype)
-
-
-def prompts(*lengths):
-    """A batch that is padded on the left."""
-    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
-    ids = torch.randint(1, 97, mask.shape, generator=torch.Generator().manual_seed(sum(lengths)))
-    return {"input_ids": ids * mask, "attention_mask": mask.long()}
-
-
-def generate(model, inputs, cache=None, **options):
-    torch.manual_seed(1)
-    options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, **options}
-    return model.generate(**inputs, past_key_values=cache, return_dict_in_generate=True, **options)
-
-
-def assert_same_generation(actual, expected):
-    assert actual.sequences.tolist() == expected.sequences.tolist()
-    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
 
 
 def logits(model, ids, cache, mask=None):
@@ -145,9 +126,14 @@ def test_assisted_decoding_crops_rejected_drafts():
     assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
     assert_same_generation(generate(ours, inputs, cache, assistant_model=assistant), generate(stock, inputs))
     assert cache.held() == [28 + 7]
-    cache = NumKVCache(ours.config, compression=SnapKV(16, 8))
-    generate(ours, inputs, cache, assistant_model=assistant)
-    assert (cache.get_seq_length(), cache.held()) == (28 + 7, [16 - 4 + 7])  # The first drafts came with the prompt.
+
+
+def test_drafts_are_never_compressed_with_the_prompt():
+    (_, ours), inputs = pair(), prompts(28)
+    assistant, cache = build("llama", "sdpa", num_hidden_layers=1), NumKVCache(ours.config, compression=SnapKV(16, 8))
+    with pytest.raises(numkv.InvalidArgumentError, match="drafts of assisted decoding"):
+        generate(ours, inputs, cache, assistant_model=assistant)
+    assert cache.get_seq_length() == 0
 
 
 def test_a_dropped_cache_is_freed_at_once():
@@ -422,23 +408,20 @@ def test_a_refused_call_changes_nothing(message):
         ("llama", {"dtype": "int3"}, "dtype is 'int3'"),
         ("llama", {"dtype": torch.int32}, "dtype is 'int32'"),
         ("llama", {"compression": SnapKV}, "compression is"),
-        ("gemma2", {"compression": SnapKV()}, "window of 4096"),
+        ("mistral", {"compression": SnapKV()}, "no layer has full attention"),
+        ("mamba", {"compression": SnapKV()}, "no layer attends"),
+        ("llama", {"rollback": -1}, "rollback is -1"),
+        ("deepseek_v3", {"dtype": ("int8", "int4")}, "latent"),
         ("t5", {}, "decoder-only"),
-        ("jamba", {}, "only keys and values"),
+        ("deepseek_v32", {}, "sparse attention"),
+        ("minimax", {}, "class of its own"),
+        ("rwkv", {}, "'rwkv'"),
         (None, {}, "must be a model's `config`"),
     ],
 )
 def test_what_the_cache_cannot_serve_is_refused_at_once(config, options, message):
     with pytest.raises(numkv.InvalidArgumentError, match=message):
         NumKVCache(config and transformers.AutoConfig.for_model(config), **options)
-
-
-def test_latent_attention_needs_the_stock_cache():
-    ranks = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 8}
-    stock, ours = (build("deepseek_v3", name, num_key_value_heads=4, **ranks) for name in ("eager", "numkv"))
-    assert_same_generation(generate(ours, prompts(9, 4)), generate(stock, prompts(9, 4)))
-    with pytest.raises(numkv.InvalidArgumentError, match="needs the stock cache"):
-        generate(ours, prompts(9), NumKVCache(ours.config))
 
 
 def test_a_model_with_attention_of_its_own_is_refused():

@@ -38,16 +38,27 @@ def test_cache_layer_mixin():
     assert _internals.CacheLayerMixin.__abstractmethods__ == expected
 
 
-def test_is_dummy_and_the_dynamic_layers():
+def test_the_dynamic_layers():
     kinds = ["sliding_attention", "full_attention"] * 2
     config = transformers.AutoConfig.for_model(
         "gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds, sliding_window=3
     )
     sliding, full, *sharing = _internals.stock_layers(config)
-    assert (type(sliding), sliding.sliding_window) == (_internals.DynamicSlidingWindowLayer, 3)
-    assert (type(full), sharing) == (_internals.DynamicLayer, [None, None])
+    assert ({type(sliding), type(full)} < {*_internals.ATTENDING}, sliding.sliding_window) == (True, 3)
+    assert [type(each) for each in sharing] == [_internals.DummyLayer] * 2
+    assert config.kv_sharing_modes == ["store", "store", "reuse", "reuse"]
     for tokens, seen in (5, 5), (2, 4):
         assert sliding.update(*torch.ones(2, 1, 1, tokens, 1))[0].shape[2] == seen
+
+
+def test_linear_attention_layer():
+    layer = _internals.LinearAttentionLayer(2)
+    layer.activate_past_recording(recurrent_states_to_keep=1)
+    layer.update_conv_state(torch.ones(1, 2, 5), conv_kernel_size=3)
+    layer.update_recurrent_state(torch.ones(1, 4))
+    assert (layer.number_of_states, layer.record_past, layer.conv_kernel_size) == (2, True, {0: 3, 1: None})
+    assert (layer.conv_states[0].shape, layer.recurrent_states[0].shape) == ((1, 2, 5), (1, 4))
+    assert [len(history) for history in layer.recurrent_states_history.values()] == [1, 0]
 
 
 def test_generation_mixin_prefill():
@@ -62,8 +73,8 @@ def test_a_missing_part_is_named(monkeypatch):
     monkeypatch.setattr(_internals, "GenerationMixin", type("GenerationMixin", (), {}))
     with pytest.raises(BackendUnavailableError, match=r"no GenerationMixin\._prefill"):
         _internals.check_before_prefill(print)
-    monkeypatch.setattr(_internals, "DynamicCache", lambda config: types.SimpleNamespace(layers=[]))
-    with pytest.raises(BackendUnavailableError, match=r"\.is_dummy"):
+    monkeypatch.setattr(_internals, "DynamicCache", lambda config: types.SimpleNamespace())
+    with pytest.raises(BackendUnavailableError, match=r"\.layers"):
         _internals.stock_layers(None)
     monkeypatch.delattr(transformers.masking_utils, "sdpa_mask")
     with pytest.raises(BackendUnavailableError, match=r"no transformers\.masking_utils\.sdpa_mask"):
@@ -72,5 +83,5 @@ def test_a_missing_part_is_named(monkeypatch):
 
 def test_a_missing_approval_step_is_left_alone(monkeypatch):
     monkeypatch.setattr(_internals, "PreTrainedModel", model := type("PreTrainedModel", (), {}))
-    _internals.refuse_in_attention_tables("numkv")
+    _internals.on_approval("numkv", print)
     assert not hasattr(model, "get_correct_attn_implementation")

@@ -56,7 +56,7 @@ REFUSALS = [
     (InvalidArgumentError, "cross-attention", lambda: cache("gpt2", add_cross_attention=True)),
     (
         InvalidArgumentError,
-        "sees a window of 7",
+        "no layer has full attention",
         lambda: cache("mistral", SnapKV(), sliding_window=7, max_position_embeddings=8),
     ),
     (InvalidArgumentError, "among compressed", lambda: forward(cache(compression=SnapKV()), sliding_window=3)),

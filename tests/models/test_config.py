@@ -76,6 +76,10 @@ def test_a_file_is_read_without_transformers(config, expected):
         ({"model_type": "rwkv"}, "'rwkv'"),
         ({"model_type": "nemotron_h", **dict.fromkeys(["n_groups", "conv_kernel"], 1)}, "no ssm_state_size"),
         ({"model_type": "bamba", "attn_layer_indices": "1"}, "attn_layer_indices '1'"),
+        (
+            {"model_type": "bamba", "mamba_expand": 2, "mamba_n_heads": 3, "mamba_d_state": 1, "mamba_n_groups": 1},
+            "3 Mamba heads",
+        ),
         ({"model_type": "dbrx", "attn_config": 3}, "attn_config 3"),
         ({"model_type": "novel", "head_dim": 8, "sliding_window": 9}, "which layers slide"),
         ({"sliding_window": 9, "sliding_window_pattern": 6}, "sliding_window_pattern.*which layers slide"),

@@ -106,8 +106,11 @@ def test_prompts_are_compressed(first):
     advance(kv, prompts, WINDOWED)
     for seq, prompt in prompts.items():
         assert_holds(kv, seq, marks(prompt), WINDOWED, Evens().kept(WINDOWED, marks(prompt)) if seq != 1 else None)
-    with pytest.raises(BoundsError, match="compacted at 30"):
-        kv.truncate(0, 29)
+    least = 30 if first else 30 - Evens.window
+    assert (kv.compacted_at(0), kv.compacted_at(1)) == (least, 0)
+    with pytest.raises(BoundsError, match=f"compacted at {least}"):
+        kv.truncate(0, least - 1)
+    kv.truncate(0, least)
     kv.truncate(1, 0)
     assert_accounted(kv)
 

@@ -12,6 +12,7 @@ import transformers
 from transformers.cache_utils import DummyLayer, DynamicCompressedLayer
 
 from numkv import AttentionLayer, InvalidArgumentError, SharedLayer, StateLayer, layers_of
+from numkv.compat.transformers import NumKVCache
 from numkv.models.families import UNLIKE
 
 ALL = list(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
@@ -62,6 +63,7 @@ _SPECIAL = {
         "use_dsa": False,
         "head_dim": 24,
     },
+    "hrm_text": {"num_hidden_layers": 1},
     "helium": {"head_dim": 16},
     "inkling2_loop_text": {"loop_layer_index_start": 3, "loop_layer_index_end": 6, "n_layers_per_attn_res_block": 3},
     "kolibri1_1": {"head_dim": 32, "index_num_heads": 2},
@@ -249,4 +251,45 @@ def check_reader(model):
     written = {"model_type": config.model_type, "dtype": saved["dtype"], **small_settings(config.model_type)}
     for settings in saved, written:
         assert_nothing_is_guessed(type(config), settings)
+    return None
+
+
+def prompts(*lengths):
+    """A batch that is padded on the left."""
+    mask = torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]
+    ids = torch.randint(3, VOCABULARY, mask.shape, generator=torch.Generator().manual_seed(sum(lengths)))
+    return {"input_ids": ids * mask, "attention_mask": mask.long()}
+
+
+def generate(model, inputs, cache=None, **options):
+    torch.manual_seed(1)
+    options = {"max_new_tokens": 8, "do_sample": False, "output_logits": True, "eos_token_id": None, **options}
+    given = {} if cache is None else {"cache": cache}
+    return model.generate(**inputs, **given, return_dict_in_generate=True, **options)
+
+
+def assert_same_generation(actual, expected, atol=2e-4):
+    assert actual.sequences.tolist() == expected.sequences.tolist()
+    torch.testing.assert_close(actual.logits, expected.logits, atol=atol, rtol=0)
+
+
+SEARCHES = {
+    "one prompt": ((19,), {}),
+    "padding": ((21, 3, 12), {"max_new_tokens": 5}),
+    "beams": ((10, 6), {"num_beams": 2, "max_new_tokens": 5}),
+}
+
+
+def check_generation(kind):
+    """Asserts that a `NumKVCache` gives the stock tokens, with padding and beams too. Returns None, or the refusal."""
+    try:
+        ours = small_model(kind, "numkv")
+        runs = [(prompts(*lengths), NumKVCache(ours.config), options) for lengths, options in SEARCHES.values()]
+        results = [generate(ours, inputs, cache, use_cache=True, **options) for inputs, cache, options in runs]
+    except InvalidArgumentError as error:
+        return error
+    stock = small_model(kind)
+    for actual, (inputs, cache, options) in zip(results, runs, strict=True):
+        assert_same_generation(actual, generate(stock, inputs, use_cache=True, **options), atol=1e-3)
+        assert cache.get_seq_length() >= actual.sequences.shape[1] - 1, "the cache was not used"
     return None

@@ -1,8 +1,10 @@
 """Hugging Face Transformers on numkv's kernels. Importing this registers `attn_implementation="numkv"`.
 
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="numkv")
-model.generate(**inputs, past_key_values=NumKVCache(model.config, dtype="int8"))
+model.generate(**inputs, cache=NumKVCache(model.config, dtype="int8"))
 """
+
+from functools import partial
 
 from numkv.core.errors import BackendUnavailableError
 
@@ -15,8 +17,8 @@ except ImportError as error:
     ) from error
 
 from numkv.compat.transformers._attention import attention_forward
-from numkv.compat.transformers._cache import NumKVCache
-from numkv.compat.transformers._internals import refuse_in_attention_tables
+from numkv.compat.transformers._cache import NumKVCache, restart_if_dropped
+from numkv.compat.transformers._internals import amend_longrope_inputs, on_approval, refuse_in_attention_tables
 from numkv.compat.transformers._masks import Visibility
 
 __all__ = ["NumKVCache"]
@@ -24,4 +26,4 @@ __all__ = ["NumKVCache"]
 # torch.compile cannot follow calls into Numba's kernels, so it runs these as they are.
 AttentionInterface.register("numkv", torch.compiler.disable(attention_forward))
 AttentionMaskInterface.register("numkv", torch.compiler.disable(Visibility.describe))
-refuse_in_attention_tables("numkv")
+on_approval("numkv", partial(refuse_in_attention_tables, "numkv"), partial(amend_longrope_inputs, restart_if_dropped))

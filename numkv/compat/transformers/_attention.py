@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 import torch
 
 from numkv.compat.transformers._cache import NewTokens
-from numkv.compat.transformers._forward import detached, kernel_dtype
+from numkv.compat.transformers._latent import Latents, expanded_into, expansion_of
 from numkv.compat.transformers._masks import Visibility, as_dense
+from numkv.compat.transformers._queries import detached
 from numkv.core.errors import InvalidArgumentError
 from numkv.ops.attention import attention
 
@@ -73,8 +74,10 @@ def attention_forward(
         options["sliding_window"] = given.get("sliding_window") if options["causal"] else None
 
     if isinstance(key, NewTokens):
-        result = key.attend(module, query, value, attention_mask, options)
+        result = _attend_paged(module, query, key, value, attention_mask, options)
         key, value = key.tensor, value.tensor
+    elif (latents := expanded_into(key)) is not None:
+        result = _attend_latent(module, detached(query), (key, value), latents, attention_mask, options)
     else:
         result = _attend_dense(detached(query), detached(key), detached(value), attention_mask, options)
     if result.dtype != query.dtype:
@@ -82,6 +85,45 @@ def attention_forward(
     if query.requires_grad or key.requires_grad or value.requires_grad:
         result = _NoGradient.apply(result, query, key, value)
     return result, None
+
+
+def _attend_paged(
+    module: torch.nn.Module, query: torch.Tensor, key: NewTokens, value: Any, mask: Any, options: dict[str, Any]
+) -> torch.Tensor:
+    if not isinstance(value, NewTokens):
+        key._refuse()
+    store = key.store
+    layer = store.next_sharing(key.layer) if key.is_stored else key.layer
+    attending = store.attending(layer, module, query, mask)
+    if key.is_stored:
+        result = attending.share(layer, key.layer, query, mask, options)
+    else:
+        result = attending.attend(layer, query, key.tensor, value.tensor, mask, options)
+    key.is_stored = True
+    store.attended(layer)
+    return result
+
+
+def _attend_latent(
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    expanded: tuple[torch.Tensor, torch.Tensor],
+    latents: Latents,
+    mask: Any,
+    options: dict[str, Any],
+) -> torch.Tensor:
+    store, (key, value) = latents.store, expanded
+    store.latents = None
+    expansion, attending = expansion_of(module, latents, value), store.attending(latents.layer, module, query, mask)
+    if attending.past or store.options["compression"] is not None:
+        options["scale"] = options["scale"] or query.shape[3] ** -0.5
+        query = expansion.into_queries(query)
+        result = expansion.out_of(attending.attend(latents.layer, query, latents.keys, None, mask, options))
+    else:  # A prompt has all its keys expanded, and they are shorter than the latents.
+        attending.write(latents.layer, latents.keys)
+        result = _attend_dense(query, detached(key), detached(value), mask, options)
+    store.attended(latents.layer)
+    return result
 
 
 def _attend_dense(
@@ -93,7 +135,8 @@ def _attend_dense(
         options |= {"seq_lens": [mask.length] * sequences, "sliding_window": mask.window, "mask": padding}
     elif mask is not None:
         options |= {"causal": False, "mask": as_dense(mask, (sequences, heads, tokens, key.shape[2]))}
-    result = query.new_empty((sequences, tokens, heads, value.shape[3]), dtype=kernel_dtype(query))
+    dtype = torch.float32 if query.dtype == torch.float64 else query.dtype
+    result = query.new_empty((sequences, tokens, heads, value.shape[3]), dtype=dtype)
     if key.dtype == torch.float64:
         key, value = key.float(), value.float()
     attention(query, key, value, out=result.transpose(1, 2), **options)

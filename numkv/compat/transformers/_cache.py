@@ -1,5 +1,6 @@
 """The `Cache` that a model is given."""
 
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import numpy as np
@@ -8,129 +9,158 @@ from transformers import Cache, PreTrainedConfig
 
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_integer, as_size
-from numkv.compat.transformers._forward import Forward
-from numkv.compat.transformers._internals import CacheLayerMixin, check_before_prefill
-from numkv.compat.transformers._masks import within_cache_window
-from numkv.compat.transformers._pages import Pages
+from numkv.compat.transformers._internals import CacheLayerMixin, DummyLayer, check_before_prefill
+from numkv.compat.transformers._latent import Latents
+from numkv.compat.transformers._layers import described
+from numkv.compat.transformers._released import upgraded
 from numkv.compat.transformers._standin import StandIn
-from numkv.compat.transformers.settings import check_no_window, checked_layers, windows_of
-from numkv.compression.policies import check_policy
+from numkv.compat.transformers._states import tensors_of
+from numkv.compat.transformers._store import Store
 from numkv.core.errors import BoundsError, InvalidArgumentError
 from numkv.core.formats import parse_cache_formats
-from numkv.paged.cache import PagedCache
+from numkv.models.layers import AttentionLayer
 
 
 class NumKVCache(Cache):
-    """A paged cache, passed as `past_key_values` to a model that was loaded with `attn_implementation="numkv"`.
+    """A paged cache, passed as `cache` to a model that was loaded with `attn_implementation="numkv"`.
 
-    `dtype` is any format of `PagedCache.allocate`, by default the model's own. With `compression`, a policy such
-    as `SnapKV`, the first forward pass is the prompt: each layer attends to all of it, and stores what is kept.
+    `dtype` is any format of `PagedCache.allocate`, by default the model's own. With `compression`, a policy such as
+    `SnapKV`, the first forward pass is the prompt: each layer with full attention attends to all of it, and stores
+    what is kept. A sliding layer holds its window, and `rollback` tokens more, which `crop` can remove.
 
-    Padding is not stored, and beams share their blocks. A forward pass counts only once every layer has attended.
+    Padding is not stored, and beams share their blocks. A forward pass counts only once it has reached every layer.
     """
 
-    def __init__(self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None) -> None:
-        layers = checked_layers(config)
-        self._windows = windows_of(layers)
+    layer_class_to_replicate, offloading = None, False
+
+    def __init__(
+        self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None, rollback: int = 16
+    ) -> None:
+        layers, state_counts = described(config, compression is not None)
         if dtype is not None:
             dtype = [*map(_format_name, dtype)] if isinstance(dtype, tuple | list) else _format_name(dtype)
             parse_cache_formats(dtype)
-        if compression is not None:
-            check_policy(compression)
-            check_no_window(config, self._windows)
-            check_before_prefill(_check_whole_prompt)
-        self._dtype, self._policy = dtype, compression
-        self._view = _LayerView()
-        self._forward: Forward | None = None
-        self._storage: dict[int, PagedCache | None] = {
-            index: None for index, layer in enumerate(layers) if layer is not None
-        }
-        super().__init__(layers=[self._view] * len(layers))
+        options = {"dtype": dtype, "compression": compression, "rollback": as_size("rollback", rollback, least=0)}
+        depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
+        self.__setstate__({"_store": Store(layers, state_counts, depth, **options)})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_windows": {}} | state)  # an earlier release's pickle has none
-        if self._policy is not None:
+        self._store: Store = state["_store"] if "_store" in state else upgraded(state)
+        self._views = [
+            _LayerView(self._store, index) if isinstance(layer, AttentionLayer) else _NoLayer()
+            for index, layer in enumerate(self._store.layers)
+        ]
+        if self._compresses:
             check_before_prefill(_check_whole_prompt)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_store": self._store}
+
     @property
-    def _pages(self) -> Pages:
-        return self._view.pages
+    def layers(self) -> list[Any]:
+        """As in the stock cache. A layer's `keys` and `values` are copies."""
+        states = self._store.contents.states
+        return [view if isinstance(view, _LayerView) else states.get(at, view) for at, view in enumerate(self._views)]
+
+    @layers.setter
+    def layers(self, layers: list[Any]) -> None:
+        if layers != self.layers:
+            reason = (
+                "past_key_values is a NumKVCache, but the model changes its cache's layers: it needs the stock cache"
+            )
+            raise InvalidArgumentError("past_key_values", reason)
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor | None, ...]]:
+        for index, view in enumerate(self._views):
+            window = getattr(view, "sliding_window", None)
+            yield *self._store.read(index), None if window is None else torch.tensor(window)
 
     @torch.compiler.disable
     def update(
         self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
-    ) -> tuple["NewTokens", "NewTokens"]:
+    ) -> tuple[Any, Any]:
         """Hand `[B, G, S, D]` on to the layer's attention, which knows the padding and stores the rest."""
-        if layer_idx not in self._storage:
-            reason = f"layer_idx is {layer_idx}, but the cache was made from a config with {len(self._storage)} layers"
+        store = self._store
+        if not 0 <= layer_idx < len(store.layers):
+            reason = f"layer_idx is {layer_idx}, but the cache was made from a config with {len(store.layers)} layers"
             raise BoundsError("layer_idx", reason)
-        return NewTokens(self, layer_idx, key_states), NewTokens(self, layer_idx, value_states)
+        if not isinstance(layer := store.layers[layer_idx], AttentionLayer):
+            reason = f"layer_idx is {layer_idx}, but that layer stores no keys: cross-attention needs the stock cache"
+            raise BoundsError("layer_idx", reason)
+        if not layer.latent:
+            return NewTokens(store, layer_idx, key_states), NewTokens(store, layer_idx, value_states)
+        # Rows that never reached attention were left by an interrupt, if this call starts another pass.
+        waiting, store.latents = store.latents, None
+        if waiting and (waiting.layer < layer_idx or sum(isinstance(each, _LayerView) for each in self._views) == 1):
+            store.settle()
+            NewTokens._refuse()
+        store.latents = Latents(store, layer_idx, key_states, value_states)
+        return key_states, value_states
 
-    def _resume(self, layer: int, module: torch.nn.Module) -> Forward | None:
-        """Take the pass that `layer` continues, if any. Unless it is put back, it is abandoned."""
-        forward, self._forward = self._forward, None
-        if forward is None or layer not in forward.layers_done:
-            return forward
-        # A model that never attends in some layer must not be mistaken for one that was interrupted.
-        layers, done = list(self._storage), len(forward.layers_done)
-        is_whole = getattr(getattr(module, "config", None), "num_hidden_layers", None) == len(self.layers)
-        if is_whole and layer == layers[0] and forward.layers_done == set(layers[:done]):
-            return None
-        reason = (
-            f"past_key_values saw only {done} of {len(layers)} layers in the last forward pass, which did not count: "
-            "it must be made from the model's own config, and each layer must attend once"
-        )
-        raise InvalidArgumentError("past_key_values", reason)
+    def _state(self, method: str, layer_idx: int, state_idx: int) -> Callable[..., Any]:
+        return getattr(Cache(layers=[self._store.state(layer_idx, (method, state_idx))]), method)
 
-    def _attend(
-        self,
-        module: torch.nn.Module,
-        query: torch.Tensor,
-        key: "NewTokens",
-        value: "NewTokens",
-        mask: Any,
-        options: dict[str, Any],
-    ) -> torch.Tensor:
-        layer, (sequences, heads, count, _) = key.layer, query.shape
-        forward, compresses = self._resume(layer, module), self._policy is not None and not self._pages.columns
-        if forward is None:
-            forward = Forward(self._pages, sequences, count, mask)
-        queries = forward.queries(count)
-        mask = within_cache_window(mask, options, self._windows.get(layer), forward.before.columns)
-        options = queries.translate(mask, heads, options, compresses or forward.before.fixed > 0)
-        self._storage[layer] = storage = forward.write(self._storage[layer], key.tensor, value.tensor, self._dtype)
-        result = queries.attend(query, storage, options)
-        if compresses:
-            tokens = query, key.tensor, value.tensor
-            self._storage[layer] = forward.compress(self._policy, layer, tokens, self._dtype, options) or storage
-        if len(self.layers) > len(self._storage):
-            key.stored = forward, storage
-        forward.layers_done.add(layer)
-        if len(forward.layers_done) == len(self._storage):
-            self._adopt(forward.after)
-        else:
-            self._forward = forward
-        return result
+    @torch.compiler.disable
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor | None:
+        return self._state("get_conv_state", layer_idx, state_idx)(0, state_idx)
 
-    def _adopt(self, pages: Pages) -> None:
-        self._forward, self._view.pages = None, pages
+    @torch.compiler.disable
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> torch.Tensor | None:
+        return self._state("get_recurrent_state", layer_idx, state_idx)(0, state_idx)
+
+    @torch.compiler.disable
+    def update_conv_state(self, conv_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> torch.Tensor:
+        self._store.check_rows(len(conv_states))
+        return self._state("update_conv_state", layer_idx, state_idx)(conv_states, 0, state_idx, **kwargs)
+
+    @torch.compiler.disable
+    def update_recurrent_state(self, recurrent_states: Any, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Any:
+        return self._state("update_recurrent_state", layer_idx, state_idx)(recurrent_states, 0, state_idx, **kwargs)
+
+    @torch.compiler.disable
+    def increase_count(self, layer_idx: int, state_idx: int) -> None:
+        self._state("increase_count", layer_idx, state_idx)(0, state_idx)
+
+    def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
+        return self.is_initialized
+
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0) -> None:
+        """Keep all that is added until the next `crop`, as assisted decoding asks."""
+        if self._compresses:
+            reason = "compression would take the first drafts of assisted decoding for a part of the prompt"
+            raise InvalidArgumentError("compression", f"{reason}: use a quantised cache instead")
+        self._store.record(recurrent_states_to_keep)
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return self._store.is_recording
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return self._store.states_to_keep
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._store.width
+
+    @torch.compiler.disable
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        view = self._views[layer_idx] if layer_idx < len(self._views) else None
+        if not isinstance(view, _LayerView):  # as in the stock cache, the first layer with keys answers
+            view = next((each for each in self._views if isinstance(each, _LayerView)), None)
+        return (self._store.width + query_length, 0) if view is None else view.get_mask_sizes(query_length)
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens. Of a compressed prompt, only a tail kept whole can go."""
         count = -as_integer("tokens_to_remove", tokens_to_remove)
         if count < 0:
             raise BoundsError("tokens_to_remove", f"tokens_to_remove is {-count}, but must be negative or 0")
-        self._adopt(self._pages.cropped(count))
+        self._store.crop(count)
 
     def reset(self) -> None:
-        self._adopt(Pages.empty())
-        self._storage = dict.fromkeys(self._storage)
+        self._store.reset()
 
     def _select(self, arg: str, indices: Any) -> None:
-        if self._pages.columns:
-            count = len(self._pages.held)
-            rows = check_range(arg, as_vector(arg, indices), count, describe_range("the cache", "sequences", count))
-            self._adopt(self._pages.selected(rows))
+        if count := self._store.rows:
+            where = describe_range("the cache", "sequences", count)
+            self._store.select(check_range(arg, as_vector(arg, indices), count, where))
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         self._select("beam_idx", beam_idx)
@@ -139,37 +169,63 @@ class NumKVCache(Cache):
         self._select("indices", indices)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self._select("repeats", np.arange(len(self._pages.held)).repeat(as_size("repeats", repeats)))
+        self._select("repeats", np.arange(self._store.rows).repeat(as_size("repeats", repeats)))
 
-    def held(self) -> list[int]:
-        """The tokens stored for each sequence. `get_seq_length()` counts those seen, with their padding."""
-        return self._pages.held.tolist()
+    def held(self, layer: int | None = None) -> list[int]:
+        """The tokens that a layer stores for each sequence, or the most that any does.
+
+        `get_seq_length()` counts those seen, with their padding.
+        """
+        _, columns, kv, _ = self._store.contents
+        return [0] * self._store.rows if kv is None else [kv.held(row, layer) for row in range(len(columns.lengths))]
 
     @property
     def nbytes(self) -> int:
-        """The size of the storage, with its scales and its room to grow."""
-        return sum(storage.nbytes for storage in self._storage.values() if storage is not None)
+        """The size of the storage, with its scales, its states and its room to grow."""
+        states, _, kv, _ = self._store.contents
+        return (0 if kv is None else kv.nbytes) + sum(
+            each.nbytes for layer in states.values() for each in tensors_of(layer)
+        )
 
     @property
     def batch_size(self) -> int:
-        return len(self._pages.held) if self._pages.columns else -1
+        return self._store.rows or -1
 
     @property
     def is_initialized(self) -> bool:
-        return self._pages.columns > 0
+        return self._store.width > 0
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
+
+    @property
+    def is_croppable(self) -> bool:
+        return not self._compresses
+
+    @property
+    def _compresses(self) -> bool:
+        return self._store.options["compression"] is not None
 
     def __repr__(self) -> str:
         return (
-            f"<NumKVCache: {len(self._pages.held)} sequences of {self._pages.columns} tokens, "
-            f"{self._pages.held.sum()} held, {self.nbytes / 2**20:.1f} MiB>"
+            f"<NumKVCache: {self._store.rows} sequences of {self._store.width} tokens, "
+            f"{sum(self.held())} held, {self.nbytes / 2**20:.1f} MiB>"
         )
 
 
 def _check_whole_prompt(cache: Any, tokens: int, chunk: int | None) -> None:
-    compresses = isinstance(cache, NumKVCache) and cache._policy is not None and not cache.is_initialized
+    compresses = isinstance(cache, NumKVCache) and cache._compresses and not cache.is_initialized
     if compresses and chunk is not None and chunk < tokens:
         reason = f"prefill_chunk_size is {chunk}, but compression needs the prompt in one pass: set it to None"
         raise InvalidArgumentError("prefill_chunk_size", reason)
+
+
+def restart_if_dropped(cache: Any, inputs: dict[str, Any]) -> None:
+    """A model may drop its cache, to compute all tokens again. Then they go into this one."""
+    if isinstance(cache, NumKVCache) and inputs.get("cache") is None:
+        cache.reset()
+        inputs["cache"] = cache
 
 
 class NewTokens(StandIn):
@@ -181,41 +237,48 @@ class NewTokens(StandIn):
         "with that, it computes with its cached keys itself, and needs the stock cache"
     )
 
-    def __init__(self, cache: NumKVCache, layer: int, tensor: torch.Tensor) -> None:
-        self.cache, self.layer, self.tensor = cache, layer, tensor
-        self.stored: tuple[Forward, PagedCache] | None = None
+    def __init__(self, store: Store, layer: int, tensor: torch.Tensor) -> None:
+        self.store, self.layer, self.tensor, self.is_stored = store, layer, tensor, False
 
-    def attend(
-        self, module: torch.nn.Module, query: torch.Tensor, value: Any, mask: Any, options: dict[str, Any]
-    ) -> torch.Tensor:
-        if not isinstance(value, NewTokens):
-            self._refuse()
-        if self.stored is None:
-            return self.cache._attend(module, query, self, value, mask, options)
-        forward, storage = self.stored  # A later layer shares these keys.
-        queries = forward.queries(query.shape[2])
-        mask = within_cache_window(mask, options, self.cache._windows.get(self.layer), forward.before.columns)
-        options = queries.translate(mask, query.shape[1], options, forward.before.fixed > 0)
-        return queries.attend(query, storage, options)
+
+class _NoLayer(DummyLayer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_initialized = False
 
 
 class _LayerView(CacheLayerMixin):
-    """Answers what Transformers asks of any of a cache's layers. They have no `keys` or `values` to show.
+    """Answers what Transformers asks of a layer that stores keys."""
 
-    It holds the pages, because a reference to the cache would keep its storage until the next garbage collection.
-    """
+    is_croppable, supports_early_init = True, False
 
-    is_croppable, is_sliding, supports_early_init = True, False, False
-    pages = Pages.empty()
+    def __init__(self, store: Store, index: int) -> None:
+        self._store, self._index = store, index
+        self.sliding_window: int | None = store.layers[index].sliding_window  # type: ignore[union-attr]
+        self.is_sliding = self.sliding_window is not None
+
+    @property
+    def keys(self) -> torch.Tensor | None:
+        return self._store.read(self._index)[0]
+
+    @property
+    def values(self) -> torch.Tensor | None:
+        return self._store.read(self._index)[1]
+
+    @property
+    def is_initialized(self) -> bool:
+        return self._store.width > 0
 
     def get_seq_length(self) -> int:
-        return self.pages.columns
+        return self._store.width
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_seq_length() + query_length, 0
+        width = self._store.width
+        first = 0 if self.sliding_window is None else max(width - self.sliding_window + 1, 0)
+        return width - first + query_length, first
 
     def get_max_length(self) -> int:
-        return -1
+        return self.sliding_window or -1
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         NewTokens._refuse()

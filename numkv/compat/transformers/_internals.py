@@ -25,14 +25,21 @@ causal_mask_function = _part(_masks, "causal_mask_function")
 prepare_padding_mask = _part(_masks, "prepare_padding_mask")
 sdpa_mask = _part(_masks, "sdpa_mask")
 CacheLayerMixin = _part(_caches, "CacheLayerMixin")
-DynamicLayer = _part(_caches, "DynamicLayer")
-DynamicSlidingWindowLayer = _part(_caches, "DynamicSlidingWindowLayer")
+DummyLayer = _part(_caches, "DummyLayer")
+LinearAttentionLayer = _part(_caches, "LinearAttentionLayer")
+_HYBRID = [_part(_caches, f"LinearAttentionAnd{kind}AttentionLayer") for kind in ("Full", "SlidingWindow")]
+ATTENDING = _part(_caches, "DynamicLayer"), _part(_caches, "DynamicSlidingWindowLayer"), *_HYBRID
+RECURRENT = LinearAttentionLayer, *_HYBRID
 
 
 def stock_layers(config: PreTrainedConfig) -> list[Any]:
-    """The layers of Transformers' own empty cache, with None for each that shares an earlier one's keys."""
-    stock = DynamicCache(config=config)
-    return [None if shares else layer for layer, shares in zip(stock.layers, _part(stock, "is_dummy"), strict=True)]
+    """The layers of Transformers' own empty cache."""
+    try:
+        return _part(DynamicCache(config=config), "layers")
+    except KeyError as error:
+        raise InvalidArgumentError(
+            "config", f"config has layers of type {error}, which need a cache of their own"
+        ) from None
 
 
 @functools.cache
@@ -53,25 +60,45 @@ def check_before_prefill(check: Callable[[Any, int, int | None], None]) -> None:
     GenerationMixin._prefill = checked
 
 
-def refuse_in_attention_tables(implementation: str) -> None:
-    """Make a model that picks its attention from a table of its own, as GPT-Neo does, refuse `implementation`.
-
-    Each model has its implementation approved before it builds its layers. Without that step, it raises `KeyError`.
-    """
+def on_approval(implementation: str, *actions: Callable[[Any], None]) -> None:
+    """Show the `actions` each model that takes `implementation`, before it builds its layers."""
     if (approve := getattr(PreTrainedModel, "get_correct_attn_implementation", None)) is None:
         return
+
+    @functools.wraps(approve)
+    def approved(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if (name := approve(model, *args, **kwargs)) == implementation:
+            for action in actions:
+                action(model)
+        return name
+
+    PreTrainedModel.get_correct_attn_implementation = approved
+
+
+def refuse_in_attention_tables(implementation: str, model: Any) -> None:
+    """A model that picks its attention from a table of its own, as GPT-Neo does, would raise `KeyError`."""
 
     def refuse(config: PreTrainedConfig, *args: Any, **kwargs: Any) -> NoReturn:
         reason = f'{config.model_type} has only attention of its own: load it with "eager"'
         raise InvalidArgumentError("attn_implementation", f'attn_implementation is "{implementation}", but {reason}')
 
-    @functools.wraps(approve)
-    def approved(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if (name := approve(model, *args, **kwargs)) == implementation:
-            for base in type(model).__mro__:
-                for label, table in getattr(sys.modules.get(base.__module__), "__dict__", {}).items():
-                    if label.endswith("_ATTENTION_CLASSES"):
-                        table.setdefault(implementation, refuse)
-        return name
+    for base in type(model).__mro__:
+        for label, table in getattr(sys.modules.get(base.__module__), "__dict__", {}).items():
+            if label.endswith("_ATTENTION_CLASSES"):
+                table.setdefault(implementation, refuse)
 
-    PreTrainedModel.get_correct_attn_implementation = approved
+
+def amend_longrope_inputs(amend: Callable[[Any, dict[str, Any]], None], model: Any) -> None:
+    """Call `amend(cache, inputs)` before each pass of `generate`, in a model that may drop its cache: Phi-3."""
+    prepare = getattr(type(model), "prepare_inputs_for_generation", None)
+    if prepare is None or hasattr(prepare, "amended") or not hasattr(model.config, "original_max_position_embeddings"):
+        return
+
+    @functools.wraps(prepare)
+    def prepared(model: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = prepare(model, *args, **kwargs)
+        amend(kwargs.get("cache"), inputs)
+        return inputs
+
+    vars(prepared)["amended"] = True
+    type(model).prepare_inputs_for_generation = prepared

@@ -8,7 +8,7 @@ import torch
 
 from numkv.compat.transformers._internals import causal_mask_function, prepare_padding_mask, sdpa_mask
 from numkv.compat.transformers._standin import StandIn
-from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
+from numkv.core.errors import DTypeError, ShapeError
 
 
 class Visibility(StandIn):
@@ -30,13 +30,13 @@ class Visibility(StandIn):
         first, keys = self._arguments["kv_offset"], arguments["kv_length"]
         self.length: int = self._arguments["q_offset"] + arguments["q_length"] - first
         padding = prepare_padding_mask(arguments.get("attention_mask"), keys, first)
-        self.padding = None if padding is None or padding.all() else padding[:, first : first + keys].bool()
+        padding = None if padding is None else padding[:, first : first + keys]
+        self.padding = None if padding is None or padding.all() else padding.bool()
         self.window: int | None = arguments.get("local_size")
         function = arguments["mask_function"]
         has_overlays = not arguments.get("allow_is_causal_skip", True)
         self.plain = function is causal_mask_function or (not has_overlays and _is_window(function, self.window))
         self.plain &= self.length <= keys
-        self._narrowed: dict[int, Visibility] = {}
 
     @classmethod
     def describe(cls, **arguments: Any) -> "Visibility":
@@ -53,18 +53,6 @@ class Visibility(StandIn):
         fewer = {"q_length": count - skipped, "q_offset": self._arguments["q_offset"] + skipped}
         return Visibility(**self._arguments | fewer)
 
-    def narrowed(self, window: int, past: int) -> "Visibility":
-        """Without the keys that a cache of this `window` has dropped, when it has seen `past` tokens."""
-        if window not in self._narrowed:
-            function, slides = self._arguments["mask_function"], self.plain and self.length == past + 1
-
-            def sees(sequence: Any, head: Any, query: Any, key: Any) -> Any:
-                return function(sequence, head, query, key) & (key > (query if slides else past) - window)
-
-            changes = {"mask_function": sees, "local_size": window if slides else None}
-            self._narrowed[window] = Visibility(**self._arguments | changes)
-        return self._narrowed[window]
-
     @functools.cached_property
     def dense(self) -> torch.Tensor:
         """Boolean `[B, 1, S, keys]`."""
@@ -79,19 +67,6 @@ def _is_window(function: Any, size: int | None) -> bool:
     return bool(function(zero, zero, queries, keys).tolist() == [True, True, False, False])
 
 
-def within_cache_window(mask: Any, options: dict[str, Any], window: int | None, past: int) -> Any:
-    """Some models, such as Moshi, leave their `window` to the stock cache, which drops the keys before it."""
-    if window is None or past < window or not (mask is None or isinstance(mask, Visibility)):
-        return mask
-    own = options.get("sliding_window") if mask is None else mask.window
-    if own is not None and own <= window:
-        return mask
-    if mask is None:
-        reason = f"config has a sliding_window of {window}, but the model makes no mask: it needs the stock cache"
-        raise InvalidArgumentError("config", reason)
-    return mask.narrowed(window, past)
-
-
 def as_dense(mask: Any, shape: tuple[int, ...]) -> torch.Tensor:
     """A `Visibility` or a caller's own mask as `[B, H or 1, S, keys]`, for a `shape` of `[B, H, S, keys]`."""
     if isinstance(mask, Visibility):
@@ -101,13 +76,3 @@ def as_dense(mask: Any, shape: tuple[int, ...]) -> torch.Tensor:
     if mask.ndim != 4 or any(size not in (1, full) for size, full in zip(mask.shape, shape, strict=True)):
         raise ShapeError("attention_mask", f"attention_mask has shape {tuple(mask.shape)}, but must fit {shape}")
     return mask.detach().expand(shape[0], -1, *shape[2:])
-
-
-def packed(mask: torch.Tensor, real: np.ndarray) -> torch.Tensor:
-    """The rows and columns of a dense mask that are not padding: `[T, H or 1, longest]`, for `real` `[B, keys]`."""
-    kept = torch.from_numpy(real).to(mask.device)
-    longest, rows = int(real.sum(axis=1).max()), []
-    for own, columns in zip(mask, kept, strict=True):
-        visible = own.transpose(0, 1)[columns[-mask.shape[2] :]][..., columns]
-        rows.append(torch.nn.functional.pad(visible, (0, longest - visible.shape[2])))
-    return torch.cat(rows)
