@@ -36,7 +36,7 @@ class Decode:
     def setup(self, sequences=64, length=256, layers=2):
         blocks = sequences * (length // BLOCK_SIZE + 32)
         self.kv = numkv.KVCache(layers, SMALL_KV_HEADS, SMALL_DIM, num_blocks=blocks)
-        self.sequences, self.length = range(sequences), length
+        self.sequences = range(sequences)
         for seq in self.sequences:
             fill(self.kv, seq, length)
         self.query, self.rows = normal(sequences, SMALL_HEADS, SMALL_DIM), normal(sequences, SMALL_KV_HEADS, SMALL_DIM)
@@ -46,31 +46,124 @@ class Decode:
         for layer in range(self.kv.num_layers):
             step.attend(layer, self.query, self.rows, self.rows)
 
-    def attend_bare(self, batch):
-        for cache in self.kv._manager.memory.caches.values():
-            numkv.write_kv(self.rows, self.rows, cache, batch)
-            numkv.paged_attention(self.query, cache, batch)
-
-    def step(self, bare_first=None):
-        """The seconds of bookkeeping, of `attend` and, if asked, of the bare operations on the same memory."""
-        started, bare = time.perf_counter(), 0.0
+    def step(self):
+        """The seconds of entering and committing, and of `attend`."""
+        started = time.perf_counter()
         with self.kv.step({seq: [7] for seq in self.sequences}) as step:
-            entered = time.perf_counter()
-            if bare_first is not None:  # with a batch of its own, since the first call on each makes a plan
-                batch = numkv.Batch(step._batches[0].block_tables, step._batches[0].seq_lens, block_size=BLOCK_SIZE)
-                batch.positions  # noqa: B018
-            if bare_first:
-                bare = seconds(self.attend_bare, batch)
             attend = seconds(self.attend, step)
-            if bare_first is False:
-                bare = seconds(self.attend_bare, batch)
-            leaving = time.perf_counter()
-        return time.perf_counter() - leaving + entered - started, attend, bare
+        return time.perf_counter() - started - attend, attend
 
     def track_bookkeeping(self):
         return statistics.fmean(self.step()[0] for _ in range(BLOCK_SIZE))
 
     track_bookkeeping.unit = "seconds"
+
+
+class Windows:
+    """Five layers with a window of 1,024 to one with full attention, in Gemma 3 12B's shapes, at 32,768 tokens."""
+
+    LENGTH, WINDOW, CHUNK, HEADS, KV_HEADS, DIM = 32768, 1024, 256, 16, 8, 256
+
+    def setup(self):
+        from numkv.models import footprint
+
+        shape, self.windows = (self.KV_HEADS, self.DIM), [self.WINDOW] * 5 + [None]
+        layers = [numkv.AttentionLayer(*shape, sliding_window=window) for window in self.windows]
+        load = footprint.Load(self.LENGTH + BLOCK_SIZE, chunk=self.CHUNK)
+        max_bytes = footprint.pool_bytes(footprint.layout_of(layers, "float16", BLOCK_SIZE), load)
+        self.kv, rows = numkv.KVCache.from_layers(layers, max_bytes=max_bytes), normal(self.CHUNK, *shape)
+        self.kv.add(0, np.arange(self.LENGTH))
+        while chunk := self.kv.next_chunk(0, self.CHUNK):
+            with self.kv.step({0: chunk}) as step:
+                for layer in range(len(layers)):
+                    step.attend(layer, rows, rows, rows, sliding_window=1)
+        self.lengths = [window or self.LENGTH for window in self.windows]
+        self.ideal = sum(self.lengths) * 2 * rows[0].astype(np.float16).nbytes
+        self.caches = [numkv.PagedCache.allocate(n // BLOCK_SIZE, BLOCK_SIZE, *shape) for n in self.lengths]
+        for cache, length in zip(self.caches, self.lengths, strict=True):
+            for start in range(0, length, self.CHUNK):
+                numkv.write_kv(rows, rows, cache, np.arange(start, start + self.CHUNK))
+        self.tables = {n: np.arange(n // BLOCK_SIZE)[None] for n in self.lengths}
+        self.query, self.rows = normal(1, self.HEADS, self.DIM), rows[:1]
+        self.managed()
+        self.bare(self.new_batches())
+
+    def managed(self):
+        with self.kv.step({0: [7]}) as step:
+            for layer in range(len(self.windows)):
+                step.attend(layer, self.query, self.rows, self.rows)
+
+    def new_batches(self):
+        return {n: numkv.Batch(table, [n], block_size=BLOCK_SIZE) for n, table in self.tables.items()}
+
+    def bare(self, batches):
+        """On caches that hold exactly what is attended to."""
+        for cache, length in zip(self.caches, self.lengths, strict=True):
+            numkv.write_kv(self.rows, self.rows, cache, batches[length])
+            numkv.paged_attention(self.query, cache, batches[length])
+
+    def over(self, bare):
+        ratios = []
+        for _ in range(4):
+            self.kv.truncate(0, self.LENGTH)
+            ratios += [seconds(self.managed) / seconds(bare) for _ in range(BLOCK_SIZE)]
+        return statistics.median(ratios)
+
+    def track_pool_over_ideal(self):
+        return self.kv.nbytes / self.ideal
+
+    def track_decode_over_bare(self):
+        return self.over(lambda: self.bare(self.new_batches()))
+
+    def track_decode_over_bare_with_plans_made_beforehand(self):
+        batches = self.new_batches()
+        return self.over(lambda: self.bare(batches))
+
+    track_pool_over_ideal.unit = track_decode_over_bare.unit = "ratio"
+    track_decode_over_bare_with_plans_made_beforehand.unit = "ratio"
+
+
+class Extremes:
+    """Work that must cost only what it touches, with one channel. Each is a ratio that should be near 1."""
+
+    def step(self, kv, tokens, **options):
+        with kv.step(tokens) as step:
+            rows = np.broadcast_to(np.float32(1), (len(step.positions), 1, 1))
+            step.attend(0, rows, rows, rows, **options)
+
+    def decode(self, kv, sequences):
+        return statistics.median(seconds(self.step, kv, {seq: [7] for seq in sequences}) for _ in range(17))
+
+    def crowd(self, salt_of):
+        kv, prompt = numkv.KVCache(1, 1, 1, num_blocks=40_000), np.arange(64)
+        for seq in range(10_000):
+            kv.add(seq, prompt, salt_of(seq))
+        self.step(kv, dict.fromkeys(range(10_000), prompt), sliding_window=1)
+        for seq in range(10_000):
+            kv.free(seq)
+
+    def track_equal_over_distinct_prompts(self):
+        """10,000 prompts of 64 tokens in one step, and then freed."""
+        fill(numkv.KVCache(1, 1, 1, num_blocks=4), 0, 64)
+        return seconds(self.crowd, lambda seq: None) / seconds(self.crowd, lambda seq: seq)
+
+    def track_short_and_long_together_over_apart(self):
+        """A token for each of 1,000 short sequences and for one of 2**20 tokens."""
+        kv, short = numkv.KVCache(1, 1, 1, num_blocks=2**16 + 5_000), range(1000)
+        for seq in "long", *short:
+            fill(kv, seq, 2**20 if seq == "long" else 4)
+        return self.decode(kv, ["long", *short]) / (self.decode(kv, ["long"]) + self.decode(kv, short))
+
+    def track_window_after_four_million_over_a_thousand(self):
+        times = []
+        for length in 4_000_000, 1_000:
+            kv = numkv.KVCache(1, 1, 1, num_blocks=length // BLOCK_SIZE + 8, sliding_window=64)
+            fill(kv, 0, length)
+            times.append(self.decode(kv, [0]))
+        return times[0] / times[1]
+
+    track_equal_over_distinct_prompts.unit = track_short_and_long_together_over_apart.unit = "ratio"
+    track_window_after_four_million_over_a_thousand.unit = "ratio"
 
 
 class Pool:
@@ -133,13 +226,15 @@ class Keep:
 
 
 def main():
-    for sequences, length, steps in (64, 2048, 32), (1, 2048, 400), (1, 256, 160):
-        decode = Decode()
-        decode.setup(sequences, length, LAYERS)
-        bookkeeping, attend, bare = np.array([decode.step(bare_first=index % 2 == 0) for index in range(steps)]).T
-        times = f"bookkeeping {1e3 * bookkeeping.mean():.2f} ms, attend {1e3 * attend.mean():.2f} ms"
-        ratios = f"{bookkeeping.mean() / attend.mean():.1%}; attend / bare: {np.median(attend / bare):.3f}"
-        print(f"{sequences} x {length}: {times}: {ratios}")
+    decode, windows, extremes = Decode(), Windows(), Extremes()
+    decode.setup(64, 2048, LAYERS)
+    bookkeeping, attend = 1e3 * np.mean([decode.step() for _ in range(BLOCK_SIZE)], axis=0)
+    print(f"64 x 2,048: entering and committing {bookkeeping:.2f} ms, attend {attend:.0f} ms")
+    windows.setup()
+    print(f"5 windows to 1: held {windows.kv.used_bytes / windows.ideal:.3f} of the ideal")
+    for benchmark in windows, extremes:
+        for name in (name for name in dir(benchmark) if name.startswith("track_")):
+            print(f"{name.removeprefix('track_').replace('_', ' ')}: {getattr(benchmark, name)():.3f}")
     pools = {blocks: Pool() for blocks in Pool.params[0]}
     for blocks, pool in pools.items():
         pool.setup(blocks, cached=blocks)
