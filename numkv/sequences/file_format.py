@@ -14,6 +14,7 @@ import numpy as np
 from numkv.core.errors import BoundsError, FormatError, ShapeError
 from numkv.models.footprint import Head, Layout
 from numkv.models.layers import SharedLayer, state_of
+from numkv.sequences import tensor_file
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.history import History
@@ -24,6 +25,7 @@ from numkv.sequences.saved import Saved, blocks_of, is_uniform, part_shapes
 _FORMAT = "numkv.sequence"
 # The pool bounds the keys, values and states that a file may ask memory for. These bound the rest.
 _MOST_TOKENS, _MOST_QUERY_FLOATS = 2**26, 2**28
+_ENTRY_BYTES = 128  # more than a header takes for a tensor's dtype, shape and offsets
 _COUNT = "[0-9]{1,18}"
 _STATES = "state", "previous"
 
@@ -101,6 +103,10 @@ def encode(saved: Saved, layout: Layout) -> tuple[dict[str, str], dict[str, np.n
     tensors |= {f"{layer}.queries": each for layer, each in zip(_full_layers(layout), record.queries, strict=False)}
     for which, state in zip(_STATES, saved.states, strict=True):
         tensors |= {f"{layer}.{which}.{name}": array for (layer, name), array in (state or {}).items()}
+    if len(json.dumps([metadata, *tensors])) + _ENTRY_BYTES * len(tensors) > tensor_file._MOST_HEADER_BYTES:
+        raise BoundsError(
+            "seq", f"seq cannot be saved: a file's header has no room for {len(layout.layers)} such layers"
+        )
     return metadata, tensors
 
 

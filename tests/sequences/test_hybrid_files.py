@@ -26,6 +26,7 @@ from support.sequences import DIM, assert_accounted, marks, snapshot
 
 import numkv
 from numkv import AttentionLayer, StateLayer
+from numkv.sequences import tensor_file
 
 DATA, TOKENS = Path(__file__).parent / "data", list(range(30))
 
@@ -103,6 +104,13 @@ def test_layers_that_are_all_alike_are_saved_in_version_1_whoever_made_the_cache
 def test_a_file_of_other_layers_is_refused_with_the_first_that_differs(path, index, layer):
     saved(path)
     assert_refused(make_cache([*HYBRID[:index], layer, *HYBRID[index + 1 :]]), path, f"its layer {index} is")
+
+
+def test_a_file_whose_header_could_not_be_read_is_not_written(path, monkeypatch):
+    monkeypatch.setattr(tensor_file, "_MOST_HEADER_BYTES", 2000)
+    with pytest.raises(numkv.BoundsError, match="no room for 9 such layers"):
+        saved(path)
+    assert not path.exists()
 
 
 def test_a_file_that_does_not_fit_is_refused(path):
