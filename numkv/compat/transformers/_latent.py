@@ -20,7 +20,8 @@ class Latents:
     """A layer's new rows between `update` and attention: `[B, 1, S, rank]`, and their rotary part `[B, 1, S, R]`."""
 
     def __init__(self, store: Any, layer: int, rows: torch.Tensor, rotary: torch.Tensor) -> None:
-        self.store, self.layer, self.rows, self.rotary = weakref.proxy(store), layer, rows, rotary  # it holds these
+        self.store: Any = weakref.proxy(store)  # it holds these
+        self.layer, self.rows, self.rotary = layer, rows, rotary
         _thread.latest = weakref.ref(self)
 
     @property
