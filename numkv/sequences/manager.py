@@ -67,7 +67,7 @@ class Manager:
         return self.journal.run(self._after_tidying, change, args)
 
     def _after_tidying(self, change: Callable[..., T], args: tuple[object, ...]) -> T:
-        if self.open is not None:
+        if self.open is not None and self.open.is_abandoned():
             self.tidy()
         return change(*args)
 

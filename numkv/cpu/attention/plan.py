@@ -119,13 +119,14 @@ def _share(wholes: list[_Whole], problem: Problem) -> float:
 
 
 def _largest_first(whole: _Whole) -> int:
+    """So that small ones fill the gaps."""
     _, rows, (start, stop) = whole
     return (start - stop) * rows
 
 
 def _cut_for_decode(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
     share, all_heads, cuts = _share(wholes, problem), problem.kv_heads, []
-    for origin, rows, keys in sorted(wholes, key=_largest_first):  # small ones fill the gaps
+    for origin, rows, keys in sorted(wholes, key=_largest_first) if len(wholes) > 1 else wholes:
         splits = _split(keys, _MOST_SPLITS)
         heads = min(_MOST_DECODE_ROWS // rows, round(share / _effort(rows, splits[0])))
         if heads >= all_heads:
@@ -208,7 +209,7 @@ _numbers_of = operator.itemgetter(*(at for at, name in enumerate(Work._fields) i
 
 def outline_of(launches: list[Launch]) -> list[tuple[object, ...]]:
     """All of a plan but its arrays and its time."""
-    return [(kernel, _numbers_of(work), *sizes) for kernel, work, _, *sizes in launches]
+    return [(each.kernel, _numbers_of(each.work), each[3:]) for each in launches]
 
 
 def renew_plan(
@@ -218,8 +219,7 @@ def renew_plan(
     launches = once(plan_attention, sequences, problem)
     if outline_of(launches) != outline:
         return None
-    _, work, nanoseconds, *_ = launches[0]
-    return {"work.pieces": work.pieces, "work.tables": work.tables}, nanoseconds
+    return {"work.pieces": launches[0].work.pieces, "work.tables": sequences.block_tables}, launches[0].nanoseconds
 
 
 def plan_mass(sequences: Sequences, problem: Problem) -> list[Launch]:
