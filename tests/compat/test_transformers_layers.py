@@ -155,6 +155,28 @@ def test_a_pass_that_is_interrupted_before_any_layer_is_forgotten(kind):
     assert cache.get_seq_length() == 11
 
 
+def test_a_pass_that_is_interrupted_inside_its_last_recurrent_layer_is_forgotten(monkeypatch):
+    def update(self, states, layer_idx):
+        if layer_idx == 5:
+            raise KeyboardInterrupt
+        return original(self, states, layer_idx)
+
+    def interrupt(part):
+        with monkeypatch.context() as patch:
+            patch.setattr(NumKVCache, "update_recurrent_state", update)
+            with pytest.raises(KeyboardInterrupt):
+                logits(ours, part, cache)
+
+    (stock, ours), ids, original = pair("qwen3_next"), prompts(12)["input_ids"], NumKVCache.update_recurrent_state
+    cache = NumKVCache(ours.config)
+    interrupt(ids[:, :9])
+    with pytest.raises(numkv.InvalidArgumentError, match="state unfinished"):  # So would a model that always does it.
+        logits(ours, ids[:, :9], cache)
+    logits(ours, ids[:, :9], cache)
+    interrupt(ids[:, 9:])
+    assert_close(logits(ours, ids[:, 9:], cache), stock(ids).logits[:, 9:])
+
+
 @pytest.mark.parametrize("kind", ["falcon_h1", "mamba2", "deepseek_v3", "gemma4_text"])
 def test_copies_go_on_alone_and_a_reset_starts_again(kind):
     (stock, ours), ids = pair(kind), prompts(12)["input_ids"]

@@ -27,6 +27,16 @@ class Forward:
         self.attending: Attending | None = None
         self.is_foreign = False
 
+    @property
+    def has_finished_states(self) -> bool:
+        """Nothing marks a layer's last call, but the last recurrent layer makes those that all the others have made."""
+        by_layer: dict[int, set[Any]] = {layer: set() for layer in self.states}
+        for layer, call in self.calls:
+            if call != ATTEND:
+                by_layer[layer].add(call)
+        *others, last = by_layer.values()
+        return not others or set.intersection(*others) <= last
+
 
 class Store:
     """`layers` have no states, and `state_counts` says how many of each sort the recurrent ones have.
@@ -102,6 +112,8 @@ class Store:
             index for index in self._attending if index < max(done, default=0) and index not in forward.attended
         ]:
             saw = f'saw no attention in layer {skipped[0]}, which needs attn_implementation="numkv"'
+        elif len(forward.attended) == len(self._attending) and len(done) == len(layers) and not self.width:
+            saw = f"saw layer {layers[-1]} leave its state unfinished in the last forward pass, which did not count"
         else:
             return
         reason = f"past_key_values {saw}: it must be made from the model's own config, and each layer must attend once"
@@ -112,12 +124,12 @@ class Store:
         if layer not in self._state_counts:
             raise BoundsError("layer_idx", f"layer_idx is {layer}, but the config gives that layer no state")
         if self._ended is not None and layer == self._ended[0] and (layer, call) not in self._ended[1]:
-            self._ended[1].add((layer, call))  # Nothing tells a layer's last call, so its first one ended the pass.
+            self._ended[1].add((layer, call))
             return self.contents.states[layer]
         forward = self._join(layer, call)
         if layer not in forward.states:
             forward.states[layer] = copy_of(self.contents.states[layer])
-            self._end_if_whole(forward, layer)
+        self._end_if_whole(forward, layer)
         return forward.states[layer]
 
     def attending(self, layer: int, module: torch.nn.Module, query: torch.Tensor, mask: Any) -> Attending:
@@ -147,6 +159,8 @@ class Store:
 
     def _end_if_whole(self, forward: Forward, layer: int) -> None:
         if len(forward.attended) < len(self._attending) or len(forward.states) < len(self._state_counts):
+            return
+        if forward.states and not forward.has_finished_states:
             return
         self._forward, attending = None, forward.attending
         if attending is None:
