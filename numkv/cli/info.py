@@ -26,7 +26,7 @@ def _versions() -> Iterator[str]:
 def _instruction_set() -> Iterator[str]:
     from numkv.cpu.compiler import target
 
-    yield f"{target.VECTOR_UNIT}, {target.LANES} floats to a vector, for {target.CPU_NAME} ({target.TRIPLE})"
+    yield f"{target.INSTRUCTION_SET}, {target.LANES} floats to a vector, for {target.CPU_NAME} ({target.TRIPLE})"
     target.check_runs_here()
 
 

@@ -15,7 +15,13 @@ def test_it_says_what_a_bug_report_needs_and_compiles_nothing(capsys, monkeypatc
     compiled = set(jit.compiled)
     assert main(["info"]) == 0
     report = capsys.readouterr().out
-    facts = f"numkv {numkv.__version__}", f"numba {numba.__version__}", target.VECTOR_UNIT, "NUMBA_EXAMPLE=7", "\nCUDA "
+    facts = (
+        f"numkv {numkv.__version__}",
+        f"numba {numba.__version__}",
+        target.INSTRUCTION_SET,
+        "NUMBA_EXAMPLE=7",
+        "\nCUDA ",
+    )
     for fact in *facts, f"strategy {strategy.chosen()}", f" {numkv.get_num_threads()} of ", *kernel_cache.folders():
         assert str(fact) in report
     assert set(jit.compiled) == compiled

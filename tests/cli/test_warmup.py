@@ -79,7 +79,7 @@ FOR_ARM = """
     import gc, llvmlite.binding as llvm
     from numkv.cpu.compiler import target
     gc.disable()
-    target.LANES, target.REGISTERS = 4, 32
+    target.LANES, target.INSTRUCTION_SET = 4, "NEON"
     from numkv.__main__ import main
     from numkv.cpu.compiler import jit
     assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others

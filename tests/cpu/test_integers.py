@@ -1,4 +1,4 @@
-"""Data that is hard for the int16 arithmetic of decode and prefill, against float64 on the stored values."""
+"""Data that is hard for the narrow arithmetic of decode and prefill, against float64 on the stored values."""
 
 import numpy as np
 import pytest
@@ -130,9 +130,11 @@ def test_a_long_prompt_with_panels_that_start_on_odd_and_even_keys(rng, window):
 
 
 @pytest.mark.parametrize("window", [None, 45])
-def test_a_prompt_has_the_same_bits_however_its_neighbours_cut_it_into_pieces(rng, window):
-    cache = numkv.PagedCache.allocate(120, 16, 1, 64, dtype="int8")
+@pytest.mark.parametrize(("dtype", "query_dtype"), [("int8", "f4"), ("bfloat16", "bfloat16")])
+def test_a_prompt_has_the_same_bits_however_its_neighbours_cut_it_into_pieces(rng, window, dtype, query_dtype):
+    cache = numkv.PagedCache.allocate(120, 16, 1, 64, dtype=dtype)
     key, value, query = rng.standard_normal((3, 1920, 1, 64), "f4")
+    query = query.astype(query_dtype)
     key[::50] *= 300  # some tiles of some panels take float32
     numkv.write_kv(key, value, cache, range(1920))
     alone = numkv.Batch([range(120)], [400], [399], block_size=16)
@@ -159,3 +161,30 @@ def test_an_outlier_channel_of_unquantised_values_leaves_the_others_their_precis
 @pytest.mark.parametrize("size", [1e-28, 1e-30, 1e-33, 1e-36])
 def test_tiny_unquantised_values(rng, size):
     assert worst_error(*bfloat16_prefill(rng, rng.standard_normal((256, 128)) * size)) < BOUND / 2
+
+
+def all_in_bfloat16(query, key, value, **options):
+    arrays = [array[None, None].astype("bfloat16") for array in (query, key, value)]
+    with np.errstate(all="ignore"):
+        return numkv.attention(*arrays, **options).astype("f8")[0, 0], numkv.reference.attention(*arrays, **options)[
+            0, 0
+        ]
+
+
+@pytest.mark.parametrize(("dim", "window"), [(1, None), (33, 2), (48, 77), (128, None)])
+@pytest.mark.parametrize(("size", "scale"), [(1, None), (1e-36, -0.3), (1e30, 0.0), (1, 1e-42)])
+def test_a_prompt_that_is_all_bfloat16(rng, dim, window, size, scale):
+    query, key = rng.standard_normal((2, 301, dim))
+    value = rng.standard_normal((301, 40)) * size
+    assert worst_error(*all_in_bfloat16(query[2:], key, value, sliding_window=window, scale=scale)) < BOUND
+
+
+@pytest.mark.parametrize("spoilt", [100, 101])
+def test_a_bfloat16_value_that_is_not_finite_spoils_no_panel_that_does_not_see_it(rng, spoilt):
+    query, key, value = rng.standard_normal((3, 300, 64))
+    expected = all_in_bfloat16(query, key, value, sliding_window=44)[1]
+    value[spoilt, 3] = np.inf
+    actual = all_in_bfloat16(query, key, value, sliding_window=44)[0]
+    assert not np.isfinite(actual[spoilt : spoilt + 44, 3]).any()
+    assert worst_error(actual[192:], expected[192:]) < BOUND
+    assert worst_error(actual[:96], expected[:96]) < BOUND

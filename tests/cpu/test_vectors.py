@@ -12,7 +12,7 @@ from support.values import BFLOAT16, assert_same_bits
 import numkv
 from numkv.cpu.compiler.jit import compile_entry
 from numkv.cpu.compiler.structs import Floats
-from numkv.cpu.compiler.target import LANES, VECTOR_UNIT
+from numkv.cpu.compiler.target import INSTRUCTION_SET, LANES
 from numkv.cpu.simd.lanewise import exp, tanh
 from numkv.cpu.simd.tiles import load, store
 
@@ -68,65 +68,68 @@ def test_exp_and_tanh_are_accurate_to_a_few_roundings():
     np.testing.assert_allclose(tanhs, np.tanh(-x.astype(float)), rtol=1e-6)
 
 
-# LLVM splits vectors that are wider than the processor's, so any tile shape runs anywhere.
-WITH_SHAPE = """
+# LLVM splits vectors that are wider than the processor's, and a missing dot instruction is spelt out.
+WITH_SET = """
     import sys, pytest
     from numkv.cpu.compiler import target
-    target.LANES, target.REGISTERS = {shape} or (target.LANES, target.REGISTERS)
+    target.INSTRUCTION_SET, target.LANES = {simulated} or (target.INSTRUCTION_SET, target.LANES)
     sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-m", "not cuda", "-k", {chosen!r}, *{files}]))
 """
 KERNEL_TESTS = (
     "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
-    " or long_prompt_with_panels or does_not_overflow or 16_bit or tanh or every_float16 or every_byte"
+    " or test_integers or 16_bit or tanh or every_float16 or every_byte"
 )
-SHAPES = {"AVX-512": (16, 32), "AVX2": (8, 16), "NEON": (4, 32)}
+SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use every micro-kernel of their vectors
 
 
 @pytest.mark.parametrize(
-    ("shape", "variables"),
+    ("simulated", "variables"),
     [
-        *(pytest.param(shape, {}, id=f"tiles of {unit}") for unit, shape in SHAPES.items() if unit != VECTOR_UNIT),
+        *(pytest.param((name, lanes), {}, id=name) for name, lanes in SETS.items() if name != INSTRUCTION_SET),
         pytest.param(None, {"NUMBA_CPU_NAME": "generic"}, id="generic processor"),
     ],
 )
-def test_the_kernels_are_right_with_other_vectors(shape, variables):
+def test_the_kernels_are_right_with_other_vectors(simulated, variables):
     names = "ops/test_attention ops/test_mass ops/test_rope paged/test_formats cpu/test_vectors cpu/test_integers"
     files = [str(Path(__file__).parents[1] / f"{name}.py") for name in names.split()]
-    code = WITH_SHAPE.format(shape=shape, chosen=KERNEL_TESTS, files=files)
+    code = WITH_SET.format(simulated=simulated, chosen=KERNEL_TESTS, files=files)
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
 
 
 ASSEMBLY = """
-    from numkv.cpu.compiler import jit
-    from numkv.cpu.compiler import target
-    from numkv.cpu.attention.sweeps import key_sweep, value_sweep
-    from numkv.core.formats import FLOAT16, INT8
-    key_sweep[FLOAT16], key_sweep[INT8], value_sweep[FLOAT16]
-    print(target.VECTOR_UNIT, *(result.library.get_asm_str() for result in jit.compiled.values()))
+    import llvmlite.binding as llvm
+    from numkv.cpu.compiler import jit, target
+    from numkv.core.formats import FLOAT16, INT4, INT8
+    from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS
+    from numkv.cpu.attention.prefill import prefill
+    from numkv.cpu.attention.sweeps import key_sweeps, value_sweeps
+    {}
+    print(target.INSTRUCTION_SET, *(result.library.get_asm_str() for result in jit.compiled.values()), sep="\\n")
 """
+
+
+def assembly(tmp_path, processor, statement):
+    output = run(ASSEMBLY.format(statement), NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=tmp_path)
+    return output.split("\n", 1)
 
 
 @x86_only
 @pytest.mark.parametrize(
-    ("processor", "unit", "register"),
-    [("icelake-server", "AVX-512", "zmm"), ("haswell", "AVX2", "ymm"), ("ivybridge", "AVX", "ymm")],
+    ("processor", "name", "register"),
+    [("skylake-avx512", "AVX-512", "zmm"), ("haswell", "AVX2", "ymm"), ("ivybridge", "AVX", "ymm")],
 )
-def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, unit, register):
-    output = run(ASSEMBLY, NUMBA_CPU_NAME=processor, NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=tmp_path)
-    assert output.split()[0] == unit
-    assert "prefetch" in output
-    assert set(re.findall(r"(?:vfmadd\w+|vcvtph2ps)\s.*%([xyz]mm)\d+$", output, re.MULTILINE)) == {register}
-
-
-PREFILL_ASSEMBLY = """
-    from numkv.cpu.compiler import jit
-    from numkv.cpu.attention.prefill import prefill
-    jit.compile_address(prefill.worker)
-    print(*(result.library.get_asm_str() for result in jit.compiled.values()))
-"""
+def test_decode_compiles_to_full_width_vector_instructions(tmp_path, processor, name, register):
+    found, code = assembly(tmp_path, processor, "key_sweeps[FLOATS][FLOAT16], value_sweeps[FLOATS][FLOAT16]")
+    assert found == name
+    assert "prefetch" in code
+    assert set(re.findall(r"(?:vfmadd\w+|vcvtph2ps)\s.*%([xyz]mm)\d+$", code, re.MULTILINE)) == {register}
 
 
 @x86_only
-def test_prefill_compiles_to_the_dot_product_of_words_where_there_is_one(tmp_path):
-    output = run(PREFILL_ASSEMBLY, NUMBA_CPU_NAME="znver4", NUMBA_CPU_FEATURES="", NUMBA_CACHE_DIR=tmp_path)
-    assert len(re.findall(r"vpdpwssd\s.*%zmm", output)) >= 48
+def test_the_dot_instructions_are_used_where_there_are_some(tmp_path):
+    statement = "key_sweeps[INTEGERS][INT8], value_sweeps[INTEGERS][INT4], jit.compile_address(prefill.worker)"
+    name, code = assembly(tmp_path, "znver4", statement)
+    assert name == "AVX-512 BF16"
+    for function in code.split("\t.file")[1:]:
+        assert len(re.findall(r"vpdpwssd\s.*%zmm", function)) >= 16
+    assert len(re.findall(r"vdpbf16ps\s.*%zmm", code)) >= 48

@@ -80,7 +80,7 @@ def _check_bounds(lanes):
     if lanes:  # Before any kernel module reads it.
         from numkv.cpu.compiler import target
 
-        target.LANES, target.REGISTERS = lanes, 16 if lanes == 8 else 32
+        target.LANES, target.INSTRUCTION_SET = lanes, {4: "NEON sdot", 8: "AVX2", 16: "AVX-512 BF16"}[lanes]
     import bounds
 
     from numkv.cpu.attention import plan

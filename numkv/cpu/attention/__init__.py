@@ -4,20 +4,18 @@ import functools
 
 import numpy as np
 
-from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, INT4, INT8, Format
+from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, Format
 from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
-from numkv.cpu.attention.decode import decode, round_queries
-from numkv.cpu.attention.dots import takes_integers
-from numkv.cpu.attention.int4_scores import SPAN
-from numkv.cpu.attention.int16_dot import DECODES_IN_INT16, HAS_INT16_DOT
-from numkv.cpu.attention.job import FLOATS, INTEGER_DOTS, NIBBLES, PAIRS, Job, Side, as_options
+from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.integer_keys import round_queries
+from numkv.cpu.attention.job import Job, Side, as_options
+from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
-from numkv.cpu.attention.prefill import prefill
-from numkv.cpu.attention.sweeps import key_sweep, nibble_sweep, pair_sweep, value_sweep
-from numkv.cpu.compiler.jit import compile_address
-from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, swept_as
+from numkv.cpu.attention.prefill import HAS_BFLOAT16, HAS_INT16, prefill
+from numkv.cpu.attention.sweeps import key_sweeps, value_sweeps
+from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, stores_integers, swept_as
 from numkv.cpu.formats.rows import narrow, widen, widener
 from numkv.cpu.formats.scales import channel_rows, scaling_of
 from numkv.cpu.runtime.kernel import Kernel
@@ -26,42 +24,46 @@ from numkv.cpu.runtime.replay import Renew, record
 _NO_SIDE = Side()
 
 
-def _quickest(plane: Plane, swept: Format, sweep: PerCodec) -> tuple[PerCodec, int]:
-    """The sweep to use in the place of one in float32, and its arithmetic."""
-    if DECODES_IN_INT16 and sweep is value_sweep and swept in (INT8, INT4):
-        return pair_sweep, PAIRS
-    if DECODES_IN_INT16 and sweep is key_sweep and plane.rotated:
-        rows = plane.rows
-        if rows.strides[-1] == rows.itemsize and rows.shape[-1] * CHUNK >= SPAN:
-            return nibble_sweep, NIBBLES
-    return sweep, INTEGER_DOTS if sweep is key_sweep and takes_integers(swept.name) else FLOATS
+def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
+    """What a sweep takes the plane's numbers for. Grouped keys need spans in one piece, and channels of one size."""
+    is_plain = plane.groups is None or (plane.rotated and plane.rows.strides[-1] == plane.rows.itemsize)
+    return (
+        INTEGERS if INTEGERS in sweeps and stores_integers(swept) and (is_plain or sweeps is value_sweeps) else FLOATS
+    )
 
 
-def _side(plane: Plane, sweep: PerCodec | None) -> Side:
-    """Only a `sweep` that is asked for gets compiled."""
+def _side(plane: Plane, sweeps: dict[int, PerCodec]) -> Side:
+    """Only a sweep that is asked for gets compiled."""
     rows = channel_rows(plane)
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
     swept = swept_as(plane) if in_place else FLOAT32
-    sweep, arithmetic = (None, FLOATS) if sweep is None else _quickest(plane, swept, sweep)
+    numbers = _numbers(plane, swept, sweeps)
     return Side(
         rows=rows,
         scaling=scaling_of(plane),
         widen=widen[plane.format],
-        sweep=0 if sweep is None else sweep[swept],
+        sweep=sweeps[numbers][swept] if sweeps else 0,
         in_place=in_place,
         gain=gain_of(swept),
         evens_first=loads_evens_first(swept),
-        arithmetic=arithmetic,
-        round_queries=compile_address(round_queries) if arithmetic in (INTEGER_DOTS, NIBBLES) else 0,
+        round_queries=round_queries[swept] if numbers == INTEGERS and sweeps is key_sweeps else 0,
     )
 
 
 def key_side(plane: Plane, kernel: Kernel) -> Side:
-    return _side(plane, None if kernel is prefill else key_sweep)
+    return _side(plane, {} if kernel is prefill else key_sweeps)
 
 
 def value_side(plane: Plane, kernel: Kernel) -> Side:
-    return _side(plane, None) if kernel is prefill else _side(plane, value_sweep) if kernel is decode else _NO_SIDE
+    return _side(plane, {}) if kernel is prefill else _side(plane, value_sweeps) if kernel is decode else _NO_SIDE
+
+
+def _panel_numbers(query: np.ndarray, keys: Plane, values: Plane, scale: float) -> int:
+    """Narrow numbers serve calls whose query or cache has far fewer digits than they keep."""
+    is_short = query.dtype == BFLOAT16.dtype
+    if HAS_BFLOAT16 and is_short and keys.format is values.format is BFLOAT16 and 2**-20 < abs(scale) < 2**20:
+        return BFLOAT16S
+    return INTEGERS if HAS_INT16 and (is_short or keys.format.quantised or values.format.quantised) else FLOATS
 
 
 def _run(
@@ -74,7 +76,6 @@ def _run(
     lse: np.ndarray | None,
     renew: Renew | None = None,
 ) -> Recorder | None:
-    in_int16 = HAS_INT16_DOT and (query.dtype == BFLOAT16.dtype or keys.format.quantised or values.format.quantised)
     jobs = [
         Job(
             work=launch.work,
@@ -84,7 +85,7 @@ def _run(
             widen_mask=widener(scoring.mask),
             query=query,
             widen_query=widener(query),
-            in_int16=in_int16,
+            numbers=_panel_numbers(query, keys, values, scoring.scale) if launch.kernel is prefill else FLOATS,
             out=out,
             narrow_out=narrow[ARRAY_FORMATS[out.dtype]],
             lse=lse,

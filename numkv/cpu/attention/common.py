@@ -84,7 +84,7 @@ def load_scales(
         count, key = min(block_size - token, stop - start), 0
         address = first + table[entry] * block_stride + token * stride
         while key + LANES <= count:
-            store(floats + key, load(floats_at(address)) if stride == 4 else gather(address, stride))
+            store(floats + key, load(floats_at(address)) if stride == 4 else gather(address, stride, LANES))
             key, address = key + LANES, address + LANES * stride
         while key < count:
             floats[key] = floats_at(address)[0]

@@ -18,12 +18,9 @@ from numkv.cpu.attention.common import (
     state_of,
     state_pitch,
 )
-from numkv.cpu.attention.dots import REMAINDERS, largest_integer, make_integers, too_coarse
-from numkv.cpu.attention.int4_scores import round_query
+from numkv.cpu.attention.integer_keys import largest_factor, too_coarse
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
-    INTEGER_DOTS,
-    NIBBLES,
     PEAK,
     RUN_KEYS,
     SCORE_PITCH,
@@ -63,17 +60,7 @@ def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratc
         put_evens_first(queries, piece.heads * rows * pitch)
     if job.keys.round_queries:
         units, spare = scratch + job.work.regions.query_units, scratch + job.work.regions.keys
-        call(job.keys.round_queries, job.keys, queries, piece.heads * rows, units, spare)
-
-
-def round_queries(keys: Side, queries: Floats, rows: int, units: Floats, spare: Floats) -> None:
-    """For a sweep in integers. It is compiled apart, as only quantised caches need it."""
-    pitch = row_floats(keys.rows.dim)
-    for row in range(rows):
-        if keys.arithmetic == NIBBLES:
-            round_query(queries + row * pitch, pitch, spare)
-        else:
-            units[row] = make_integers(queries + row * pitch, pitch)
+        call(job.keys.round_queries, queries, piece.heads * rows, pitch, units, spare)
 
 
 @inlined
@@ -112,14 +99,13 @@ def _refine(keys: Side, tile: Sweep, head: int, regions: Regions, scratch: Float
         rest = local(Sweep)
         rest.table, rest.start, rest.stop, rest.following = tile.table, tile.start, tile.stop, tile.following
         rest.first_head, rest.heads, rest.rows, rest.dots = tile.first_head + head, 1, tile.rows, tile.dots
-        rest.vectors, rest.scores = (
-            tile.vectors + (first * dim + REMAINDERS),
-            scratch + regions.keys,
-        )  # nothing is staged
+        rest.vectors = tile.vectors + (first * dim + dim // 2)
+        rest.scores = scratch + regions.keys
+        rest.spare = rest.scores + tile.rows * SCORE_PITCH
         call(keys.sweep, keys, rest)
         for row in range(tile.rows):
             finer = rest.scores + row * SCORE_PITCH
-            add_scaled(tile.scores + (first + row) * SCORE_PITCH, finer, count, ONE / largest_integer(dim))
+            add_scaled(tile.scores + (first + row) * SCORE_PITCH, finer, count, ONE / largest_factor(dim))
 
 
 @helper
@@ -129,11 +115,11 @@ def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratc
     for head in range(tile.heads):
         load_scales(side, side.scaling.scales, tile.table, piece.sequence, first + head, tile.start, tile.stop, scales)
         fill(scales + count, CHUNK, ZERO)  # so that the weights past the last key stay zero
-        if side.arithmetic == INTEGER_DOTS:
+        if side.round_queries:
             _refine(side, tile, head, regions, scratch)
         for index in range(head * tile.rows, (head + 1) * tile.rows):
             scores = tile.scores + index * SCORE_PITCH
-            unit = scratch[regions.query_units + index] if side.arithmetic == INTEGER_DOTS else side.gain
+            unit = scratch[regions.query_units + index] if side.round_queries else side.gain
             for key in range(0, count, LANES):
                 store(scores + key, load(scores + key) * unit * load(scales + key))
 
@@ -183,7 +169,7 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
     regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
-    tile.int16s = scratch + regions.int16_weights
+    tile.factors = scratch + regions.weight_factors
     width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
     for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]

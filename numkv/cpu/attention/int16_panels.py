@@ -2,62 +2,62 @@
 
 Queries and keys are scaled to a length of 15 bits, so no dot product overflows; where that could move a score
 noticeably, the panel takes float32 for that tile. A value keeps 12 bits below its largest channel, and a row's weights
-as many as then fit; a tile with an outlier channel in an unquantised value takes float32 too. Each float of these
-arrays holds two int16, which are neighbours along the axis that is summed.
+as many as then fit; a tile with an outlier channel in an unquantised value takes float32 too.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO
-from numkv.cpu.attention.int16_dot import (
-    INT16_MAX,
-    ROUNDER,
-    SCORE_ERROR,
-    add_outer_pairs,
-    as_pairs,
-    from_sums,
-    store_int16,
-)
+from numkv.cpu.attention.factors import SCORE_ERROR, store_factors
 from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS, Side
+from numkv.cpu.attention.micro_kernels import INTEGERS, micro_kernel
+from numkv.cpu.attention.panels import add_to_shrunk, lanes, panel_product
 from numkv.cpu.compiler.jit import helper, inlined
-from numkv.cpu.compiler.structs import Float32, Floats
-from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.compiler.structs import Float32, Floats, address_of
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.formats.rows import fill
 from numkv.cpu.formats.scales import largest_magnitude
-from numkv.cpu.simd.lanewise import fma, maximum, minimum, sqrt
-from numkv.cpu.simd.tiles import CHUNK_VECTORS, Tile, load, load_column, load_tile, max_lanes, store, sum_lanes, zeros
+from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, sqrt
+from numkv.cpu.simd.tiles import (
+    CHUNK_VECTORS,
+    Tile,
+    constant,
+    load,
+    load_column,
+    load_tile,
+    max_lanes,
+    store,
+    sum_lanes,
+    zeros,
+)
 
-_HEIGHT = 8 if REGISTERS > 16 else 2  # a product needs a register of its own before it is added
-_LENGTH = np.float32(INT16_MAX - 7)  # with room for the rounding of a norm
+_HEIGHT = micro_kernel(INTEGERS).panel
+_INT16_MAX = 2**15 - 1
+_LENGTH = np.float32(_INT16_MAX - 7)  # with room for the rounding of a norm
 _LARGEST_VALUE = np.float32(127 * 32)  # int8 stays exact
 _MOST_WEIGHT = np.float32(2**31 / _LARGEST_VALUE - 256)  # the sum of a row's weights, before each is rounded
 _LEAST = np.float32(2.0**-108)  # dividing by less would overflow
 _LEAST_CHANNEL = _LEAST * np.float32(256)
 _WIDEST_RANGE = np.float32(32)  # of a value's largest channel over the mean of its others
-_FAINTEST = np.float32(2.0**-96)  # a smaller value's weights would lose bits
+FAINTEST = np.float32(2.0**-96)  # a smaller value's weights would lose bits
 _COARSEST = np.float32(SCORE_ERROR * math.sqrt(6) / _LENGTH)  # the product of a query's unit and a key's
 
 
-@inlined
-def lanes(floats: Floats) -> Tile:
-    """One number for each row of a panel."""
-    return load_tile(zeros(1, PANEL_VECTORS), floats, 0)
+def _emit_pairs(builder: Any, first: Any, second: Any) -> Any:
+    """Of whole numbers to which `ROUNDER` was added."""
+    low, high = bits_of(builder, first), bits_of(builder, second)
+    both = builder.or_(builder.and_(low, constant(low, 0xFFFF)), builder.shl(high, constant(high, 16)))
+    return floats_of(builder, both)
 
 
-@inlined
-def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -> Tile:
-    """Row r is the sum over k of matrix[r * pitch + k * step] . panel[k], for pairs of int16."""
-    sums, stop = zeros(_HEIGHT, PANEL_VECTORS), panel + depth * PANEL_ROWS
-    for _ in range(depth // 2):
-        sums = add_outer_pairs(sums, matrix, pitch, lanes(panel))
-        sums = add_outer_pairs(sums, matrix + step, pitch, lanes(panel + PANEL_ROWS))
-        matrix, panel = matrix + 2 * step, panel + 2 * PANEL_ROWS
-    if depth & 1:
-        sums = add_outer_pairs(sums, matrix, pitch, lanes(stop + -PANEL_ROWS))
-    return from_sums(sums)
+_pairs = lanewise(2, _emit_pairs)
+_product = panel_product(micro_kernel(INTEGERS))
 
 
 @helper
@@ -75,7 +75,7 @@ def round_queries(queries: Floats, dim: int, int16s: Floats, units: Floats) -> N
     for channel in range(0, dim, 2):
         first = lanes(queries + channel * PANEL_ROWS)
         second = lanes(queries + (channel + 1) * PANEL_ROWS) if channel + 1 < dim else blank
-        store(int16s + channel // 2 * PANEL_ROWS, as_pairs(first / unit + ROUNDER, second / unit + ROUNDER))
+        store(int16s + channel // 2 * PANEL_ROWS, _pairs(first / unit + ROUNDER, second / unit + ROUNDER))
 
 
 @helper
@@ -90,7 +90,9 @@ def round_keys(keys: Floats, pitch: int, count: int, int16s: Floats, units: Floa
             squares = fma(part, part, squares)
         units[key] = unit = np.float32(math.sqrt(sum_lanes(squares) + np.float32(1 / 4096))) / _LENGTH * largest
         for at in range(0, width, CHUNK):
-            store_int16(int16s + (key * pitch + at) // 2, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER))
+            store_factors(
+                address_of(int16s) + 2 * (key * pitch + at), 0, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER)
+            )
 
 
 @inlined
@@ -109,12 +111,12 @@ def round_values(side: Side, values: Floats, pitch: int, count: int, int16s: Flo
     for key in range(count + 1):
         row = values + key * pitch
         largest = largest_magnitude(row, width)
-        spoilt = 0 < largest < _FAINTEST or (side.scaling.limit == 0 and _has_outlier(row, side.rows.dim, largest))
+        spoilt = 0 < largest < FAINTEST or (side.scaling.limit == 0 and _has_outlier(row, side.rows.dim, largest))
         units[key] = ZERO if spoilt else (largest + _LEAST) / _LARGEST_VALUE
     for key in range(0, count, 2):
         first, second = ONE / units[key], ONE / units[key + 1]
         for at in range(key * pitch, key * pitch + width, LANES):
-            pairs = as_pairs(fma(load(values + at), first, ROUNDER), fma(load(values + (at + pitch)), second, ROUNDER))
+            pairs = _pairs(fma(load(values + at), first, ROUNDER), fma(load(values + (at + pitch)), second, ROUNDER))
             store(int16s + (at - key // 2 * pitch), pairs)
 
 
@@ -140,8 +142,8 @@ def score_in_int16(
     keys: Floats, pitch: int, count: int, dim: int, key_units: Floats, queries: Floats, units: Floats, scores: Floats
 ) -> None:
     for key in range(0, count, _HEIGHT):
-        dots = _product(keys + key * pitch, pitch, 1, queries, (dim + 1) // 2)
-        store(scores + key * PANEL_ROWS, dots * lanes(units) * load_column(dots, key_units + key))
+        dots = from_sums(_product(keys + key * pitch, pitch, 1, queries, (dim + 1) // 2))
+        store(scores + key * PANEL_ROWS, dots * lanes(units) * load_column(dots, key_units + key, 1))
 
 
 @inlined
@@ -153,11 +155,11 @@ def round_panel(weights: Floats, count: int, lead: int, value_units: Floats, int
         weight = lanes(weights + key * PANEL_ROWS) * value_units[key]
         store(weights + key * PANEL_ROWS, weight)
         largest, total = maximum(weight, largest), total + weight
-    factor = minimum(INT16_MAX / largest, _MOST_WEIGHT / maximum(_LEAST, total))  # NaN if the total is
+    factor = minimum(_INT16_MAX / largest, _MOST_WEIGHT / maximum(_LEAST, total))  # NaN if the total is
     for key in range(-lead, count, 2):
         first = lanes(weights + key * PANEL_ROWS) if key >= 0 else blank
         second = lanes(weights + (key + 1) * PANEL_ROWS) if key + 1 < count else blank
-        pairs = as_pairs(fma(first, factor, ROUNDER), fma(second, factor, ROUNDER))
+        pairs = _pairs(fma(first, factor, ROUNDER), fma(second, factor, ROUNDER))
         store(int16s + (key + lead) // 2 * PANEL_ROWS, pairs)
     return 1 / factor
 
@@ -167,5 +169,5 @@ def weigh_in_int16(
     values: Floats, pitch: int, pairs: int, dim: int, weights: Floats, units: Tile, shrinks: Tile, sums: Floats
 ) -> None:
     for channel in range(0, dim, _HEIGHT):
-        newer, older = _product(values + channel, 1, pitch, weights, pairs) * units, sums + channel * PANEL_ROWS
-        store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))
+        newer = from_sums(_product(values + channel, 1, pitch, weights, pairs)) * units
+        add_to_shrunk(sums + channel * PANEL_ROWS, shrinks, newer)

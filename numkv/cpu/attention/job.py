@@ -8,8 +8,9 @@ from typing import Annotated, Any, NamedTuple, cast
 
 from numkv.core.operands import CHUNK, Scoring
 from numkv.cpu.attention.lookahead import Lookahead
+from numkv.cpu.attention.micro_kernels import FLOATS, micro_kernel
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, MutableStruct, RefType, Strided
-from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.scales import UNSCALED, Scaling
 
 # Both kernels sum a tile of keys from zero and then add it to the total: a running float32 sum drifts.
@@ -22,7 +23,7 @@ DOTS_PITCH = (RUN_KEYS + 3) * LANES  # a vector for each key of a run, and for a
 PREFILL_KEYS = 128
 PANEL_VECTORS = 3
 PANEL_ROWS = PANEL_VECTORS * LANES
-PANEL_HEIGHT = REGISTERS // 4  # three quarters of the registers hold sums
+PANEL_HEIGHT = micro_kernel(FLOATS).panel
 
 # A row's softmax state is its padded weighted sum of values, then a chunk with these two numbers.
 PEAK, TOTAL = 0, 1
@@ -65,10 +66,10 @@ class Regions(NamedTuple):
     keys: int
     values: int
     dots: int
-    int16_weights: int
-    int16_queries: int
-    int16_keys: int
-    int16_values: int
+    weight_factors: int
+    narrow_queries: int
+    narrow_keys: int
+    narrow_values: int
     key_units: int
     value_units: int
 
@@ -82,10 +83,6 @@ class Work(NamedTuple):
     regions: Regions
 
 
-# How a sweep multiplies: in float32, or in int16 as `dots`, `int4_scores` and `int16_values` describe.
-FLOATS, INTEGER_DOTS, NIBBLES, PAIRS = range(4)
-
-
 class Side(NamedTuple):
     """Keys or values. Rows that are not `in_place` are staged as float32, and `sweep` is the one for float32."""
 
@@ -96,8 +93,7 @@ class Side(NamedTuple):
     in_place: int = False
     gain: Float32 = 1.0  # how much too small the sweep's results are
     evens_first: int = False  # the order of each chunk's channels in the sweep
-    arithmetic: int = FLOATS
-    round_queries: int = 0
+    round_queries: int = 0  # for a sweep of keys in integers
 
 
 class Options(NamedTuple):
@@ -125,7 +121,7 @@ class Job(NamedTuple):
     widen_mask: int
     query: Strided
     widen_query: int
-    in_int16: int  # whether prefill may multiply in int16
+    numbers: int  # what prefill may take queries and the cache for: see `micro_kernels`
     out: Strided
     narrow_out: int
     lse: Strided
@@ -145,7 +141,7 @@ class Sweep(MutableStruct):
     scores: Floats
     dots: Floats  # four rows of `DOTS_PITCH`
     following: int  # the address that will be read after this tile, to prefetch
-    int16s: Floats  # for weights as int16
+    factors: Floats  # for weights as integers
     spare: Floats
     upcoming: Annotated[Any, RefType(Scaling)]  # scales that are read before their sweep, to prefetch; or null
 
@@ -155,6 +151,7 @@ class Run(MutableStruct):
 
     address: int
     groups: int
+    first: int  # counting from the start of the tile
     keys: int
     tile: Annotated[Any, RefType(Sweep)]
     ahead: Lookahead

@@ -23,6 +23,7 @@ class Lookahead(MutableStruct):
     segments_left: int
     to_second_half: int
     second_is_next: int
+    paused: int
 
 
 @inlined
@@ -50,7 +51,7 @@ def aim(ahead: Lookahead, rows: Rows, address: int, tokens: int, heads: int) -> 
 def advance(ahead: Lookahead, nbytes: int, spent: int) -> int:
     """The address of the next `nbytes` to prefetch; once there are none, `spent`."""
     address = ahead.address
-    if not ahead.segments_left:
+    if ahead.paused or not ahead.segments_left:
         return spent
     ahead.second_is_next ^= 1
     if ahead.second_is_next:

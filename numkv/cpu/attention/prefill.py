@@ -4,6 +4,13 @@ A tile of keys and values is decoded once into scratch and then serves all of th
 """
 
 from numkv.core.operands import CHUNK
+from numkv.cpu.attention.bfloat16_panels import (
+    pack_keys,
+    pack_queries,
+    pack_values,
+    score_in_bfloat16,
+    weigh_in_bfloat16,
+)
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
@@ -23,7 +30,6 @@ from numkv.cpu.attention.common import (
 from numkv.cpu.attention.int16_panels import (
     are_fine_enough,
     are_unspoilt,
-    lanes,
     round_keys,
     round_panel,
     round_queries,
@@ -42,6 +48,8 @@ from numkv.cpu.attention.job import (
     Piece,
     Side,
 )
+from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS, micro_kernel
+from numkv.cpu.attention.panels import add_to_shrunk, lanes, panel_product
 from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import Floats, address_of
 from numkv.cpu.compiler.target import LANES
@@ -49,25 +57,13 @@ from numkv.cpu.formats.rows import fill, multiply, row_floats
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum, where
-from numkv.cpu.simd.tiles import Tile, add_outer, gather, load_tile, store, zeros
+from numkv.cpu.simd.tiles import Tile, gather, store, zeros
 
 # What a panel keeps for each of its rows. A row's lead is its position less that of the panel's first row.
 _PEAKS, _TOTALS, _LEADS, _SLOPES, _UNITS, PANEL_RECORD = range(0, 6 * PANEL_ROWS, PANEL_ROWS)
-
-
-@inlined
-def _product(matrix: Floats, pitch: int, step: int, panel: Floats, depth: int) -> Tile:
-    """Row r is the sum over k of matrix[r * pitch + k * step] * panel[k]."""
-    sums = zeros(PANEL_HEIGHT, PANEL_VECTORS)
-    for _ in range(depth // 4):  # with one a turn, the loop's own instructions would hold up the arithmetic
-        sums = add_outer(sums, matrix, pitch, lanes(panel))
-        sums = add_outer(sums, matrix + step, pitch, lanes(panel + PANEL_ROWS))
-        sums = add_outer(sums, matrix + 2 * step, pitch, lanes(panel + 2 * PANEL_ROWS))
-        sums = add_outer(sums, matrix + 3 * step, pitch, lanes(panel + 3 * PANEL_ROWS))
-        matrix, panel = matrix + 4 * step, panel + 4 * PANEL_ROWS
-    for k in range(depth & 3):
-        sums = add_outer(sums, matrix + k * step, pitch, lanes(panel + k * PANEL_ROWS))
-    return sums
+_product = panel_product(micro_kernel(FLOATS))
+# Constants, so that what this processor has no instruction for is not compiled.
+HAS_INT16, HAS_BFLOAT16 = (micro_kernel(numbers).panel > 0 for numbers in (INTEGERS, BFLOAT16S))
 
 
 @inlined
@@ -86,11 +82,15 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
 
 
 @inlined
-def _round_tile(job: Job, count: int, scratch: Floats) -> None:
-    at = job.work.regions
-    round_keys(scratch + at.keys, _staged_pitch(job.keys), count, scratch + at.int16_keys, scratch + at.key_units)
-    pitch = _staged_pitch(job.values)
-    round_values(job.values, scratch + at.values, pitch, count, scratch + at.int16_values, scratch + at.value_units)
+def _narrow_tile(job: Job, count: int, scratch: Floats) -> None:
+    at, key_pitch, value_pitch = job.work.regions, _staged_pitch(job.keys), _staged_pitch(job.values)
+    keys, values, units = scratch + at.keys, scratch + at.values, scratch + at.value_units
+    if HAS_INT16 and job.numbers == INTEGERS:
+        round_keys(keys, key_pitch, count, scratch + at.narrow_keys, scratch + at.key_units)
+        round_values(job.values, values, value_pitch, count, scratch + at.narrow_values, units)
+    if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
+        pack_keys(keys, key_pitch, count, scratch + at.narrow_keys)
+        pack_values(values, value_pitch, count, scratch + at.narrow_values, units)
 
 
 @inlined
@@ -105,13 +105,17 @@ def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
         if lane % LANES == LANES - 1:
             columns = scratch + (regions.queries + panel * dim * PANEL_ROWS + lane + 1 - LANES)
             for channel in range(dim):
-                store(columns + channel * PANEL_ROWS, gather(address_of(loaded + channel), 4 * pitch))
+                store(columns + channel * PANEL_ROWS, gather(address_of(loaded + channel), 4 * pitch, LANES))
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         record[_PEAKS], record[_TOTALS], record[_SLOPES] = NO_PEAK, ZERO, slope_of(job, piece.first_head, row)
         record[_LEADS] = position_of(job, piece, row) - position_of(job, piece, piece.first_row + index - lane)
-    for panel in range(panels if job.in_int16 else 0):
+    for panel in range(panels):
         at, units = panel * dim * PANEL_ROWS, scratch + (regions.per_row + panel * PANEL_RECORD + _UNITS)
-        round_queries(scratch + (regions.queries + at), dim, scratch + (regions.int16_queries + at), units)
+        queries, narrow = scratch + (regions.queries + at), scratch + (regions.narrow_queries + at)
+        if HAS_INT16 and job.numbers == INTEGERS:
+            round_queries(queries, dim, narrow, units)
+        if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
+            pack_queries(queries, dim, job.options.scale, narrow)
 
 
 @inlined
@@ -157,9 +161,12 @@ def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, s
     """Against `count` of the staged keys."""
     regions, dim, pitch = job.work.regions, job.keys.rows.dim, _staged_pitch(job.keys)
     scores, units, at = scratch + regions.scores, scratch + (regions.key_units + first), panel * dim * PANEL_ROWS
-    if job.in_int16 and are_fine_enough(record + _UNITS, units, count):
-        keys, queries = scratch + (regions.int16_keys + first * pitch // 2), scratch + (regions.int16_queries + at)
+    keys, queries = scratch + (regions.narrow_keys + first * pitch // 2), scratch + (regions.narrow_queries + at)
+    if HAS_INT16 and job.numbers == INTEGERS and are_fine_enough(record + _UNITS, units, count):
         score_in_int16(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
+        return
+    if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
+        score_in_bfloat16(keys, pitch // 2, count, dim, queries, job.options.scale, scores)
         return
     keys, queries = scratch + (regions.keys + first * pitch), scratch + (regions.queries + at)
     for key in range(0, count, PANEL_HEIGHT):
@@ -171,15 +178,17 @@ def _weigh_panel(job: Job, panel: int, first: int, count: int, shrinks: Tile, sc
     regions, dim, pitch = job.work.regions, job.values.rows.dim, _staged_pitch(job.values)
     weights, sums = scratch + regions.scores, scratch + (regions.sums + panel * row_floats(dim) * PANEL_ROWS)
     value_units = scratch + (regions.value_units + first)
-    if job.in_int16 and are_unspoilt(value_units, count):
-        int16s, values = scratch + regions.bias, scratch + (regions.int16_values + first // 2 * pitch)
-        units = round_panel(weights, count, first & 1, value_units, int16s)
-        weigh_in_int16(values, pitch, ((first & 1) + count + 1) // 2, dim, int16s, units, shrinks, sums)
+    narrow, values = scratch + regions.bias, scratch + (regions.narrow_values + first // 2 * pitch)
+    if HAS_INT16 and job.numbers == INTEGERS and are_unspoilt(value_units, count):
+        units = round_panel(weights, count, first & 1, value_units, narrow)
+        weigh_in_int16(values, pitch, ((first & 1) + count + 1) // 2, dim, narrow, units, shrinks, sums)
+        return
+    if HAS_BFLOAT16 and job.numbers == BFLOAT16S and are_unspoilt(value_units, count):
+        weigh_in_bfloat16(values, pitch, first & 1, count, dim, weights, narrow, shrinks, sums)
         return
     values = scratch + (regions.values + first * pitch)
     for channel in range(0, dim, PANEL_HEIGHT):
-        newer, older = _product(values + channel, 1, pitch, weights, count), sums + channel * PANEL_ROWS
-        store(older, fma(load_tile(newer, older, PANEL_ROWS), shrinks, newer))
+        add_to_shrunk(sums + channel * PANEL_ROWS, shrinks, _product(values + channel, 1, pitch, weights, count))
 
 
 @inlined
@@ -206,7 +215,7 @@ def _leave_state(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
         panel, lane = divmod(index, PANEL_ROWS)
         column = scratch + (regions.sums + panel * width * PANEL_ROWS + lane)
         for channel in range(0, width, LANES):
-            store(state + channel, gather(address_of(column + channel * PANEL_ROWS), 4 * PANEL_ROWS))
+            store(state + channel, gather(address_of(column + channel * PANEL_ROWS), 4 * PANEL_ROWS, LANES))
         record = scratch + (regions.per_row + panel * PANEL_RECORD + lane)
         fill(state + width, CHUNK, ZERO)
         state[width + PEAK], state[width + TOTAL] = record[_PEAKS], record[_TOTALS]
@@ -225,8 +234,7 @@ def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
             start, stop = max(tile_start, piece.start), min(tile_start + PREFILL_KEYS, piece.stop)
             _stage_scaled(job, piece, job.keys, start, stop, scratch + regions.keys, scratch + regions.per_key)
             _stage_scaled(job, piece, job.values, start, stop, scratch + regions.values, scratch + regions.per_key)
-            if job.in_int16:
-                _round_tile(job, stop - start, scratch)
+            _narrow_tile(job, stop - start, scratch)
             for panel in range(panels):
                 _attend_panel(job, piece, panel, tile_start, start, scratch)
         _leave_state(job, piece, queue, scratch)

@@ -3,7 +3,7 @@
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.decode import decode
-from numkv.cpu.attention.int16_values import WEIGHT_FLOATS
+from numkv.cpu.attention.integer_values import WEIGHT_FLOATS
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     DOTS_PITCH,
@@ -41,10 +41,10 @@ def scratch_sizes(kernel: Kernel, rows: int, key_dim: int, value_dim: int) -> Re
         keys=keys * key_pitch,
         values=keys * value_pitch,
         dots=4 * DOTS_PITCH,
-        int16_weights=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
-        int16_queries=rows * key_pitch * (kernel is prefill),
-        int16_keys=keys * key_pitch // 2 * (kernel is prefill),
-        int16_values=keys * value_pitch // 2 * (kernel is prefill),
+        weight_factors=value_pitch // GROUP * rows * WEIGHT_FLOATS * (kernel is decode),
+        narrow_queries=rows * key_pitch * (kernel is prefill),
+        narrow_keys=keys * key_pitch // 2 * (kernel is prefill),
+        narrow_values=keys * value_pitch // 2 * (kernel is prefill),
         key_units=keys,
         value_units=keys,
     )

@@ -5,29 +5,38 @@ from typing import Any
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.dots import add_dots, as_floats, sum_dots
-from numkv.cpu.attention.int4_scores import score_nibbles
-from numkv.cpu.attention.int16_values import restore_sums, round_weights, weigh_pairs
-from numkv.cpu.attention.job import DOTS_PITCH, PAIRS, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
+from numkv.cpu.attention.integer_keys import interleave_keys, score_codes
+from numkv.cpu.attention.integer_values import restore_sums, round_weights, weigh_codes
+from numkv.cpu.attention.job import DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
+from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, micro_kernel
 from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
-from numkv.cpu.compiler.target import LANES, REGISTERS
+from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, PerCodec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.formats.rows import row_address
 from numkv.cpu.simd.tiles import (
-    CHUNK_VECTORS,
     Tile,
+    add_dots,
     add_outer,
+    lane_sums,
     load_tile,
     one_chunk_wide,
+    store,
     store_lane_sums,
     store_tile,
     zeros,
 )
 
 _GROUP_CHUNKS = GROUP // CHUNK
-_SUMS = REGISTERS // 2
+
+
+@inlined
+def _sum_dots(dots: Floats, rows: int, keys: int, scores: Floats) -> None:
+    """Add up the lanes of a run's dot products. The loop that made them would have had to wait for each sum."""
+    for row in range(rows):
+        for key in range(0, keys, LANES):
+            store(scores + (row * SCORE_PITCH + key), lane_sums(dots + (row * DOTS_PITCH + key * LANES)))
 
 
 @inlined
@@ -48,15 +57,15 @@ def score_keys(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats,
             fetched = prefetch_chunks(codec, fetched, 1, blank.cols)
             codes = load_chunks_quickly(codec, chunk, step * token_stride, blank.cols)
             stored = dequantised(codec, codes, groups + channel // GROUP * group_stride, step * groups_stride, 1)
-            sums = add_dots(codec, sums, queries + channel, dim, stored)
+            sums = add_dots(sums, queries + channel, dim, stored)
             chunk, channel = chunk + chunk_stride, channel + CHUNK
         if sums_later:
-            store_tile(dots + key * LANES, DOTS_PITCH, as_floats(codec, sums))
+            store_tile(dots + key * LANES, DOTS_PITCH, sums)
         else:
-            store_lane_sums(scores + key, SCORE_PITCH, as_floats(codec, sums))
+            store_lane_sums(scores + key, SCORE_PITCH, sums)
         key += taken
     if sums_later:
-        sum_dots(dots, blank.rows, run.keys, scores)
+        _sum_dots(dots, blank.rows, run.keys, scores)
 
 
 @inlined
@@ -98,24 +107,29 @@ def weigh_values(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats
 
 
 @inlined
-def _nothing(side: Side, tile: Sweep) -> None:
+def _nothing(codec: Codec, side: Side, work: Any) -> None:
     pass
 
 
 def _sweep_with(
-    step: Callable[..., None], columns: Callable[[int], int], before: Any = _nothing, after: Any = _nothing
+    step: Callable[..., None],
+    columns: tuple[int, ...],
+    before: Any = _nothing,
+    after: Any = _nothing,
+    prepare: Any = _nothing,
 ) -> PerCodec:
-    """Walk a tile's keys through the block table. `columns(rows)` is the width of a register tile for `step`."""
-    for_one, for_two, for_three, for_four = map(columns, (1, 2, 3, 4))
+    """Walk a tile's keys through the block table. `columns` are the widths of the register tiles for `step`."""
+    for_one, for_two, for_three, for_four = columns
+    reads_keys = step in (score_keys, score_codes)
 
     def sweep(codec: Codec, side: Side, tile: Sweep) -> None:
-        before(side, tile)
+        before(codec, side, tile)
         plane, run = side.rows, local(Run)
         entry, token = divmod(tile.start, plane.block_size)
         done, keys, run.tile = 0, tile.stop - tile.start, tile
-        fetches_scales = side.scaling.dynamic != 0 and side.arithmetic != PAIRS
+        fetches_scales = reads_keys and side.scaling.dynamic != 0
         while done < keys:
-            block, first = tile.table[entry], token
+            block, first, run.first = tile.table[entry], token, done
             run.keys = min(min(RUN_KEYS, plane.block_size - token), keys - done)
             token += run.keys
             if token == plane.block_size:
@@ -132,7 +146,9 @@ def _sweep_with(
                     prefetch_scales(side.scaling, tile.table[entry], token, head, RUN_KEYS)
                 if address_of(tile.upcoming):
                     prefetch_scales(tile.upcoming, block, first, head, RUN_KEYS)
+                prepare(codec, side, run)
                 for row in range(0, tile.rows, 4):
+                    run.ahead.paused = row  # or the first heads would ask for everything, and then memory would idle
                     rows = min(4, tile.rows - row)
                     if rows == 4:
                         step(codec, zeros(4, for_four), side, run, vectors, scores)
@@ -144,13 +160,16 @@ def _sweep_with(
                         step(codec, zeros(1, for_one), side, run, vectors, scores)
                     vectors, scores = vectors + rows * plane.dim, scores + rows * SCORE_PITCH
             done += run.keys
-        after(side, tile)
+        after(codec, side, tile)
 
     sweep.__name__ = sweep.__qualname__ = f"sweep_{step.__name__}"
     return PerCodec(sweep)
 
 
-key_sweep = _sweep_with(score_keys, lambda rows: 4 if 4 * rows <= _SUMS else 2)
-value_sweep = _sweep_with(weigh_values, lambda rows: CHUNK_VECTORS * max(1, min(4, _SUMS // (rows * CHUNK_VECTORS))))
-nibble_sweep = _sweep_with(score_nibbles, lambda rows: 1)
-pair_sweep = _sweep_with(weigh_pairs, lambda rows: CHUNK_VECTORS, round_weights, restore_sums)
+_floats, _integers = micro_kernel(FLOATS), micro_kernel(INTEGERS)
+# By what they take the stored numbers for.
+key_sweeps = {FLOATS: _sweep_with(score_keys, _floats.keys)}
+value_sweeps = {FLOATS: _sweep_with(weigh_values, _floats.values)}
+if _integers.keys:
+    key_sweeps[INTEGERS] = _sweep_with(score_codes, _integers.keys, prepare=interleave_keys)
+    value_sweeps[INTEGERS] = _sweep_with(weigh_codes, _integers.values, round_weights, restore_sums)

@@ -10,7 +10,7 @@ from numkv.core.kernel_cache import KernelCache
 from numkv.cpu.compiler import target
 from numkv.cpu.compiler.numba_internals import deserialise, serialise
 
-_PROCESSOR = target.TRIPLE, target.CPU_NAME, target.FEATURES, target.LANES, target.REGISTERS
+_PROCESSOR = target.TRIPLE, target.CPU_NAME, target.FEATURES, target.LANES, target.INSTRUCTION_SET
 _VERSIONS = numba.__version__, llvmlite.__version__, np.__version__
 _SETTINGS = numba.config.OPT, numba.config.BOUNDSCHECK, numba.config.DEBUGINFO_DEFAULT
 

@@ -16,9 +16,9 @@ from numkv.core.formats import FLOAT8_E4M3, INT8, Format
 from numkv.core.operands import CHUNK, Plane
 from numkv.cpu.compiler.jit import compile_variant
 from numkv.cpu.compiler.structs import I8, I32, I64
-from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats import minifloats
 from numkv.cpu.formats.minifloats import I16, bits_of, is_nan
+from numkv.cpu.simd.lanewise import lanewise
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
     F32,
@@ -29,9 +29,11 @@ from numkv.cpu.simd.tiles import (
     emit_splat,
     emitter,
     larger,
+    load_as,
     retyped,
     shuffle,
     smaller,
+    split,
 )
 
 Codec = NewType("Codec", object)
@@ -74,6 +76,7 @@ class _Conversions(NamedTuple):
 
     A decoded value is `gain` times too small. A grouped format decodes to codes, which `dequantised` finishes.
     `decode_evens_first` is a quicker way, which puts a chunk's even channels before its odd ones.
+    A format with `code_bits` stores integers, which kernels may multiply as they are: 8 are signed, and 4 are not.
     """
 
     element: Any
@@ -83,6 +86,11 @@ class _Conversions(NamedTuple):
     elements: int = CHUNK
     grouped: bool = False
     decode_evens_first: Callable[[Any, Any], Any] | None = None
+    code_bits: int = 0
+
+    def channel_at(self, place: int) -> int:
+        """The channel of a row's code number `place`, counting from its lowest bits."""
+        return place - place % CHUNK + place % 2 * CHUNK // 2 + place % CHUNK // 2 if self.code_bits == 4 else place
 
     def decode_exactly(self, builder: Any, stored: Any) -> Any:
         floats = self.decode(builder, stored)
@@ -139,13 +147,15 @@ _CODECS = {
     "float8_e4m3fn": _Conversions(I8, minifloats.decode_e4m3, minifloats.encode_e4m3, gain=minifloats.E4M3_GAIN),
     _FINITE_E4M3.name: _Conversions(I8, minifloats.decode_finite_e4m3, gain=minifloats.E4M3_GAIN),
     "float8_e5m2": _Conversions(I8, minifloats.decode_e5m2, minifloats.encode_e5m2),
-    "int8": _Conversions(I8, _decode_signed, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127)),
+    "int8": _Conversions(
+        I8, _decode_signed, lambda builder, floats: _round_to_bytes(builder, floats, -127, 127), code_bits=8
+    ),
     FULL_INT8.name: _Conversions(
         I8, _decode_signed, lambda builder, floats: _round_to_bytes(builder, floats, -128, 127)
     ),
     "uint8": _Conversions(I8, _decode_uint8, lambda builder, floats: _round_to_bytes(builder, floats, -128, 127, 128)),
     "int32": _Conversions(I32, _decode_signed),
-    "int4": _Conversions(I8, _decode_int4, _encode_int4, elements=CHUNK // 2, grouped=True),
+    "int4": _Conversions(I8, _decode_int4, _encode_int4, elements=CHUNK // 2, grouped=True, code_bits=4),
     "float64": _Conversions(
         ir.DoubleType(),
         lambda builder, stored: builder.fptrunc(stored, retyped(stored, F32)),
@@ -168,14 +178,26 @@ def loads_evens_first(stored: Format) -> bool:
     return _CODECS[stored.name].decode_evens_first is not None
 
 
+def stores_integers(stored: Format) -> bool:
+    return _CODECS[stored.name].code_bits > 0
+
+
+@intrinsic
+def is_grouped(typing: Any, codec: CodecType) -> Any:
+    return types.boolean(codec), emitter(lambda builder, _: ir.IntType(1)(codec.conversions.grouped))
+
+
+# Of vectors of groups, as bits.
+steps_of = lanewise(1, lambda builder, both: minifloats.decode_bfloat16_pairs(builder, bits_of(builder, both))[0])
+zeros_of = lanewise(1, lambda builder, both: minifloats.decode_bfloat16_pairs(builder, bits_of(builder, both))[1])
+
+
 def _load(builder: Any, codec: CodecType, address: Any, elements: int) -> Any:
-    pointer = builder.inttoptr(address, ir.VectorType(codec.conversions.element, elements).as_pointer())
-    return builder.load(pointer, align=1)
+    return load_as(builder, ir.VectorType(codec.conversions.element, elements), address)
 
 
 def _decode_chunk(builder: Any, codec: CodecType, address: Any, decode: Callable[[Any, Any], Any]) -> list[Any]:
-    chunk = decode(builder, _load(builder, codec, address, codec.conversions.elements))
-    return [shuffle(builder, chunk, chunk, range(at, at + LANES)) for at in range(0, CHUNK, LANES)]
+    return split(builder, decode(builder, _load(builder, codec, address, codec.conversions.elements)))
 
 
 def _encode(builder: Any, codec: CodecType, address: Any, floats: Any) -> None:
@@ -228,10 +250,7 @@ def prefetch_chunks(typing: Any, codec: CodecType, address: Any, chunks: Any, ke
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         elements = chunks.literal_value * keys.literal_value * codec.conversions.elements
-        size = elements * context.get_abi_sizeof(codec.conversions.element)
-        for line in range(0, size, 64):
-            emit_prefetch(builder, builder.add(args[1], I64(line)))
-        return builder.add(args[1], I64(size))
+        return emit_prefetch(builder, args[1], elements * context.get_abi_sizeof(codec.conversions.element))
 
     return types.int64(codec, types.int64, chunks, keys), generate
 

@@ -4,8 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 
+from numkv.cpu.compiler.numba_internals import cgutils
 from numkv.cpu.compiler.structs import I8, I32
-from numkv.cpu.compiler.target import CONVERTS_HALF
+from numkv.cpu.compiler.target import CONVERTS_HALF, LANES
 from numkv.cpu.simd.tiles import F32, call_llvm, constant, retyped, shuffle, smaller
 
 I16 = ir.IntType(16)
@@ -88,9 +89,18 @@ def encode_float16(builder: Any, floats: Any) -> Any:
     return _encode(builder, floats, I16, 10, ceiling=2.0**16, nan=0x7E00)  # the ceiling encodes as infinity
 
 
+def _decode_made_float16(builder: Any, halves: Any) -> Any:
+    """On AVX2 it is quicker to store a whole register and convert each half from memory than to split it."""
+    if LANES == 8 and halves.type.count == 16 and CONVERTS_HALF:
+        slot = cgutils.alloca_once_value(builder, halves)
+        builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r,~{memory}", [slot], side_effect=True)
+        halves = builder.load(slot)
+    return decode_float16(builder, halves)
+
+
 def decode_e5m2(builder: Any, stored: Any) -> Any:
     halves = builder.zext(stored, retyped(stored, I16))
-    return decode_float16(builder, builder.shl(halves, constant(halves, 8)))
+    return _decode_made_float16(builder, builder.shl(halves, constant(halves, 8)))
 
 
 def encode_e5m2(builder: Any, floats: Any) -> Any:
@@ -102,12 +112,12 @@ def decode_e4m3(builder: Any, stored: Any) -> Any:
     halves = builder.shl(extended, constant(extended, 7))
     # The exponent's top bit now copies the sign. It must be 0, or 1 for NaN: the only code that carries into it.
     top = builder.and_(builder.add(halves, constant(halves, 0x80)), constant(halves, 0x4000))
-    return decode_float16(builder, builder.xor(halves, top))
+    return _decode_made_float16(builder, builder.xor(halves, top))
 
 
 def decode_finite_e4m3(builder: Any, stored: Any) -> Any:
     extended = builder.sext(stored, retyped(stored, I16))
-    return decode_float16(
+    return _decode_made_float16(
         builder, builder.and_(builder.shl(extended, constant(extended, 7)), constant(extended, ~0x4000))
     )
 

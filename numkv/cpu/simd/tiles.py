@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_getattr_generic, models, register_m
 from numkv.core.operands import CHUNK
 from numkv.cpu.compiler.numba_internals import AttributeTemplate, cgutils, infer_getattr
 from numkv.cpu.compiler.structs import BYTE_POINTER, I32, I64
-from numkv.cpu.compiler.target import LANES
+from numkv.cpu.compiler.target import INSTRUCTIONS, LANES
 
 F32 = ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
@@ -81,6 +81,39 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes)))
 
 
+def joined(builder: Any, vectors: Sequence[Any]) -> Any:
+    """One vector of 1, 2, 4 or more."""
+    while len(vectors) > 1:
+        twos = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [shuffle(builder, one, other, range(2 * one.type.count)) for one, other in twos]
+    return vectors[0]
+
+
+def split(builder: Any, vector: Any, count: int = LANES) -> list[Any]:
+    return [shuffle(builder, vector, vector, range(at, at + count)) for at in range(0, vector.type.count, count)]
+
+
+def load_as(builder: Any, kind: Any, address: Any) -> Any:
+    """From an integer address, however it is aligned."""
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
+
+
+def lane_addresses(builder: Any, first: Any, stride: Any, last: Any, count: int = LANES) -> list[Any]:
+    """Addresses that are `stride` bytes apart. Those after number `last` repeat it."""
+    numbers = [builder.select(builder.icmp_signed("<", last, I64(at)), last, I64(at)) for at in range(1, count)]
+    return [first, *(builder.add(first, builder.mul(stride, number)) for number in numbers)]
+
+
+def opaque(builder: Any, vector: Any) -> Any:
+    """The same vector. If it fills an AVX2 register, LLVM must make it as written, and in this order.
+
+    Left to itself it merges cheap shuffles into dear ones, and regroups integer sums until their registers spill.
+    """
+    if "vpmaddwd 256" not in INSTRUCTIONS or vector.type.count * vector.type.element.width != 256:
+        return vector
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=True)
+
+
 def emit_splat(builder: Any, scalar: Any) -> Any:
     vector = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), scalar, I32(0))
     return shuffle(builder, vector, vector, [0] * LANES)
@@ -137,17 +170,16 @@ def load(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def gather(typing: Any, address: Any, stride: Any) -> Any:
-    """A vector of the floats that are `stride` bytes apart."""
+def gather(typing: Any, address: Any, stride: Any, last: Any) -> Any:
+    """A vector of the floats that are `stride` bytes apart. The lanes after number `last` repeat it."""
 
-    def emit(builder: Any, address: Any, stride: Any) -> Any:
+    def emit(builder: Any, *where: Any) -> Any:
         vector = ir.Constant(VECTOR, ir.Undefined)
-        for lane in range(LANES):
-            at = builder.inttoptr(builder.add(address, builder.mul(stride, I64(lane))), F32.as_pointer())
-            vector = builder.insert_element(vector, builder.load(at, align=1), I32(lane))
+        for lane, at in enumerate(lane_addresses(builder, *where)):
+            vector = builder.insert_element(vector, load_as(builder, F32, at), I32(lane))
         return [vector]
 
-    return TileType(1, 1)(types.int64, types.int64), emitter(emit)
+    return TileType(1, 1)(types.int64, types.int64, types.int64), emitter(emit)
 
 
 @intrinsic
@@ -172,13 +204,13 @@ def load_tile(typing: Any, like: TileType, pointer: Any, pitch: Any) -> Any:
 
 
 @intrinsic
-def load_column(typing: Any, like: TileType, pointer: Any) -> Any:
+def load_column(typing: Any, like: TileType, pointer: Any, pitch: Any) -> Any:
     """A number for each row of `like`, in every lane."""
 
-    def emit(builder: Any, _: Any, pointer: Any) -> Any:
-        return [emit_splat(builder, builder.load(at)) for at in _row_pointers(builder, pointer, I64(1), like.rows)]
+    def emit(builder: Any, _: Any, pointer: Any, pitch: Any) -> Any:
+        return [emit_splat(builder, builder.load(at)) for at in _row_pointers(builder, pointer, pitch, like.rows)]
 
-    return TileType(like.rows, 1)(like, pointer), emitter(emit)
+    return TileType(like.rows, 1)(like, pointer, types.int64), emitter(emit)
 
 
 @intrinsic
@@ -190,31 +222,42 @@ def store_tile(typing: Any, pointer: Any, pitch: Any, tile: TileType) -> Any:
     return types.none(pointer, types.int64, tile), emitter(emit)
 
 
-@intrinsic
-def add_outer(typing: Any, sums: TileType, column: Any, pitch: Any, row: TileType) -> Any:
-    """sums[r] + column[r * pitch] * row, where `row` is any tile of sums.cols vectors."""
+def outer_adder(add: Callable[[Any, Any, Any, Any], Any]) -> Any:
+    """`add_outer` with another product: `add(builder, total, first, second)`."""
 
-    def emit(builder: Any, totals: Any, column: Any, pitch: Any, vectors: Any) -> Any:
-        result: list[Any] = []
-        for at in _row_pointers(builder, column, pitch, sums.rows):
-            weight = emit_splat(builder, builder.load(at))
-            for vector in vectors:
-                result.append(call_llvm(builder, "fmuladd", weight, vector, totals[len(result)]))
+    def add_outer(typing: Any, sums: TileType, column: Any, pitch: Any, row: TileType) -> Any:
+        def emit(builder: Any, totals: Any, column: Any, pitch: Any, vectors: Any) -> Any:
+            result: list[Any] = []
+            for at in _row_pointers(builder, column, pitch, sums.rows):
+                weight = emit_splat(builder, builder.load(at))
+                for vector in vectors:
+                    result.append(add(builder, totals[len(result)], weight, vector))
+            return result
+
+        return sums(sums, column, types.int64, row), emitter(emit)
+
+    return intrinsic(add_outer)
+
+
+# sums[r] + column[r * pitch] * row, where `row` is any tile of sums.cols vectors.
+add_outer = outer_adder(lambda builder, total, first, second: call_llvm(builder, "fmuladd", first, second, total))
+
+
+@intrinsic
+def add_dots(typing: Any, sums: TileType, left: Any, pitch: Any, right: TileType) -> Any:
+    """sums[r, n] + left[r] * right[n], whose lanes are not yet added up. `left` is a pointer, and `right` a tile."""
+
+    def emit(builder: Any, totals: Any, left: Any, pitch: Any, vectors: Any) -> Any:
+        result = list(totals)
+        for part in range(right.cols):
+            for r, row in enumerate(_row_pointers(builder, left, pitch, sums.rows)):
+                factor = builder.load(_vector_at(builder, row, part * LANES), align=1)
+                for n in range(sums.cols):
+                    at = r * sums.cols + n
+                    result[at] = call_llvm(builder, "fmuladd", factor, vectors[n * right.cols + part], result[at])
         return result
 
-    return sums(sums, column, types.int64, row), emitter(emit)
-
-
-def emit_products(builder: Any, sums: TileType, totals: Any, left: Any, pitch: Any, right: Any) -> list[Any]:
-    """totals[r, n] + left[r] * right[n], a vector at a time. `left` is a pointer, and `right` has sums.cols rows."""
-    result, parts = list(totals), len(right) // sums.cols
-    for part in range(parts):
-        for r, row in enumerate(_row_pointers(builder, left, pitch, sums.rows)):
-            factor = builder.load(_vector_at(builder, row, part * LANES), align=1)
-            for n in range(sums.cols):
-                at = r * sums.cols + n
-                result[at] = call_llvm(builder, "fmuladd", factor, right[n * parts + part], result[at])
-    return result
+    return sums(sums, left, types.int64, right), emitter(emit)
 
 
 def _fold(builder: Any, vector: Any, lanes: int, combine: Callable[..., Any]) -> Any:
@@ -325,14 +368,18 @@ def reordering(order: Sequence[int]) -> Any:
     return intrinsic(lambda typing, pointer: (types.none(pointer), emitter(emit)))
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    """Start to fetch a cache line. Any address is safe."""
+def emit_prefetch(builder: Any, address: Any, nbytes: int = 1) -> Any:
+    """Start to fetch some bytes, and return the address after them. Any address is safe."""
     kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     read, into_level_two, data = I32(0), I32(2), I32(1)
-    builder.call(function, [builder.inttoptr(address, BYTE_POINTER), read, into_level_two, data])
+    for line in range(0, nbytes, 64):
+        builder.call(
+            function, [builder.inttoptr(builder.add(address, I64(line)), BYTE_POINTER), read, into_level_two, data]
+        )
+    return builder.add(address, I64(nbytes))
 
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    return types.none(types.int64), emitter(emit_prefetch)
+    return types.int64(types.int64), emitter(emit_prefetch)

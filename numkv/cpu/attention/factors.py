@@ -1,0 +1,63 @@
+"""What decode multiplies integer codes by: queries and weights, rounded to *factors* of 16 bits.
+
+An instruction for bytes takes each factor in two *terms*, its low byte and then its high one.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numkv.cpu.attention.micro_kernels import INTEGERS, micro_kernel
+from numkv.cpu.compiler.structs import I64
+from numkv.cpu.formats.minifloats import bits_of, floats_of
+from numkv.cpu.simd.dots import INT16_DOT
+from numkv.cpu.simd.tiles import F32, TileType, constant, emit_splat, emitter, joined, load_as, retyped
+
+DOT = micro_kernel(INTEGERS).dot or INT16_DOT
+TERM_BYTES = DOT.bits // 8
+LARGEST_FACTOR = 127 * 256 + 127  # that two signed bytes can hold
+SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
+
+
+@intrinsic
+def store_factors(typing: Any, address: Any, term_stride: Any, tile: TileType) -> Any:
+    """Store, in order, whole numbers to which `ROUNDER` was added."""
+
+    def emit(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
+        whole = bits_of(builder, joined(builder, vectors))
+        high = builder.lshr(builder.add(whole, constant(whole, 128)), constant(whole, 8))  # the low byte is signed
+        for term in [whole, high][: 2 // TERM_BYTES]:
+            narrow = builder.trunc(term, retyped(term, ir.IntType(DOT.bits)))
+            builder.store(narrow, builder.inttoptr(address, narrow.type.as_pointer()), align=1)
+            address = builder.add(address, term_stride)
+
+    return types.none(types.int64, types.int64, tile), emitter(emit)
+
+
+def add_products(
+    builder: Any, totals: Any, codes: Callable[[], Iterator[Sequence[Any]]], factors: Any, pitch: Any, term_stride: int
+) -> list[Any]:
+    """totals[r, n] plus, for each i, the dot of codes[i][n] with the i-th lane of row r of `factors`, an address.
+
+    `codes` emits each list as late as it can, so that few registers are in use.
+    """
+
+    def add_term(sums: list[Any], term: int) -> list[Any]:
+        for index, vectors in enumerate(codes()):
+            for r in range(len(sums) // len(vectors)):
+                address = builder.add(builder.add(factors, builder.mul(pitch, I64(r))), I64(term + 4 * index))
+                lane = emit_splat(builder, load_as(builder, F32, address))
+                for at, vector in enumerate(vectors, r * len(vectors)):
+                    sums[at] = DOT.add(builder, sums[at], vector, lane)
+        return sums
+
+    if TERM_BYTES == 2:
+        return add_term(list(totals), 0)
+    highs = [bits_of(builder, each) for each in add_term([each.type(None) for each in totals], term_stride)]
+    shifted = (builder.shl(high, constant(high, 8)) for high in highs)
+    return add_term(
+        [floats_of(builder, builder.add(bits_of(builder, a), b)) for a, b in zip(totals, shifted, strict=True)], 0
+    )

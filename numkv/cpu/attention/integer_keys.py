@@ -1,0 +1,211 @@
+"""Scoring int8 and int4 keys in integers, with a key in each lane, so that no sum crosses lanes.
+
+A *span* is 16 stored bytes of a key. A run's spans are first *interleaved*, four bytes of each key at a time. That
+takes under a tenth of the time, and serves every layout, callers' own arrays too.
+
+A query keeps 15 bits below its largest channel. Where that could move a score, a second pass adds 15 more. For
+grouped keys each group of the query is rounded apart; the rotation has evened its channels out, so one pass will do.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK
+from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, SCORE_ERROR, add_products, store_factors
+from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Run, Side
+from numkv.cpu.attention.lookahead import advance
+from numkv.cpu.compiler.jit import inlined
+from numkv.cpu.compiler.structs import I32, I64, Float32, Floats, address_of
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.codecs import Codec, CodecType, PerCodec, is_grouped, steps_of, zeros_of
+from numkv.cpu.formats.scales import largest_magnitude
+from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.lanewise import fma, rint
+from numkv.cpu.simd.tiles import (
+    VECTOR,
+    Tile,
+    TileType,
+    constant,
+    emit_prefetch,
+    emitter,
+    gather,
+    joined,
+    lane_addresses,
+    load,
+    load_as,
+    load_column,
+    load_tile,
+    shuffle,
+    split,
+    store,
+    store_tile,
+    sum_lanes,
+)
+
+_SPAN_BYTES = 16
+# An interleaved span is four rows with four bytes of each of a run's keys, and then a row with their groups.
+_GROUPS, _SPAN_FLOATS = 4 * RUN_KEYS, 5 * RUN_KEYS
+
+
+def _span_channels(codec: CodecType) -> int:
+    return 8 * _SPAN_BYTES // codec.conversions.code_bits
+
+
+@intrinsic
+def _blank_span(typing: Any, codec: CodecType) -> Any:
+    cols = _span_channels(codec) // LANES
+    return TileType(1, cols)(codec), emitter(lambda builder, _: [VECTOR(None)] * cols)
+
+
+@intrinsic
+def _in_dot_order(typing: Any, codec: CodecType, span: TileType) -> Any:
+    """A span of a query's channels, in the order in which `_add_span` meets their codes."""
+    fields = DOT.bits // codec.conversions.code_bits
+    places = [
+        (lane * DOT.depth + at) * fields + field
+        for lane in range(4)
+        for field in range(fields)
+        for at in range(DOT.depth)
+    ]
+
+    def emit(builder: Any, _: Any, vectors: Any) -> Any:
+        channels = joined(builder, vectors)
+        return split(builder, shuffle(builder, channels, channels, [*map(codec.conversions.channel_at, places)]))
+
+    return span(codec, span), emitter(emit)
+
+
+@inlined
+def largest_factor(channels: int) -> Float32:
+    return np.float32(min(LARGEST_FACTOR, 2**24 // channels - 1))  # their sum must fit 32 bits
+
+
+@PerCodec
+def round_queries(codec: Codec, queries: Floats, rows: int, dim: int, units: Floats, spare: Floats) -> None:
+    """Put each row's factors in its first half, and in `units` what 1 is worth.
+
+    The second half gets the factors of what those miss, or for each group its unit and the sum of its channels.
+    """
+    blank, width = _blank_span(codec), GROUP if is_grouped(codec) else dim
+    most, span = largest_factor(width), blank.cols * LANES
+    for row in range(rows):
+        query = queries + row * dim
+        for at in range(0, dim, LANES):
+            store(spare + at, load(query + at))
+        for first in range(0, dim, width):
+            largest, total = largest_magnitude(spare + first, width), blank
+            units[row] = largest / most
+            for at in range(first, first + width, span):
+                exact = _in_dot_order(codec, load_tile(blank, spare + at, 0)) / largest * most if largest > 0 else blank
+                store_factors(address_of(query) + 2 * at, span, exact + ROUNDER)
+                if is_grouped(codec):
+                    total += rint(exact)
+                else:
+                    store_factors(address_of(query) + 2 * (dim + at), span, (exact - rint(exact)) * most + ROUNDER)
+            if is_grouped(codec):
+                kept = query + (dim // 2 + 2 * first // GROUP)
+                kept[0], kept[1] = units[row], sum_lanes(total) * units[row]  # NaN if the query is not finite
+
+
+@inlined
+def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
+    """Whether rounding the query could move a score noticeably, were every channel of a key at its limit."""
+    return not query_unit * key_scale * 127 * math.sqrt(dim / 12) < SCORE_ERROR
+
+
+def _transposed(builder: Any, spans: list[Any]) -> list[Any]:
+    """Four vectors: the i-th has the i-th four bytes of each span. Shuffles within 128 bits are the cheap ones."""
+
+    def zipped(first: Any, second: Any, lanes: list[int]) -> list[Any]:
+        return [shuffle(builder, first, second, [b + h + n for b in range(0, LANES, 4) for n in lanes]) for h in (0, 2)]
+
+    rows = [joined(builder, spans[at::4]) for at in range(4)]
+    singly, in_twos = [0, LANES, 1, LANES + 1], [0, 1, LANES, LANES + 1]
+    firsts, seconds = zipped(rows[0], rows[1], singly), zipped(rows[2], rows[3], singly)
+    return [column for one, other in zip(firsts, seconds, strict=True) for column in zipped(one, other, in_twos)]
+
+
+@intrinsic
+def _load_spans(typing: Any, address: Any, stride: Any, last: Any) -> Any:
+    """Spans that are `stride` bytes apart, up to number `last`, transposed."""
+
+    def emit(builder: Any, *where: Any) -> Any:
+        spans = [load_as(builder, ir.VectorType(I32, 4), each) for each in lane_addresses(builder, *where)]
+        return [builder.bitcast(column, VECTOR) for column in _transposed(builder, spans)]
+
+    return TileType(4, 1)(*[types.int64] * 3), emitter(emit)
+
+
+@intrinsic
+def _add_span(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
+    """sums[r] + the dots of row r of `factors` with a span of interleaved keys."""
+    bits = codec.conversions.code_bits
+
+    def fields(builder: Any, staged: Any, at: int) -> Iterator[Any]:
+        packed = load_as(builder, DOT.integers, builder.add(staged, I64(4 * at)))
+        shifts, spare = [constant(packed, shift) for shift in range(0, DOT.bits, bits)], DOT.bits - bits
+        if bits == 4:
+            return (builder.and_(builder.lshr(packed, shift), constant(packed, 15)) for shift in shifts)
+        return (builder.ashr(builder.shl(packed, shift), constant(packed, spare)) for shift in reversed(shifts))
+
+    def emit(builder: Any, _: Any, totals: Any, factors: Any, pitch: Any, staged: Any) -> Any:
+        def codes() -> Iterator[Any]:
+            for first in range(0, _GROUPS, RUN_KEYS):
+                yield from zip(*(fields(builder, staged, first + n * LANES) for n in range(sums.cols)), strict=True)
+
+        return add_products(builder, totals, codes, factors, builder.mul(pitch, I64(4)), _span_channels(codec))
+
+    return sums(codec, sums, *[types.int64] * 3), emitter(emit)
+
+
+@intrinsic
+def _prefetch_spans(typing: Any, sums: TileType, address: Any) -> Any:
+    """Start to fetch as many bytes as a span of the tile's keys takes; return the address after them."""
+
+    def emit(builder: Any, _: Any, address: Any) -> Any:
+        return emit_prefetch(builder, address, sums.cols * LANES * _SPAN_BYTES)
+
+    return types.int64(sums, types.int64), emitter(emit)
+
+
+@inlined
+def interleave_keys(codec: Codec, keys: Side, run: Run) -> None:
+    """Into the tile's `spare`, where they serve all of a head's rows."""
+    rows, groups, span = keys.rows, keys.scaling.groups, _blank_span(codec)
+    spans, span_stride = rows.dim // (span.chunks * CHUNK), span.chunks * rows.chunk_stride
+    token_stride, groups_stride, group_stride = rows.token_stride, groups.token_stride, groups.channel_stride
+    for key in range(0, run.keys, LANES):
+        address, group = run.address + key * token_stride, run.groups + key * groups_stride
+        staged, last = run.tile.spare + key, run.keys - key - 1  # spare lanes repeat the last key
+        for _ in range(spans):
+            store_tile(staged, RUN_KEYS, _load_spans(address, token_stride, last))
+            if is_grouped(codec):
+                store(staged + _GROUPS, gather(group, groups_stride, last))
+            address, group, staged = address + span_stride, group + group_stride, staged + _SPAN_FLOATS
+
+
+@inlined
+def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats, scores: Floats) -> None:
+    """scores[r, j] = queries[r] . keys[j], for blank.rows queries and blank.cols vectors of keys at a time."""
+    dim, span, taken = keys.rows.dim, _blank_span(codec), blank.cols * LANES
+    for key in range(0, run.keys, taken):
+        fetched = advance(run.ahead, taken * (dim // CHUNK) * keys.rows.chunk_bytes, run.address)
+        sums, factors, kept, staged = blank, address_of(queries), queries + dim // 2, run.tile.spare + key
+        while factors != address_of(queries + dim // 2):
+            fetched = _prefetch_spans(blank, fetched)
+            if is_grouped(codec):
+                dots = from_sums(_add_span(codec, blank, factors, dim, address_of(staged)))
+                groups = load_tile(blank, staged + _GROUPS, 0)
+                sums = fma(load_column(blank, kept + 1, dim), zeros_of(groups), sums)
+                sums = fma(dots * load_column(blank, kept, dim), steps_of(groups), sums)
+            else:
+                sums = _add_span(codec, sums, factors, dim, address_of(staged))
+            factors, kept, staged = factors + 2 * span.chunks * CHUNK, kept + 2, staged + _SPAN_FLOATS
+        store_tile(scores + key, SCORE_PITCH, sums if is_grouped(codec) else from_sums(sums))

@@ -1,0 +1,209 @@
+"""Weighing int8 and int4 values in integers, with a channel in each lane. Their rows are interleaved in registers.
+
+A row's weights for a tile, each times its value's step, are rounded to 15 bits below the largest. The sums are then
+exact, and fit 32 bits. Rounding moves the result by about 1e-4 of the largest weighted value, and at worst by 4e-3.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numkv.core.formats import GROUP
+from numkv.core.operands import CHUNK
+from numkv.cpu.attention.common import ONE, ZERO, load_scales
+from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
+from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
+from numkv.cpu.attention.lookahead import advance
+from numkv.cpu.compiler.jit import helper, inlined
+from numkv.cpu.compiler.structs import I8, I64, Floats, address_of
+from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.codecs import Codec, CodecType, prefetch_chunks, steps_of, zeros_of
+from numkv.cpu.formats.rows import fill
+from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.lanewise import fma, maximum
+from numkv.cpu.simd.tiles import (
+    CHUNK_VECTORS,
+    Tile,
+    TileType,
+    constant,
+    emitter,
+    joined,
+    lane_addresses,
+    load_as,
+    load_tile,
+    max_lanes,
+    opaque,
+    reordering,
+    retyped,
+    shuffle,
+    split,
+    store,
+    store_tile,
+    sum_lanes,
+    zeros,
+)
+
+# The weights of a group and a row are `SCORE_PITCH` factors. After the keys' come two floats, at these places.
+WEIGHT_FLOATS = SCORE_PITCH // 2
+_UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
+_MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
+_LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
+# Of int8 channels: the cheapest to interleave, since shuffles then stay within 128 bits.
+_SUMMED_ORDER = [first + at for first in ((0, 8, 4, 12) if LANES == 8 else (0, 4, 8, 12)) for at in range(4)]
+_DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
+_in_order = reordering([_SUMMED_ORDER.index(channel) for channel in range(CHUNK)])
+
+
+@inlined
+def _chunk(floats: Floats) -> Tile:
+    return load_tile(zeros(1, CHUNK_VECTORS), floats, 0)
+
+
+@inlined
+def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
+    """Leave each key's widest step, and after that for each group the keys' steps and their middle codes' values."""
+    count = tile.stop - tile.start
+    groups = values.rows.dim // GROUP
+    for group in range(groups):
+        steps = widest + (1 + 2 * group) * SCORE_PITCH
+        load_scales(values, values.scaling.groups, tile.table, group, head, tile.start, tile.stop, steps)
+        fill(steps + count, CHUNK, ZERO)
+    for key in range(0, count, CHUNK):
+        largest = zeros(1, CHUNK_VECTORS)
+        for group in range(groups):
+            steps = widest + ((1 + 2 * group) * SCORE_PITCH + key)
+            step, zero = steps_of(_chunk(steps)), zeros_of(_chunk(steps))
+            store(steps, step)
+            store(steps + SCORE_PITCH, fma(step, _MIDDLE_CODE, zero))
+            largest = maximum(abs(step), largest)
+        store(widest + key, largest)
+
+
+@inlined
+def _round_row(values: Side, weights: Floats, count: int, widest: Floats, factors: Floats, group_pitch: int) -> None:
+    blank, grouped = zeros(1, CHUNK_VECTORS), values.scaling.groups.address != 0
+    peaks = blank + _LEAST_PEAK
+    for key in range(0, count, CHUNK):
+        peaks = maximum(abs(_chunk(weights + key)) * _chunk(widest + key), peaks)
+    peak = max_lanes(peaks)
+    factor, unit = np.float32(LARGEST_FACTOR) / peak, peak / np.float32(LARGEST_FACTOR)
+    for group in range(values.rows.dim // GROUP if grouped else 1):
+        steps, offsets, totals = widest + (1 + 2 * group) * SCORE_PITCH, blank, blank
+        for key in range(0, count, CHUNK):
+            weight = _chunk(weights + key)
+            rounded = fma(weight * factor, _chunk(steps + key), ROUNDER)
+            store_factors(address_of(factors) + key * TERM_BYTES, DECODE_KEYS, rounded)
+            offsets = fma(weight, _chunk(steps + (SCORE_PITCH + key)), offsets)  # NaN if a weight or a step is
+            totals += rounded - ROUNDER
+        factors[_UNIT], factors[_OFFSET] = (
+            unit,
+            sum_lanes(offsets - totals * (unit * _MIDDLE_CODE if grouped else ZERO)),
+        )
+        factors = factors + group_pitch
+
+
+@helper
+def round_weights(codec: Codec, values: Side, tile: Sweep) -> None:
+    """Turn `tile.scores` into factors, `[group, row, key]`, and point the tile at those."""
+    count, group_pitch = tile.stop - tile.start, tile.heads * tile.rows * WEIGHT_FLOATS
+    factors, spare = tile.factors, tile.spare
+    fill(spare, 2 * SCORE_PITCH, ONE)  # int8 is one group with a step of 1
+    fill(spare + 2 * SCORE_PITCH, SCORE_PITCH, ZERO)
+    for head in range(tile.heads):
+        if values.scaling.groups.address:
+            _load_groups(values, tile, tile.first_head + head, spare)
+        for row in range(head * tile.rows, (head + 1) * tile.rows):
+            _round_row(
+                values, tile.scores + row * SCORE_PITCH, count, spare, factors + row * WEIGHT_FLOATS, group_pitch
+            )
+    tile.scores = factors
+
+
+@helper
+def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
+    """Turn the integer sums at `tile.vectors` into float32."""
+    dim, rows, grouped = values.rows.dim, tile.heads * tile.rows, values.scaling.groups.address != 0
+    for row in range(rows):
+        for channel in range(0, dim, CHUNK):
+            factors = tile.scores + ((channel // GROUP * rows if grouped else 0) + row) * WEIGHT_FLOATS
+            sums = tile.vectors + (row * dim + channel)
+            store(sums, fma(from_sums(_chunk(sums)), factors[_UNIT], factors[_OFFSET]))
+    if not grouped:
+        for at in range(0, rows * dim, CHUNK):
+            _in_order(tile.vectors + at)
+
+
+def _interleaved_bytes(builder: Any, chunks: list[Any]) -> Any:
+    """Each of the chunks' bytes, widened, and beside the same byte of the others."""
+    width = chunks[0].type.count
+    if (LANES, _DEPTH) != (8, 2):
+        rows = joined(builder, chunks)
+        both = shuffle(builder, rows, rows, [key * width + byte for byte in range(width) for key in range(_DEPTH)])
+        return builder.zext(both, retyped(both, DOT.integers.element))
+    # With a copy of both chunks in each 128 bits, one cheap shuffle does it.
+    first, second = (opaque(builder, joined(builder, [each] * 4)) for each in chunks)
+    rows = opaque(builder, shuffle(builder, first, second, [at + at // 8 % 2 * 32 for at in range(32)]))
+    lanes = [lane for byte in range(8) for key in (0, 8) for lane in (byte // 4 * 16 + key + byte, 32)]
+    return opaque(builder, builder.bitcast(shuffle(builder, rows, rows.type(None), lanes), DOT.integers))
+
+
+def _interleaved(builder: Any, codec: CodecType, chunks: list[Any]) -> list[Any]:
+    """The vectors of some keys' chunks, in which each lane has one channel of every key."""
+    if codec.conversions.code_bits == 4:
+        both = _interleaved_bytes(builder, chunks)
+        halves = builder.and_(both, constant(both, 15)), builder.lshr(both, constant(both, 4))
+        return split(builder, joined(builder, halves), _DEPTH * LANES)
+    rows = [opaque(builder, builder.sext(each, retyped(each, DOT.integers.element))) for each in chunks]
+    halves = joined(builder, rows[: _DEPTH // 2]), joined(builder, rows[_DEPTH // 2 :])
+    lanes = [key * CHUNK + channel for channel in _SUMMED_ORDER for key in range(_DEPTH)]
+    return [shuffle(builder, *halves, lanes[at : at + _DEPTH * LANES]) for at in range(0, len(lanes), _DEPTH * LANES)]
+
+
+@intrinsic(prefer_literal=True)
+def _add_keys(
+    typing: Any, codec: CodecType, sums: TileType, factors: Any, address: Any, stride: Any, last: Any, count: Any
+) -> Any:
+    """sums[r] + `count` (a constant) chunks times row r of `factors`. Those after number `last` are left out."""
+
+    def emit(builder: Any, _: Any, totals: Any, factors: Any, address: Any, stride: Any, last: Any, __: Any) -> Any:
+        kind = ir.VectorType(I8, codec.conversions.elements)
+        addresses = lane_addresses(builder, address, stride, last, count.literal_value)
+
+        def chunk(key: int) -> Any:
+            is_there = builder.icmp_signed(">=", last, I64(key)) if key % _DEPTH else ir.IntType(1)(True)
+            return builder.select(is_there, load_as(builder, kind, addresses[key]), kind(None))
+
+        def codes() -> Iterator[Any]:
+            for first in range(0, len(addresses), _DEPTH):
+                yield _interleaved(builder, codec, [chunk(first + key) for key in range(_DEPTH)])
+
+        return add_products(builder, totals, codes, factors, I64(4 * WEIGHT_FLOATS), DECODE_KEYS)
+
+    return sums(codec, sums, *[types.int64] * 4, count), emitter(emit)
+
+
+@inlined
+def weigh_codes(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats, weights: Floats) -> None:
+    """sums[r] += weights[r, j] * values[j], for blank.rows rows and one chunk at a time."""
+    dim, stride, chunk_stride = values.rows.dim, values.rows.token_stride, values.rows.chunk_stride
+    tile, keys, address = run.tile, run.keys, run.address
+    # A row of factors is half as far from their start as one of floats would be.
+    row = (address_of(weights + -run.first) + address_of(tile.scores)) // 2 + run.first * TERM_BYTES
+    group_bytes = 4 * WEIGHT_FLOATS * tile.heads * tile.rows if values.scaling.groups.address else 0
+    fetched = advance(run.ahead, keys * (dim // CHUNK) * values.rows.chunk_bytes, address)
+    for channel in range(0, dim, CHUNK):
+        chunk, factors, left = address, row + channel // GROUP * group_bytes, keys
+        totals = load_tile(blank, sums + channel, dim)
+        while left >= _KEYS:
+            fetched = prefetch_chunks(codec, fetched, 1, _KEYS)
+            totals = _add_keys(codec, totals, factors, chunk, stride, _KEYS, _KEYS)
+            chunk, factors, left = chunk + _KEYS * stride, factors + _KEYS * TERM_BYTES, left - _KEYS
+        while left > 0:
+            totals = _add_keys(codec, totals, factors, chunk, stride, left - 1, _DEPTH)
+            chunk, factors, left = chunk + _DEPTH * stride, factors + _DEPTH * TERM_BYTES, left - _DEPTH
+        store_tile(sums + channel, dim, totals)
+        address += chunk_stride
