@@ -6,10 +6,10 @@ from .common import DEVICES, EVERY_FORMAT, HEAD_DIM, HEADS, KV_HEADS, filled_cac
 from .operation import Operation
 
 
-def _step(device, dtype, sequences, length, queries):
+def _step(device, dtype, sequences, length, queries, heads=HEADS):
     """On a GPU a 16-bit query takes the fast kernels."""
     query_dtype = "float32" if device == "cpu" else dtype if dtype in ("float32", "bfloat16") else "float16"
-    query = on(device, normal(sequences * queries, HEADS, HEAD_DIM, dtype=query_dtype))
+    query = on(device, normal(sequences * queries, heads, HEAD_DIM, dtype=query_dtype))
     return query, filled_cache(sequences * length, dtype, device=device), scattered_batch(sequences, length, queries)
 
 
@@ -20,6 +20,18 @@ class PagedDecode(Operation):
 
     def setup(self, device, dtype):
         query, cache, batch = _step(device, dtype, self.sequences, self.tokens, 1)
+        self.measure(device, lambda: numkv.paged_attention(query, cache, batch), cache.nbytes + 2 * query.nbytes)
+
+
+class ManyRows(Operation):
+    """The race's rows D5 and D6, in which 8 and 16 queries read each key."""
+
+    params = (DEVICES, ["float16", "bfloat16", "int8", "int4"], ["64 heads", "4 drafts"])
+    param_names = ("device", "format", "shape")
+
+    def setup(self, device, dtype, shape):
+        sizes = (4, 4096, 1, 2 * HEADS) if shape == "64 heads" else (1, 8192, 4)
+        query, cache, batch = _step(device, dtype, *sizes)
         self.measure(device, lambda: numkv.paged_attention(query, cache, batch), cache.nbytes + 2 * query.nbytes)
 
 

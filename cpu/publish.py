@@ -10,7 +10,7 @@ from rows import FORMATS, WORK
 
 _FASTER, _SLOWER = "#1b7f5c", "#c8553d"
 # The peer's time is left out: a speed-up is a median of ratios, which the quotient of two medians would not match.
-_COLUMNS = "row", "work", "cache", "numkv's time", "fastest peer", "speed-up", "of the baseline's speed"
+_COLUMNS = "row", "work", "cache", "numkv's time", "fastest peer", "speed-up", "of the baseline", "over float16"
 
 
 def _duration(seconds: float) -> str:
@@ -38,7 +38,7 @@ def _machine(race: dict[str, Any]) -> str:
 
 
 def markdown(race: dict[str, Any], outcomes: list[Outcome]) -> str:
-    lines = [f"| {' | '.join(_COLUMNS)} |", "|---|---|---|---:|---|---:|---:|"]
+    lines = [f"| {' | '.join(_COLUMNS)} |", "|---|---|---|---:|---|---:|---:|---:|"]
     notes: dict[str, list[str]] = {}
     previous = None
     for outcome in outcomes:
@@ -46,6 +46,7 @@ def markdown(race: dict[str, Any], outcomes: list[Outcome]) -> str:
         cells = ["", ""] if outcome.work == previous else [outcome.work, WORK[outcome.work].title]
         cells += [FORMATS[outcome.dtype].name, _duration(outcome.ours.median)]
         cells += [peer.label if peer else "none", _speed_up(outcome), f"{outcome.share_of_limit:.0%}"]
+        cells += [f"{outcome.over_float16:.2f}" if outcome.float16 else ""]
         lines.append(f"| {' | '.join(cells)} |")
         previous = outcome.work
         for note in outcome.notes:

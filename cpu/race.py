@@ -1,7 +1,7 @@
 """Race numkv against the fastest CPU peers, in turns, and compare each ratio with its target.
 
     pip install '.[race]'
-    pip install --no-deps openvino==2026.5.1     # --no-deps leaves out its telemetry package
+    pip install --no-deps openvino==2026.5.1 amd-pace==1.3.0   # without their telemetry and server
     python cpu/race.py --json race.json          # every row; or some: D2:bf16 P1 int8
     python cpu/publish.py race.json --chart race.png
 
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from inputs import expected
 from results import Outcome, Timing, save, summary
-from rows import PEER_TOLERANCE, TARGETS, THREADS, WORK, Entry, Work, peers, select
+from rows import PEER_TOLERANCE, QUANTISED, TARGETS, THREADS, WORK, Entry, Work, peers, select
 from worker import RefusedError, Worker, take_turns
 
 
@@ -33,7 +33,7 @@ class Field:
         }
 
     def worker(self, entry: Entry) -> Worker:
-        return self._workers.setdefault(entry.contender, Worker(self._environment))
+        return self._workers.setdefault(entry.process, Worker(self._environment))
 
     def _prepared(self, entry: Entry) -> float:
         self.versions[Entry(entry.contender, entry.dtype).label], error = self.worker(entry).answer()
@@ -57,7 +57,7 @@ class Field:
     def race(self, work: Work, ours: Entry, rivals: list[Entry], rounds: int) -> tuple[list[Timing], list[str]]:
         """The timings of `ours`, of the machine's limit and of the rivals that ran; and notes on the others."""
         limit = Entry("limit", ours.dtype)
-        for name in self._workers.keys() - {entry.contender for entry in (ours, limit, *rivals)}:
+        for name in self._workers.keys() - {entry.process for entry in (ours, limit, *rivals)}:
             self._workers[name].call("release")
         expected(work)  # Once here, and not by every worker at once.
         self.worker(ours).ask("prepare", work, ours)
@@ -95,8 +95,12 @@ def main() -> int:
     try:
         for name, dtype in rows:
             entry = Entry("numkv", dtype, {"layout": options.layout})
-            (ours, limit, *others), notes = field.race(WORK[name], entry, peers(WORK[name], dtype), options.rounds)
-            outcomes.append(Outcome(name, dtype, options.target or TARGETS[name][dtype], ours, limit, others, notes))
+            own = [Entry("numkv", "fp16", entry.options, "float16")] * (dtype in QUANTISED)
+            (ours, limit, *others), notes = field.race(
+                WORK[name], entry, own + peers(WORK[name], dtype), options.rounds
+            )
+            float16, target = others.pop(0) if own else None, options.target or TARGETS[name][dtype]
+            outcomes.append(Outcome(name, dtype, target, ours, limit, others, notes, float16))
             print(outcomes[-1], flush=True)
             if options.json:
                 save(options.json, outcomes, field.versions, shlex.join(["python", *sys.argv]))

@@ -27,7 +27,7 @@ class Timing:
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """`notes` tell of every peer that was left out or stood in for."""
+    """`notes` tell of every peer that was left out or stood in for. `float16` is numkv's own, in a quantised row."""
 
     work: str
     dtype: str
@@ -36,6 +36,7 @@ class Outcome:
     limit: Timing
     peers: list[Timing]
     notes: list[str]
+    float16: Timing | None = None
 
     @property
     def fastest(self) -> Timing | None:
@@ -46,6 +47,10 @@ class Outcome:
     def ratio(self) -> float:
         """The fastest peer's time over numkv's: above 1, numkv wins."""
         return median_ratio(self.fastest.seconds, self.ours.seconds) if self.fastest else float("nan")
+
+    @property
+    def over_float16(self) -> float | None:
+        return self.float16 and median_ratio(self.float16.seconds, self.ours.seconds)
 
     @property
     def share_of_limit(self) -> float:
@@ -65,6 +70,7 @@ class Outcome:
             f"{self.work} {self.dtype:5} {self.ours.median * 1e3:9.4f} ms | {peer} | {self.ratio:5.2f}x, "
             f"target {self.target} | {self.share_of_limit:4.0%} of limit | error {self.ours.error:.0e} | {self.verdict}"
         )
+        line += f" | {self.over_float16:.2f}x numkv's float16" if self.float16 else ""
         return "\n".join([line, *(f"         {note}" for note in self.notes)])
 
 
@@ -113,6 +119,7 @@ def load(path: Path) -> tuple[dict[str, Any], list[Outcome]]:
 
     def outcome(row: dict[str, Any]) -> Outcome:
         ours, limit, *peers = (Timing(**each) for each in (row["ours"], row["limit"], *row["peers"]))
-        return Outcome(row["work"], row["dtype"], row["target"], ours, limit, peers, row["notes"])
+        float16 = row["float16"] and Timing(**row["float16"])
+        return Outcome(row["work"], row["dtype"], row["target"], ours, limit, peers, row["notes"], float16)
 
     return race, [outcome(row) for row in race["rows"]]

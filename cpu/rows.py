@@ -9,6 +9,7 @@ THREADS = 2
 COLD_BYTES = 1 << 30  # Calls go round this much of cache copies, so each reads from DRAM.
 NEAR_LIMIT = 0.9  # A row that wins this close to the machine's limit is on target whatever its ratio.
 PEER_TOLERANCE = 0.05
+_MOST_DRAFTS = 8
 
 
 class Format(NamedTuple):
@@ -45,7 +46,7 @@ class Work:
 
     @property
     def phase(self) -> str:
-        return "write" if self.call != "paged_attention" else "decode" if self.new == 1 else "prefill"
+        return "write" if self.call != "paged_attention" else "decode" if self.new <= _MOST_DRAFTS else "prefill"
 
     @property
     def flops(self) -> int:
@@ -70,28 +71,40 @@ WORK = {
     "D2": Work("decode, 16 of 2,048", 1, (2048,) * 16),
     "D3": Work("decode, 1 of 16,384 and 15 of 256", 1, (16384,) + (256,) * 15),
     "D4": Work("small decode, 1 of 256", 1, (256,), heads=9, kv_heads=3, head_dim=64, cold=False),
+    "D5": Work("decode, 4 of 4,096, 64 query heads", 1, (4096,) * 4, heads=64),
+    "D6": Work("4 drafts on 8,192", 4, (8192,)),
     "P1": Work("causal prefill of 2,048", 2048, (2048,)),
     "P2": Work("prefill, 256 on 4,096", 256, (4096 + 256,)),
 }
 
 # Times the fastest peer's speed. Rows with the same peers are neighbours, so that those are prepared once.
-_DECODE = {"fp32": 1.3, "bf16": 2.5, "fp16": 2.5, "int8": 2.5, "fp8": 2.0, "int4": 2.5}
-_PREFILL = {"fp32": 1.1, "bf16": 1.0, "fp16": 1.1, "int8": 1.0}
+_DECODE = {"fp32": 1.4, "bf16": 2.2, "fp16": 2.2, "int8": 3.0, "fp8": 2.5, "int4": 3.5}
+_MANY_ROWS = {"bf16": 2.0, "fp16": 2.0, "int8": 2.5}
+_PREFILL = {"fp32": 1.1, "bf16": 1.1, "fp16": 1.15, "int8": 1.15}
 TARGETS = {
-    "W1": {"fp32": 1.0, "fp16": 1.0},
-    "W2": {"fp32": 1.2, "bf16": 1.2, "fp16": 1.0},
-    "W3": {"fp16": 0.5},
-    "W4": {"fp16": 1.0},
-    "W5": {"fp16": 1.0},
+    "W1": {"fp32": 1.5, "fp16": 1.5},
+    "W2": {"fp32": 1.2, "bf16": 1.2, "fp16": 1.2},
+    "W3": {"fp16": 1.2},
+    "W4": {"fp16": 1.2},
+    "W5": {"fp16": 1.2},
     "D1": _DECODE,
     "D2": _DECODE,
     "D3": _DECODE,
-    "D4": {"fp32": 1.2, "bf16": 1.2},
+    "D4": {"fp32": 1.3, "bf16": 1.3},
+    "D5": _MANY_ROWS,
+    "D6": _MANY_ROWS,
     "P1": _PREFILL,
     "P2": _PREFILL,
 }
 
-LABELS = {"openvino": "OpenVINO", "onnxruntime": "ONNX Runtime", "torch": "PyTorch", "numpy": "NumPy", "vllm": "vLLM"}
+LABELS = {
+    "openvino": "OpenVINO",
+    "onnxruntime": "ONNX Runtime",
+    "torch": "PyTorch",
+    "numpy": "NumPy",
+    "vllm": "vLLM",
+    "pace": "PACE",
+}
 
 
 @dataclass(frozen=True)
@@ -103,6 +116,11 @@ class Entry:
     options: dict[str, Any] = field(default_factory=dict)
     variant: str = ""
     stand_in: "Entry | None" = None
+
+    @property
+    def process(self) -> str:
+        """A stand-in takes over its peer's. numkv in float16 runs beside numkv in a smaller format."""
+        return self.label if self.contender == "numkv" else self.contender
 
     @property
     def label(self) -> str:
@@ -123,6 +141,8 @@ def peers(work: Work, dtype: str) -> list[Entry]:
         found = [Entry("openvino", dtype, stand_in=stand_in), Entry("torch", dtype)]
     if dtype != "bf16":
         found.append(Entry("onnxruntime", dtype))
+    elif work.phase != "write":
+        found.append(Entry("pace", dtype))
     if os.environ.get("VLLM_CPU_LIB"):
         found.append(Entry("vllm", dtype))
     return found

@@ -46,8 +46,8 @@ def _attention(work: Work, dtype: str) -> Case:
     for group in dense_groups(work):
         queries, keys, values = (x.astype(DTYPES[dtype]).transpose(0, 2, 1, 3) for x in group)
         query, length = tensor(queries).contiguous(), keys.shape[2]
-        options: dict[str, Any] = {"enable_gqa": work.phase == "prefill"}
-        if work.phase == "decode":  # A KV head's query heads as rows of one head: faster than `enable_gqa`.
+        options: dict[str, Any] = {"enable_gqa": work.new > 1}
+        if work.new == 1:  # A KV head's query heads as rows of one head: faster than `enable_gqa`.
             query = query.view(len(query), work.kv_heads, -1, work.head_dim)
         elif work.new == length:
             options["is_causal"] = True

@@ -40,7 +40,7 @@ def outcome(*, peer=3.0, limit=0.5, error=1e-4, peer_error=1e-4, work="D1", note
 
 
 def test_rows_are_chosen_by_work_dtype_or_both():
-    assert len(rows.select([])) == 36
+    assert len(rows.select([])) == 42
     assert rows.select(["D4", "P2:int8"]) == [("D4", "fp32"), ("D4", "bf16"), ("P2", "int8")]
     assert rows.select(["int4"]) == [("D1", "int4"), ("D2", "int4"), ("D3", "int4")]
     with pytest.raises(ValueError, match="D4:int8"):
@@ -100,12 +100,18 @@ def test_a_peer_that_cannot_run_is_reported(monkeypatch):
 def test_saved_results_give_every_row_and_a_chart(tmp_path):
     pytest.importorskip("matplotlib")
     alone = dataclasses.replace(outcome(work="W1", notes=["Fast is left out."]), peers=[])
-    outcomes = [outcome(), outcome(work="P1", peer=0.5), alone, outcome(work="D2", error=1.0)]
+    smaller = dataclasses.replace(outcome(), float16=Timing("numkv (float16)", 0.0, [1.25] * 3))
+    outcomes = [smaller, outcome(work="P1", peer=0.5), alone, outcome(work="D2", error=1.0)]
     results.save(tmp_path / "race.json", outcomes, {"Fast": "1.2"}, "python cpu/race.py")
     saved, loaded = results.load(tmp_path / "race.json")
     assert loaded == outcomes
     text = publish.markdown(saved, loaded)
-    for cells in "| Fast | 3.00 | 50% |", "| Fast | 0.50 | 50% |", "| none |  | 50% |", "| Fast | WRONG RESULT |":
+    for cells in (
+        "| Fast | 3.00 | 50% | 1.25 |",
+        "| Fast | 0.50 | 50% |",
+        "| none |  | 50% |",
+        "| Fast | WRONG RESULT |",
+    ):
         assert cells in text
     for expected in "faster in 1 of 4 rows", "speed-ups is 1.22", "Fast 1.2", "- W1 float16: Fast is left out.":
         assert expected in text

@@ -9,12 +9,14 @@ from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
 from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.folding import fold_scales
 from numkv.cpu.attention.integer_keys import round_queries
 from numkv.cpu.attention.job import Job, Side, as_options
 from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
 from numkv.cpu.attention.prefill import HAS_BFLOAT16, HAS_INT16, prefill
-from numkv.cpu.attention.sweeps import key_sweeps, value_sweeps
+from numkv.cpu.attention.sweeps import key_sweeps, sweep_staged, value_sweeps
+from numkv.cpu.compiler.jit import compile_address
 from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, stores_integers, swept_as
 from numkv.cpu.formats.rows import narrow, widen, widener
 from numkv.cpu.formats.scales import channel_rows, scaling_of
@@ -33,17 +35,19 @@ def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
 
 
 def _side(plane: Plane, sweeps: dict[int, PerCodec]) -> Side:
-    """Only a sweep that is asked for gets compiled."""
+    """Prefill has no `sweeps`."""
     rows = channel_rows(plane)
     in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
     swept = swept_as(plane) if in_place else FLOAT32
     numbers = _numbers(plane, swept, sweeps)
+    sweep = sweeps[numbers][swept] if sweeps else 0
     return Side(
         rows=rows,
         scaling=scaling_of(plane),
         widen=widen[plane.format],
-        sweep=sweeps[numbers][swept] if sweeps else 0,
-        in_place=in_place,
+        sweep=compile_address(sweep_staged) if sweep and not in_place else sweep,
+        float_sweep=0 if in_place else sweep,
+        fold_scales=compile_address(fold_scales) if sweep and plane.scales is not None else 0,
         gain=gain_of(swept),
         evens_first=loads_evens_first(swept),
         round_queries=round_queries[swept] if numbers == INTEGERS and sweeps is key_sweeps else 0,

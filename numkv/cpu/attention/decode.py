@@ -4,21 +4,17 @@ from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
-    ONE,
     ZERO,
     finish,
     load_mask,
     load_query,
-    load_scales,
     needs_shaping,
     position_of,
     shaped,
     slope_of,
-    stage,
     state_of,
     state_pitch,
 )
-from numkv.cpu.attention.integer_keys import largest_factor, too_coarse
 from numkv.cpu.attention.job import (
     DECODE_KEYS,
     PEAK,
@@ -27,16 +23,14 @@ from numkv.cpu.attention.job import (
     TOTAL,
     Job,
     Piece,
-    Regions,
-    Side,
     Sweep,
 )
 from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
 from numkv.cpu.compiler.jit import call, helper, inlined
-from numkv.cpu.compiler.structs import Float32, Floats, Rows, address_of, as_struct, ints_at, local
+from numkv.cpu.compiler.structs import Float32, Floats, Rows, as_struct, ints_at, local
 from numkv.cpu.compiler.target import LANES
-from numkv.cpu.formats.rows import add_scaled, fill, put_evens_first, put_in_order, row_address, row_floats
-from numkv.cpu.formats.scales import Scaling, largest_magnitude
+from numkv.cpu.formats.rows import fill, put_evens_first, put_in_order, row_address, row_floats
+from numkv.cpu.formats.scales import Scaling
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum
@@ -70,68 +64,14 @@ def key_address(rows: Rows, tile: Sweep, key: int) -> int:
 
 
 @helper
-def _sweep(side: Side, tile: Sweep, staging: Floats) -> None:
-    if side.in_place:
-        tile.spare = staging
-        call(side.sweep, side, tile)
-        return
-    staged_side, one_head = local(Side), local(Sweep)
-    staged = staged_side.rows
-    staged.address, staged.dim, staged.block_size = address_of(staging), row_floats(side.rows.dim), DECODE_KEYS
-    staged.token_stride, staged.chunk_stride, staged.chunk_bytes = 4 * staged.dim, 4 * CHUNK, 4 * CHUNK
-    one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
-    one_head.stop, one_head.heads, one_head.rows, one_head.dots = tile.stop - tile.start, 1, tile.rows, tile.dots
-    for head in range(tile.heads):
-        stage(side, tile.table, tile.first_head + head, tile.start, tile.stop, staging, staged.dim)
-        one_head.vectors = tile.vectors + head * tile.rows * staged.dim
-        one_head.scores = tile.scores + head * tile.rows * SCORE_PITCH
-        call(side.sweep, staged_side, one_head)
-
-
-@inlined
-def _refine(keys: Side, tile: Sweep, head: int, regions: Regions, scratch: Floats) -> None:
-    """Add the products of the integer queries' remainders to one head's scores, if they matter."""
-    count, dim, first = tile.stop - tile.start, keys.rows.dim, head * tile.rows
-    scales, unit = scratch + regions.per_key, ZERO
-    for row in range(tile.rows):
-        unit = max(unit, scratch[regions.query_units + first + row])
-    if too_coarse(unit, largest_magnitude(scales, count), dim):
-        rest = local(Sweep)
-        rest.table, rest.start, rest.stop, rest.following = tile.table, tile.start, tile.stop, tile.following
-        rest.first_head, rest.heads, rest.rows, rest.dots = tile.first_head + head, 1, tile.rows, tile.dots
-        rest.vectors = tile.vectors + (first * dim + dim // 2)
-        rest.scores = scratch + regions.keys
-        rest.spare = rest.scores + tile.rows * SCORE_PITCH
-        call(keys.sweep, keys, rest)
-        for row in range(tile.rows):
-            finer = rest.scores + row * SCORE_PITCH
-            add_scaled(tile.scores + (first + row) * SCORE_PITCH, finer, count, ONE / largest_factor(dim))
-
-
-@helper
-def _fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratch: Floats) -> None:
-    """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
-    scales, count, first = scratch + regions.per_key, tile.stop - tile.start, tile.first_head
-    for head in range(tile.heads):
-        load_scales(side, side.scaling.scales, tile.table, piece.sequence, first + head, tile.start, tile.stop, scales)
-        fill(scales + count, CHUNK, ZERO)  # so that the weights past the last key stay zero
-        if side.round_queries:
-            _refine(side, tile, head, regions, scratch)
-        for index in range(head * tile.rows, (head + 1) * tile.rows):
-            scores = tile.scores + index * SCORE_PITCH
-            unit = scratch[regions.query_units + index] if side.round_queries else side.gain
-            for key in range(0, count, LANES):
-                store(scores + key, load(scores + key) * unit * load(scales + key))
-
-
-@helper
 def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
     """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last batch."""
     regions, count = job.work.regions, tile.stop - tile.start
     tile.vectors, tile.scores = scratch + regions.queries, scratch + regions.scores
-    _sweep(job.keys, tile, scratch + regions.keys)
-    if job.keys.scaling.scales.address:
-        _fold_scales(job.keys, piece, tile, regions, scratch)
+    tile.spare = scratch + regions.keys
+    call(job.keys.sweep, job.keys, tile)
+    if job.keys.fold_scales:
+        call(job.keys.fold_scales, job.keys, piece, tile, regions, scratch)
     for index in range(tile.heads * tile.rows):
         kv_head, row = tile.first_head + index // tile.rows, tile.first_row + index % tile.rows
         scores, own_key = tile.scores + index * SCORE_PITCH, position_of(job, piece, row) - tile.start
@@ -192,11 +132,12 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
             for row in range(rows):
                 fetch(ahead, _BYTES_PER_SOFTMAX)
                 shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
-            if job.values.scaling.scales.address:
-                _fold_scales(job.values, piece, tile, regions, scratch)
+            if job.values.fold_scales:
+                call(job.values.fold_scales, job.values, piece, tile, regions, scratch)
             fill(sums, rows * width, ZERO)
             tile.vectors, tile.following = sums, key_address(job.keys.rows, tile, min(tile.stop, piece.stop - 1))
-            _sweep(job.values, tile, scratch + regions.values)
+            tile.spare = scratch + regions.values
+            call(job.values.sweep, job.values, tile)
             for row in range(rows):
                 older, newer, shrink = state + row * pitch, sums + row * width, shrinks[row]
                 for at in range(0, width, LANES):

@@ -84,13 +84,14 @@ class Work(NamedTuple):
 
 
 class Side(NamedTuple):
-    """Keys or values. Rows that are not `in_place` are staged as float32, and `sweep` is the one for float32."""
+    """Keys or values. Functions are given by address, so only those that a plane needs are compiled."""
 
     rows: Strided = None
     scaling: Scaling = UNSCALED
     widen: int = 0
     sweep: int = 0
-    in_place: int = False
+    float_sweep: int = 0  # if `sweep` first stages the rows as float32
+    fold_scales: int = 0
     gain: Float32 = 1.0  # how much too small the sweep's results are
     evens_first: int = False  # the order of each chunk's channels in the sweep
     round_queries: int = 0  # for a sweep of keys in integers

@@ -5,16 +5,17 @@ from typing import Any
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
+from numkv.cpu.attention.common import stage
 from numkv.cpu.attention.integer_keys import interleave_keys, score_codes
 from numkv.cpu.attention.integer_values import restore_sums, round_weights, weigh_codes
-from numkv.cpu.attention.job import DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
+from numkv.cpu.attention.job import DECODE_KEYS, DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
 from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, micro_kernel
-from numkv.cpu.compiler.jit import inlined
+from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, PerCodec, dequantised, load_chunks_quickly, prefetch_chunks
-from numkv.cpu.formats.rows import row_address
+from numkv.cpu.formats.rows import row_address, row_floats
 from numkv.cpu.simd.tiles import (
     Tile,
     add_dots,
@@ -164,6 +165,21 @@ def _sweep_with(
 
     sweep.__name__ = sweep.__qualname__ = f"sweep_{step.__name__}"
     return PerCodec(sweep)
+
+
+def sweep_staged(side: Side, tile: Sweep) -> None:
+    """For rows that cannot be read in place: copy each head's to `tile.spare`, and sweep those."""
+    staged_side, one_head = local(Side), local(Sweep)
+    staged = staged_side.rows
+    staged.address, staged.dim, staged.block_size = address_of(tile.spare), row_floats(side.rows.dim), DECODE_KEYS
+    staged.token_stride, staged.chunk_stride, staged.chunk_bytes = 4 * staged.dim, 4 * CHUNK, 4 * CHUNK
+    one_head.table, one_head.following = tile.table, staged.address  # with no block stride, any entry will do
+    one_head.stop, one_head.heads, one_head.rows, one_head.dots = tile.stop - tile.start, 1, tile.rows, tile.dots
+    for head in range(tile.heads):
+        stage(side, tile.table, tile.first_head + head, tile.start, tile.stop, tile.spare, staged.dim)
+        one_head.vectors = tile.vectors + head * tile.rows * staged.dim
+        one_head.scores = tile.scores + head * tile.rows * SCORE_PITCH
+        call(side.float_sweep, staged_side, one_head)
 
 
 _floats, _integers = micro_kernel(FLOATS), micro_kernel(INTEGERS)

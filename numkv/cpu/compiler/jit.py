@@ -56,7 +56,7 @@ def _compile(function: Callable[..., Any], how: Callable[..., Any], variant: str
         if name not in compiled:
             require("compiling a kernel", _COMPILER_BYTES)  # LLVM aborts the process when it runs out
             hints = [hint for arg, hint in get_type_hints(function, include_extras=True).items() if arg != "return"]
-            with pipeline.jit_enabled():
+            with pipeline.compiling():
                 result = how(function, tuple((given or {}).get(hint) or numba_type(hint) for hint in hints))
             disk_cache.save(name, result)
             compiled[name] = result

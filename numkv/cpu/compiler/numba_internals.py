@@ -1,9 +1,11 @@
 """Every part of Numba that `numba.extending` and the top of the package do not offer. Any release may change them."""
 
+import copy
+import functools
 import pickle
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numba
 
@@ -39,7 +41,9 @@ iternext_impl, UNTRACKED = _part("imputils.iternext_impl"), _part("imputils.RefT
 compiler_lock = _part("compiler_lock.global_compiler_lock", "acquire", "release", "is_locked")
 
 _cpu = _part("registry.cpu_target", "typing_context", "target_context")
-_part("base.BaseContext", "add_linking_libs", "call_internal", "cast", "get_abi_sizeof", "get_dummy_value")
+_part("base.BaseContext", "add_linking_libs", "call_internal", "cast", "get_abi_sizeof", "get_dummy_value", "subtarget")
+_part("typing.context.BaseContext", "resolve_value_type")
+_part("types.Function", "get_call_type")
 _part("codegen.JITCPUCodegen", "magic_tuple")
 _compiler = _part("compiler", "Compiler", "Flags", "compile_extra", "DefaultPassBuilder.define_nopython_pipeline")
 _Result = _part("compiler.CompileResult", "_rebuild", "_reduce")
@@ -47,7 +51,7 @@ _dumps, _target_override = _part("serialize.dumps"), _part("target_extension.tar
 _Library: Any = _part(
     "codegen.JITCodeLibrary",
     *("_optimize_functions", "_optimize_final_module", "_finalize_final_module"),
-    *("enable_object_caching", "get_pointer_to_function", "has_dynamic_globals"),
+    *("add_linking_library", "finalize", "enable_object_caching", "get_pointer_to_function", "has_dynamic_globals"),
 )
 
 
@@ -57,7 +61,16 @@ def processor() -> tuple[str, str, str]:
 
 
 class _Fragment(_Library):
-    """Unoptimised IR, to be linked into callers."""
+    """Unoptimised IR. The fragments that it calls are linked in only once, by the program."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.callees: dict[Any, None] = {}
+
+    def add_linking_library(self, library: Any) -> None:
+        for each in library, *getattr(library, "callees", ()):
+            self.callees.pop(each, None)  # the linker drops a function that comes before its caller
+            self.callees[each] = None
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout
@@ -72,6 +85,11 @@ class _Fragment(_Library):
 class _Program(_Fragment):
     optimise: Callable[[Any, Any], None]
 
+    def finalize(self) -> None:
+        for each in self.callees:
+            _Library.add_linking_library(self, each)
+        super().finalize()
+
     def _optimize_final_module(self) -> None:
         self.optimise(self._final_module, self._codegen._tm)
 
@@ -82,19 +100,48 @@ class _LeanCompiler(_compiler.Compiler):  # type: ignore[name-defined]
     """Without the passes for arrays, closures and overloads, which no kernel has. They take a tenth of the time."""
 
     _SKIPPED = "nopython_rewrites", "generic_rewrites", "inline_closure_likes", "inline_overloads", "with_lifting"
+    _managers: ClassVar[list[Any]] = []
 
     def define_pipelines(self) -> list[Any]:
-        manager = _compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
-        manager.passes = [(each, summary) for each, summary in manager.passes if each.name() not in self._SKIPPED]
-        manager.finalize()
-        return [manager]
+        if not self._managers:
+            manager = _compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+            manager.passes = [(each, summary) for each, summary in manager.passes if each.name() not in self._SKIPPED]
+            manager.finalize()
+            self._managers.append(manager)
+        return self._managers
+
+
+class _Operator(numba.types.Function):
+    """For every `+`, Numba would try each of its rules again, those for arrays included: a sixth of the time."""
+
+    @functools.cached_property
+    def _signatures(self) -> dict[tuple[Any, ...], Any]:
+        return {}
+
+    def get_call_type(self, context: Any, args: Any, kws: Any) -> Any:
+        if (key := tuple(args)) not in self._signatures:
+            self._signatures[key] = super().get_call_type(context, args, kws)
+        return self._signatures[key]
+
+
+@functools.cache
+def _contexts() -> tuple[Any, Any]:
+    """Copies of Numba's typing and target contexts that use `_Operator`. Other programs' functions never meet it."""
+    typing, operator_for = copy.copy(_cpu.typing_context), functools.cache(_Operator)
+
+    def resolve_value_type(value: Any) -> Any:
+        found = _cpu.typing_context.resolve_value_type(value)
+        return operator_for(found.templates) if getattr(value, "__module__", None) == "_operator" else found
+
+    typing.resolve_value_type = resolve_value_type
+    return typing, _cpu.target_context.subtarget(typing_context=typing)
 
 
 def compile_function(
     function: Callable[..., Any], signature: tuple[Any, ...], optimise: Callable[[Any, Any], None] | None, **flags: Any
 ) -> Any:
     """`optimise(module, target_machine)` replaces Numba's LLVM passes. Without it, no machine code is made."""
-    typing, target, options = _cpu.typing_context, _cpu.target_context, _compiler.Flags()
+    (typing, target), options = _contexts(), _compiler.Flags()
     for name, value in flags.items():
         if not hasattr(options, name):
             raise _missing(f"numba.core.compiler.Flags.{name}")

@@ -5,6 +5,7 @@ LLVM would also unroll and vectorise loops that are tiled by hand, which spills 
 """
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,14 +17,17 @@ from numkv.cpu.compiler.numba_internals import compile_function
 
 
 @contextlib.contextmanager
-def jit_enabled() -> Iterator[None]:
-    """The one change to Numba while one of our functions compiles, under its lock. It is then put back."""
+def compiling() -> Iterator[None]:
+    """All that is changed in the process while one of our functions compiles, under Numba's lock, and then put back."""
     with contextlib.ExitStack() as afterwards:
         if config.DISABLE_JIT:  # a program may debug its own functions so, but no kernel can run as Python
             remedy = "unset NUMBA_DISABLE_JIT, or first run `python -m numkv warmup` without it"
             strategy.require_shared("switch Numba's compiler on", remedy)
             afterwards.callback(setattr, config, "DISABLE_JIT", config.DISABLE_JIT)
             config.DISABLE_JIT = False
+        if strategy.chosen() == strategy.SHARED and gc.isenabled():  # it would walk Numba's objects again and again
+            afterwards.callback(gc.enable)
+            gc.disable()
         yield
 
 

@@ -14,7 +14,7 @@ from numkv.cpu.compiler.numba_internals import cgutils
 from numkv.cpu.compiler.structs import I32
 from numkv.cpu.compiler.target import INSTRUCTIONS, LANES
 from numkv.cpu.simd.lanewise import lanewise
-from numkv.cpu.simd.tiles import VECTOR, call_llvm, constant, opaque, shuffle
+from numkv.cpu.simd.tiles import VECTOR, call_llvm, constant, joined, opaque, shuffle, split
 
 ROUNDER = 1.5 * 2**23  # adding it to a float32 leaves the nearest integer in the low bits
 INT32S = ir.VectorType(I32, LANES)
@@ -46,9 +46,13 @@ def _add_integers(bits: int, builder: Any, total: Any, *factors: Any) -> Any:
     narrow = [builder.bitcast(each, ir.VectorType(ir.IntType(bits), depth * LANES)) for each in factors]
     if (bits, LANES) == (8, 4) and "sdot" in INSTRUCTIONS:
         return builder.bitcast(_call(builder, "llvm.aarch64.neon.sdot.v4i32.v16i8", INT32S, total, *narrow), VECTOR)
-    if bits == 16 and f"vpmaddwd {32 * LANES}" in INSTRUCTIONS:  # with VNNI, LLVM fuses it with the addition
-        name = "llvm.x86.avx2.pmadd.wd" if LANES == 8 else "llvm.x86.avx512.pmaddw.d.512"
-        parts = [_call(builder, name, INT32S, *narrow)]
+    if bits == 16 and LANES == 16 and "vpmaddwd 512" in INSTRUCTIONS:  # with VNNI, LLVM fuses it with the addition
+        parts = [_call(builder, "llvm.x86.avx512.pmaddw.d.512", INT32S, *narrow)]
+    elif bits == 16 and "vpmaddwd 256" in INSTRUCTIONS:
+        halves = zip(*(split(builder, each, 16) for each in narrow), strict=True)
+        parts = [
+            joined(builder, [_call(builder, "llvm.x86.avx2.pmadd.wd", ir.VectorType(I32, 8), *each) for each in halves])
+        ]
     else:
         products = builder.mul(*(builder.sext(each, ir.VectorType(I32, depth * LANES)) for each in narrow))
         parts = [shuffle(builder, products, products, range(at, depth * LANES, depth)) for at in range(depth)]
