@@ -133,3 +133,36 @@ def test_the_dot_instructions_are_used_where_there_are_some(tmp_path):
     for function in code.split("\t.file")[1:]:
         assert len(re.findall(r"vpdpwssd\s.*%zmm", function)) >= 16
     assert len(re.findall(r"vdpbf16ps\s.*%zmm", code)) >= 48
+
+
+FOR_ARM = """
+    import re, llvmlite.binding as llvm, pytest
+    from numkv.cpu.compiler import numba_internals
+
+    llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+    triple = "aarch64-unknown-linux-gnu"
+    numba_internals.processor = lambda: (triple, "{processor}", "")
+    from numkv.cpu.compiler import pipeline, target
+    from numkv.core.formats import INT4, INT8
+    from numkv.cpu.attention.micro_kernels import INTEGERS
+    from numkv.cpu.attention.sweeps import key_sweeps, value_sweeps
+
+    def assemble(module, _, optimise=pipeline._optimise):
+        machine = llvm.Target.from_triple(triple).create_target_machine(cpu=target.CPU_NAME)
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        optimise(module, machine)
+        print(len(re.findall("sdot", machine.emit_assembly(module))))
+        raise SystemExit  # before this processor is given the code
+
+    print(target.INSTRUCTION_SET)
+    pipeline._optimise = assemble
+    for sweeps, stored in [(key_sweeps, INT4), (value_sweeps, INT8)] * (INTEGERS in key_sweeps):
+        with pytest.raises(SystemExit):
+            sweeps[INTEGERS][stored]
+"""
+
+
+def test_decode_compiles_to_sdot_on_an_arm_processor_that_has_it():
+    assert run(FOR_ARM.format(processor="cortex-a72")).splitlines() == ["NEON"]
+    name, *counts = run(FOR_ARM.format(processor="neoverse-n1")).splitlines()
+    assert (name, [int(count) >= 64 for count in counts]) == ("NEON sdot", [True, True])

@@ -18,7 +18,7 @@ from numba.extending import intrinsic
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, SCORE_ERROR, add_products, store_factors
+from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, SCORE_ERROR, TERM_BYTES, add_products, store_factors
 from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Run, Side
 from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.compiler.jit import inlined
@@ -66,7 +66,7 @@ def _blank_span(typing: Any, codec: CodecType) -> Any:
 
 @intrinsic
 def _in_dot_order(typing: Any, codec: CodecType, span: TileType) -> Any:
-    """A span of a query's channels, in the order in which `_add_span` meets their codes."""
+    """A span of a query's channels, in the order in which `_add_row` meets their codes."""
     fields = DOT.bits // codec.conversions.code_bits
     places = [
         (lane * DOT.depth + at) * fields + field
@@ -144,8 +144,8 @@ def _load_spans(typing: Any, address: Any, stride: Any, last: Any) -> Any:
 
 
 @intrinsic
-def _add_span(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
-    """sums[r] + the dots of row r of `factors` with a span of interleaved keys."""
+def _add_row(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
+    """sums[r] + the dots of row r of `factors` with a row of an interleaved span."""
     bits = codec.conversions.code_bits
 
     def fields(builder: Any, staged: Any, at: int) -> Iterator[Any]:
@@ -157,8 +157,7 @@ def _add_span(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch
 
     def emit(builder: Any, _: Any, totals: Any, factors: Any, pitch: Any, staged: Any) -> Any:
         def codes() -> Iterator[Any]:
-            for first in range(0, _GROUPS, RUN_KEYS):
-                yield from zip(*(fields(builder, staged, first + n * LANES) for n in range(sums.cols)), strict=True)
+            return zip(*(fields(builder, staged, n * LANES) for n in range(sums.cols)), strict=True)
 
         return add_products(builder, totals, codes, factors, builder.mul(pitch, I64(4)), _span_channels(codec))
 
@@ -200,12 +199,14 @@ def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats
         sums, factors, kept, staged = blank, address_of(queries), queries + dim // 2, run.tile.spare + key
         while factors != address_of(queries + dim // 2):
             fetched = _prefetch_spans(blank, fetched)
+            dots = blank if is_grouped(codec) else sums
+            for row in range(4):
+                lanes = factors + row * span.cols * LANES * TERM_BYTES // 4
+                dots = _add_row(codec, dots, lanes, dim, address_of(staged + row * RUN_KEYS))
             if is_grouped(codec):
-                dots = from_sums(_add_span(codec, blank, factors, dim, address_of(staged)))
                 groups = load_tile(blank, staged + _GROUPS, 0)
                 sums = fma(load_column(blank, kept + 1, dim), zeros_of(groups), sums)
-                sums = fma(dots * load_column(blank, kept, dim), steps_of(groups), sums)
-            else:
-                sums = _add_span(codec, sums, factors, dim, address_of(staged))
+                dots = fma(from_sums(dots) * load_column(blank, kept, dim), steps_of(groups), sums)
+            sums = dots
             factors, kept, staged = factors + 2 * span.chunks * CHUNK, kept + 2, staged + _SPAN_FLOATS
         store_tile(scores + key, SCORE_PITCH, sums if is_grouped(codec) else from_sums(sums))
