@@ -125,7 +125,8 @@ def _stranger(config: Settings, is_plain: bool) -> Family:
     for name in _WHICH_ATTEND:
         if config.get(name) is not None and not config.get("layer_types"):
             raise refused(f"has {name}, but no layer_types or known model_type to say which layers attend")
-    defaults: dict[str, Any] = {"use_sliding_window": True, "num_kv_shared_layers": 0}
+    # Transformers' classes round a head's size down, but here channels left over suggest a missing head_dim.
+    defaults: dict[str, Any] = {"use_sliding_window": True, "num_kv_shared_layers": 0, "rounds_head_dim": False}
     if is_plain:
         defaults |= {"head_dim": None, "num_key_value_heads": None, "qk_rope_head_dim": 0}
     changes = dialects.multi_query, dialects.switched_window

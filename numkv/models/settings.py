@@ -98,7 +98,7 @@ class Settings:
         if dim := self.nullable_size("head_dim"):
             return dim
         dim, spare = divmod(self.size("hidden_size"), self.heads)
-        if spare:
+        if not dim or (spare and not self._defaults.get("rounds_head_dim", True)):
             raise refused(f"has no head_dim, and its hidden_size is no multiple of its {self.heads} heads")
         return dim
 

@@ -68,6 +68,8 @@ def test_a_file_is_read_without_transformers(config, expected):
     [
         ({"model_type": "novel"}, "no head_dim.*'novel'"),
         ({"model_type": ["llama"]}, "no head_dim"),
+        ({"hidden_size": 641}, "no multiple of its 8 heads"),
+        ({"model_type": "llama", "hidden_size": 7}, "no multiple of its 8 heads"),
         ({"model_type": "qwen3"}, "no head_dim.*'qwen3'"),
         ({"model_type": "olmo3"}, "no layer_types"),
         ({"model_type": "moshi"}, "no sliding_window"),
