@@ -416,6 +416,7 @@ def test_a_refused_call_changes_nothing(message):
         ("deepseek_v32", {}, "sparse attention"),
         ("minimax", {}, "class of its own"),
         ("rwkv", {}, "'rwkv'"),
+        ("resnet", {}, "not that of a language model"),
         (None, {}, "must be a model's `config`"),
     ],
 )

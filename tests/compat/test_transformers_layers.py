@@ -25,6 +25,7 @@ from support.architectures import (  # noqa: E402
     prompts,
     small_config,
     small_model,
+    stock_layers,
 )
 
 from numkv.compat.transformers import NumKVCache  # noqa: E402
@@ -124,6 +125,32 @@ def test_assisted_decoding_and_chunked_prefill(kind):
     assistant.generation_config.update(num_assistant_tokens=20, assistant_confidence_threshold=0, eos_token_id=None)
     for options in {"assistant_model": assistant}, {"prefill_chunk_size": 9}:
         assert_same_generation(generate(ours, inputs, NumKVCache(ours.config), **options), expected, atol=5e-4)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "falcon_h1", "mamba2"])
+def test_recording_stops_as_transformers_stops_it(kind):
+    (stock, ours), ids = pair(kind), prompts(200)["input_ids"]
+    cache, plain = NumKVCache(ours.config), NumKVCache(ours.config)
+    cache.activate_past_recording(recurrent_states_to_keep=1)
+    for each in cache, plain:
+        logits(ours, ids[:, :9], each)
+    cache.crop(0)
+    for layer in cache.layers:
+        if hasattr(layer, "record_past"):
+            layer.record_past = False
+    assert not cache.is_recording_past(0)
+    for each in cache, plain:
+        assert_close(logits(ours, ids[:, 9:], each), stock(ids).logits[:, 9:])
+    assert (cache.held(0), cache.nbytes) == (plain.held(0), plain.nbytes)
+    cache.crop(0)
+    cache.reset()
+    assert not cache.is_recording_past(0)
+
+
+def test_heads_that_do_not_divide_the_hidden_size():
+    stock, ours = (small_model("glm4_moe", name, hidden_size=76, num_attention_heads=6) for name in ("eager", "numkv"))
+    assert numkv.layers_of(ours.config) == stock_layers(stock)
+    assert_same_generation(generate(ours, prompts(9), NumKVCache(ours.config)), generate(stock, prompts(9)))
 
 
 def test_states_are_cropped_only_as_far_as_they_were_recorded():
@@ -301,3 +328,23 @@ def test_what_the_first_release_pickled_goes_on():
     for cache in old, new:
         cache.crop(-2)
     assert torch.equal(*(attend(cache, prompts(34, 3)["attention_mask"], 1) for cache in (old, new)))
+
+
+def attend_sharing(cache, config, count):
+    """A pass in which layers 2 and 3 attend to the keys of layers 0 and 1."""
+    module, forward = types.SimpleNamespace(config=config), transformers.AttentionInterface()["numkv"]
+    tokens = (torch.arange(2 * count * 2) % 61 / 32).reshape(2, 1, count, 2)
+    stored = [cache.update(tokens + layer, layer - tokens, layer) for layer in range(2)]
+    return torch.stack([forward(module, tokens, *each, None, sliding_window=512)[0] for each in stored * 2])
+
+
+def test_what_the_first_release_pickled_learns_which_layers_share_keys():
+    kinds = ["sliding_attention", "full_attention"] * 2
+    config = transformers.Gemma4TextConfig(num_hidden_layers=4, num_kv_shared_layers=2, layer_types=kinds)
+    old = pickle.loads((Path(__file__).parent / "data" / "1b2f3a8-shared.pickle").read_bytes())
+    emptied, new = copy.deepcopy(old), NumKVCache(config, dtype="float16")
+    emptied.reset()
+    assert torch.equal(attend_sharing(emptied, config, 5), attend_sharing(new, config, 5))
+    for count in 2, 1:
+        assert torch.equal(attend_sharing(old, config, count), attend_sharing(new, config, count))
+    assert old.held() == [8, 8]

@@ -126,9 +126,6 @@ class NumKVCache(Cache):
 
     def activate_past_recording(self, recurrent_states_to_keep: int = 0) -> None:
         """Keep all that is added until the next `crop`, as assisted decoding asks."""
-        if self._compresses:
-            reason = "compression would take the first drafts of assisted decoding for a part of the prompt"
-            raise InvalidArgumentError("compression", f"{reason}: use a quantised cache instead")
         self._store.record(recurrent_states_to_keep)
 
     def is_recording_past(self, layer_idx: int) -> bool:
@@ -268,6 +265,18 @@ class _LayerView(CacheLayerMixin):
     @property
     def is_initialized(self) -> bool:
         return self._store.width > 0
+
+    @property
+    def record_past(self) -> bool:
+        """It is one switch for all layers."""
+        return self._store.is_recording
+
+    @record_past.setter
+    def record_past(self, is_on: bool) -> None:
+        if not is_on:
+            self._store.stop_recording()
+        elif not self.record_past:
+            self._store.record(self._store.states_to_keep)
 
     def get_seq_length(self) -> int:
         return self._store.width

@@ -40,6 +40,8 @@ def stock_layers(config: PreTrainedConfig) -> list[Any]:
         raise InvalidArgumentError(
             "config", f"config has layers of type {error}, which need a cache of their own"
         ) from None
+    except AttributeError as error:
+        raise InvalidArgumentError("config", f"config is not that of a language model: {error}") from None
 
 
 @functools.cache

@@ -76,8 +76,9 @@ class Store:
 
     def reset(self) -> None:
         self.settle()
+        was_recording = self.is_recording
         self.contents = Contents({index: LinearAttentionLayer(count) for index, count in self._state_counts.items()})
-        if self._recorded_from is not None:
+        if was_recording:
             self.record(self.states_to_keep)
 
     @property
@@ -138,7 +139,7 @@ class Store:
         if forward.attending is None:
             _, columns, kv, _ = self.contents
             kv = kv if kv is not None and columns.width else self.empty_kv()
-            recorded = 0 if self._recorded_from is None else columns.width + query.shape[2] - self._recorded_from
+            recorded = columns.width + query.shape[2] - (self._recorded_from or 0) if self.is_recording else 0
             kv.rollback = max(self.options["rollback"], recorded)
             forward.is_foreign = getattr(getattr(module, "config", None), "num_hidden_layers", None) != self._depth
             forward.attending = Attending(kv, columns, query, mask, self.options["compression"] is not None)
@@ -175,13 +176,23 @@ class Store:
 
     def record(self, states_to_keep: int) -> None:
         """From now on, all that was added since the last crop can be cropped."""
+        if self.options["compression"] is not None:
+            reason = "compression would take the first drafts of assisted decoding for a part of the prompt"
+            raise InvalidArgumentError("compression", f"{reason}: use a quantised cache instead")
         for layer in self.settle().states.values():
             layer.activate_past_recording(recurrent_states_to_keep=states_to_keep)
         self._recorded_from, self.states_to_keep = self.width, states_to_keep
 
+    def stop_recording(self) -> None:
+        for layer in self.settle().states.values():
+            layer.record_past = False
+        self._recorded_from = None
+
     @property
     def is_recording(self) -> bool:
-        return self._recorded_from is not None
+        """Transformers stops it by setting `record_past` in every layer, and those of states are its own."""
+        switches = (layer.record_past for layer in self.contents.states.values())
+        return self._recorded_from is not None and next(switches, True)
 
     def crop(self, count: int) -> None:
         states, columns, kv, _ = contents = self.settle()
