@@ -4,13 +4,14 @@ import functools
 
 import numpy as np
 
-from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, Format
+from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, GROUP, Format
 from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
 from numkv.cpu.attention.decode import decode
 from numkv.cpu.attention.folding import fold_scales
 from numkv.cpu.attention.integer_keys import round_queries
+from numkv.cpu.attention.integer_values import CHANNELS
 from numkv.cpu.attention.job import Job, Side, as_options
 from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
@@ -26,12 +27,22 @@ from numkv.cpu.runtime.replay import Renew, record
 _NO_SIDE = Side()
 
 
+def _has_adjacent(plane: Plane, channels: int) -> bool:
+    """Whether rows that are read in place consist of runs of so many channels, each in one piece of memory."""
+    rows = plane.rows
+    is_dense = rows.ndim == 4 and rows.strides[-1] == rows.itemsize
+    return channels == CHUNK or (is_dense and rows.shape[-1] * plane.format.item_channels % channels == 0)
+
+
 def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
-    """What a sweep takes the plane's numbers for. Grouped keys need spans in one piece, and channels of one size."""
-    is_plain = plane.groups is None or (plane.rotated and plane.rows.strides[-1] == plane.rows.itemsize)
-    return (
-        INTEGERS if INTEGERS in sweeps and stores_integers(swept) and (is_plain or sweeps is value_sweeps) else FLOATS
-    )
+    """What a sweep takes the plane's numbers for."""
+    if INTEGERS not in sweeps or not stores_integers(swept):
+        return FLOATS
+    if sweeps is key_sweeps:  # an int4 query is rounded only once, which takes channels of one size
+        fits = _has_adjacent(plane, GROUP) and plane.rotated if swept.grouped else True
+    else:
+        fits = _has_adjacent(plane, CHANNELS)
+    return INTEGERS if fits else FLOATS
 
 
 def _side(plane: Plane, sweeps: dict[int, PerCodec]) -> Side:

@@ -12,8 +12,9 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import add_scaled, fill, multiply, row_address, row_floats
 from numkv.cpu.formats.scales import apply_groups, rotate, rotate_back
 from numkv.cpu.runtime.work_queue import Queue, count_up
+from numkv.cpu.simd.gathers import gather
 from numkv.cpu.simd.lanewise import tanh, where
-from numkv.cpu.simd.tiles import Tile, gather, load, store
+from numkv.cpu.simd.tiles import Tile, load, store
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min
@@ -73,23 +74,20 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
 
 
 @helper
-def load_scales(
-    side: Side, scales: Rows, table: Ints, channel: int, head: int, start: int, stop: int, floats: Floats
-) -> None:
-    """One of the side's `scales` for each key. The `channel` is the sequence, or of its int4 groups the group."""
-    block_size, block_stride, stride = side.rows.block_size, scales.block_stride, scales.token_stride
+def load_scales(side: Side, table: Ints, sequence: int, head: int, start: int, stop: int, floats: Floats) -> None:
+    """Each key's scale. It may overrun by a vector."""
+    scales, block_size = side.scaling.scales, side.rows.block_size
     entry, token = divmod(start, block_size)
-    first = row_address(scales, 0, 0, head) + channel * scales.channel_stride
+    first, stride = row_address(scales, 0, 0, head) + sequence * scales.channel_stride, scales.token_stride
     while start < stop:
-        count, key = min(block_size - token, stop - start), 0
-        address = first + table[entry] * block_stride + token * stride
-        while key + LANES <= count:
-            store(floats + key, load(floats_at(address)) if stride == 4 else gather(address, stride, LANES))
-            key, address = key + LANES, address + LANES * stride
-        while key < count:
-            floats[key] = floats_at(address)[0]
-            key, address = key + 1, address + stride
-        start, entry, token, floats = start + count, entry + 1, 0, floats + count
+        count = min(min(block_size - token, stop - start), LANES)
+        address = first + table[entry] * scales.block_stride + token * stride
+        store(
+            floats, load(floats_at(address)) if count == LANES and stride == 4 else gather(address, stride, count - 1)
+        )
+        start, token, floats = start + count, token + count, floats + count
+        if token == block_size:
+            entry, token = entry + 1, 0
 
 
 @inlined

@@ -12,7 +12,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
@@ -22,11 +21,12 @@ from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, SCORE_ERROR, TERM_B
 from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Run, Side
 from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.compiler.jit import inlined
-from numkv.cpu.compiler.structs import I32, I64, Float32, Floats, address_of
+from numkv.cpu.compiler.structs import I64, Float32, Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, CodecType, PerCodec, is_grouped, steps_of, zeros_of
 from numkv.cpu.formats.scales import largest_magnitude
-from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.dots import ROUNDER, add_sums, from_sums
+from numkv.cpu.simd.gathers import gather_channels, gather_four
 from numkv.cpu.simd.lanewise import fma, rint
 from numkv.cpu.simd.tiles import (
     VECTOR,
@@ -35,9 +35,7 @@ from numkv.cpu.simd.tiles import (
     constant,
     emit_prefetch,
     emitter,
-    gather,
     joined,
-    lane_addresses,
     load,
     load_as,
     load_column,
@@ -120,29 +118,6 @@ def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
     return not query_unit * key_scale * 127 * math.sqrt(dim / 12) < SCORE_ERROR
 
 
-def _transposed(builder: Any, spans: list[Any]) -> list[Any]:
-    """Four vectors: the i-th has the i-th four bytes of each span. Shuffles within 128 bits are the cheap ones."""
-
-    def zipped(first: Any, second: Any, lanes: list[int]) -> list[Any]:
-        return [shuffle(builder, first, second, [b + h + n for b in range(0, LANES, 4) for n in lanes]) for h in (0, 2)]
-
-    rows = [joined(builder, spans[at::4]) for at in range(4)]
-    singly, in_twos = [0, LANES, 1, LANES + 1], [0, 1, LANES, LANES + 1]
-    firsts, seconds = zipped(rows[0], rows[1], singly), zipped(rows[2], rows[3], singly)
-    return [column for one, other in zip(firsts, seconds, strict=True) for column in zipped(one, other, in_twos)]
-
-
-@intrinsic
-def _load_spans(typing: Any, address: Any, stride: Any, last: Any) -> Any:
-    """Spans that are `stride` bytes apart, up to number `last`, transposed."""
-
-    def emit(builder: Any, *where: Any) -> Any:
-        spans = [load_as(builder, ir.VectorType(I32, 4), each) for each in lane_addresses(builder, *where)]
-        return [builder.bitcast(column, VECTOR) for column in _transposed(builder, spans)]
-
-    return TileType(4, 1)(*[types.int64] * 3), emitter(emit)
-
-
 @intrinsic
 def _add_row(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
     """sums[r] + the dots of row r of `factors` with a row of an interleaved span."""
@@ -179,15 +154,14 @@ def interleave_keys(codec: Codec, keys: Side, run: Run) -> None:
     """Into the tile's `spare`, where they serve all of a head's rows."""
     rows, groups, span = keys.rows, keys.scaling.groups, _blank_span(codec)
     spans, span_stride = rows.dim // (span.chunks * CHUNK), span.chunks * rows.chunk_stride
-    token_stride, groups_stride, group_stride = rows.token_stride, groups.token_stride, groups.channel_stride
+    token_stride = rows.token_stride
     for key in range(0, run.keys, LANES):
-        address, group = run.address + key * token_stride, run.groups + key * groups_stride
-        staged, last = run.tile.spare + key, run.keys - key - 1  # spare lanes repeat the last key
+        address, staged, last = run.address + key * token_stride, run.tile.spare + key, run.keys - key - 1
+        if is_grouped(codec):
+            gather_channels(groups, run.groups + key * groups.token_stride, last, spans, staged + _GROUPS, _SPAN_FLOATS)
         for _ in range(spans):
-            store_tile(staged, RUN_KEYS, _load_spans(address, token_stride, last))
-            if is_grouped(codec):
-                store(staged + _GROUPS, gather(group, groups_stride, last))
-            address, group, staged = address + span_stride, group + group_stride, staged + _SPAN_FLOATS
+            store_tile(staged, RUN_KEYS, gather_four(address, token_stride, last))
+            address, staged = address + span_stride, staged + _SPAN_FLOATS
 
 
 @inlined
@@ -199,7 +173,7 @@ def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats
         sums, factors, kept, staged = blank, address_of(queries), queries + dim // 2, run.tile.spare + key
         while factors != address_of(queries + dim // 2):
             fetched = _prefetch_spans(blank, fetched)
-            dots = blank if is_grouped(codec) else sums
+            dots = blank if is_grouped(codec) or blank.cols == 1 else sums  # one chain a row would wait on itself
             for row in range(4):
                 lanes = factors + row * span.cols * LANES * TERM_BYTES // 4
                 dots = _add_row(codec, dots, lanes, dim, address_of(staged + row * RUN_KEYS))
@@ -207,6 +181,8 @@ def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats
                 groups = load_tile(blank, staged + _GROUPS, 0)
                 sums = fma(load_column(blank, kept + 1, dim), zeros_of(groups), sums)
                 dots = fma(from_sums(dots) * load_column(blank, kept, dim), steps_of(groups), sums)
+            elif blank.cols == 1:
+                dots = add_sums(sums, dots)
             sums = dots
             factors, kept, staged = factors + 2 * span.chunks * CHUNK, kept + 2, staged + _SPAN_FLOATS
         store_tile(scores + key, SCORE_PITCH, sums if is_grouped(codec) else from_sums(sums))

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.common import ONE, ZERO, load_scales
+from numkv.cpu.attention.common import ONE, ZERO
 from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
 from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
@@ -22,22 +22,22 @@ from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import I8, I64, Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, CodecType, prefetch_chunks, steps_of, zeros_of
-from numkv.cpu.formats.rows import fill
+from numkv.cpu.formats.rows import fill, row_address
 from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.gathers import gather_channels, lane_addresses
 from numkv.cpu.simd.lanewise import fma, maximum
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
     Tile,
     TileType,
     constant,
+    emit_reorder,
     emitter,
     joined,
-    lane_addresses,
     load_as,
     load_tile,
     max_lanes,
     opaque,
-    reordering,
     retyped,
     shuffle,
     split,
@@ -52,10 +52,22 @@ WEIGHT_FLOATS = SCORE_PITCH // 2
 _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
-# Of int8 channels: the cheapest to interleave, since shuffles then stay within 128 bits.
-_SUMMED_ORDER = [first + at for first in ((0, 8, 4, 12) if LANES == 8 else (0, 4, 8, 12)) for at in range(4)]
 _DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
-_in_order = reordering([_SUMMED_ORDER.index(channel) for channel in range(CHUNK)])
+CHANNELS = max(CHUNK, 2 * LANES)  # that are weighed at a time
+_CHUNKS = CHANNELS // CHUNK
+
+
+def _summed_order(codec: CodecType) -> list[int]:
+    """The channel in each lane of the sums. It is the cheapest to interleave: shuffles then stay within 128 bits."""
+    if codec.conversions.code_bits == 4:
+        return sorted(range(CHANNELS), key=lambda channel: channel // 8 % 2)
+    return sorted(range(CHANNELS), key=lambda channel: channel // 4 % 2 if _DEPTH == 2 else 0)
+
+
+@intrinsic
+def _put_in_order(typing: Any, codec: CodecType, sums: Any) -> Any:
+    order = [*map(_summed_order(codec).index, range(CHANNELS))]
+    return types.none(codec, sums), emitter(lambda builder, _, sums: emit_reorder(builder, sums, order))
 
 
 @inlined
@@ -67,11 +79,19 @@ def _chunk(floats: Floats) -> Tile:
 def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
     """Leave each key's widest step, and after that for each group the keys' steps and their middle codes' values."""
     count = tile.stop - tile.start
-    groups = values.rows.dim // GROUP
+    groups, block_size = values.rows.dim // GROUP, values.rows.block_size
+    (entry, token), done = divmod(tile.start, block_size), 0
+    while done < count:
+        keys = min(min(block_size - token, count - done), LANES)
+        address = row_address(values.scaling.groups, tile.table[entry], token, head)
+        gather_channels(
+            values.scaling.groups, address, keys - 1, groups, widest + (SCORE_PITCH + done), 2 * SCORE_PITCH
+        )
+        done, token = done + keys, token + keys
+        if token == block_size:
+            entry, token = entry + 1, 0
     for group in range(groups):
-        steps = widest + (1 + 2 * group) * SCORE_PITCH
-        load_scales(values, values.scaling.groups, tile.table, group, head, tile.start, tile.stop, steps)
-        fill(steps + count, CHUNK, ZERO)
+        fill(widest + ((1 + 2 * group) * SCORE_PITCH + count), CHUNK, ZERO)
     for key in range(0, count, CHUNK):
         largest = zeros(1, CHUNK_VECTORS)
         for group in range(groups):
@@ -132,9 +152,8 @@ def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
             factors = tile.scores + ((channel // GROUP * rows if grouped else 0) + row) * WEIGHT_FLOATS
             sums = tile.vectors + (row * dim + channel)
             store(sums, fma(from_sums(_chunk(sums)), factors[_UNIT], factors[_OFFSET]))
-    if not grouped:
-        for at in range(0, rows * dim, CHUNK):
-            _in_order(tile.vectors + at)
+    for at in range(0, rows * dim, CHANNELS):
+        _put_in_order(codec, tile.vectors + at)
 
 
 def _interleaved_bytes(builder: Any, chunks: list[Any]) -> Any:
@@ -159,7 +178,7 @@ def _interleaved(builder: Any, codec: CodecType, chunks: list[Any]) -> list[Any]
         return split(builder, joined(builder, halves), _DEPTH * LANES)
     rows = [opaque(builder, builder.sext(each, retyped(each, DOT.integers.element))) for each in chunks]
     halves = joined(builder, rows[: _DEPTH // 2]), joined(builder, rows[_DEPTH // 2 :])
-    lanes = [key * CHUNK + channel for channel in _SUMMED_ORDER for key in range(_DEPTH)]
+    lanes = [key * CHANNELS + channel for channel in _summed_order(codec) for key in range(_DEPTH)]
     return [shuffle(builder, *halves, lanes[at : at + _DEPTH * LANES]) for at in range(0, len(lanes), _DEPTH * LANES)]
 
 
@@ -170,7 +189,7 @@ def _add_keys(
     """sums[r] + `count` (a constant) chunks times row r of `factors`. Those after number `last` are left out."""
 
     def emit(builder: Any, _: Any, totals: Any, factors: Any, address: Any, stride: Any, last: Any, __: Any) -> Any:
-        kind = ir.VectorType(I8, codec.conversions.elements)
+        kind = ir.VectorType(I8, _CHUNKS * codec.conversions.elements)
         addresses = lane_addresses(builder, address, stride, last, count.literal_value)
 
         def chunk(key: int) -> Any:
@@ -188,22 +207,22 @@ def _add_keys(
 
 @inlined
 def weigh_codes(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats, weights: Floats) -> None:
-    """sums[r] += weights[r, j] * values[j], for blank.rows rows and one chunk at a time."""
+    """sums[r] += weights[r, j] * values[j], for blank.rows rows and `CHANNELS` channels at a time."""
     dim, stride, chunk_stride = values.rows.dim, values.rows.token_stride, values.rows.chunk_stride
     tile, keys, address = run.tile, run.keys, run.address
     # A row of factors is half as far from their start as one of floats would be.
     row = (address_of(weights + -run.first) + address_of(tile.scores)) // 2 + run.first * TERM_BYTES
     group_bytes = 4 * WEIGHT_FLOATS * tile.heads * tile.rows if values.scaling.groups.address else 0
     fetched = advance(run.ahead, keys * (dim // CHUNK) * values.rows.chunk_bytes, address)
-    for channel in range(0, dim, CHUNK):
+    for channel in range(0, dim, CHANNELS):
         chunk, factors, left = address, row + channel // GROUP * group_bytes, keys
         totals = load_tile(blank, sums + channel, dim)
         while left >= _KEYS:
-            fetched = prefetch_chunks(codec, fetched, 1, _KEYS)
+            fetched = prefetch_chunks(codec, fetched, _CHUNKS, _KEYS)
             totals = _add_keys(codec, totals, factors, chunk, stride, _KEYS, _KEYS)
             chunk, factors, left = chunk + _KEYS * stride, factors + _KEYS * TERM_BYTES, left - _KEYS
         while left > 0:
             totals = _add_keys(codec, totals, factors, chunk, stride, left - 1, _DEPTH)
             chunk, factors, left = chunk + _DEPTH * stride, factors + _DEPTH * TERM_BYTES, left - _DEPTH
         store_tile(sums + channel, dim, totals)
-        address += chunk_stride
+        address += _CHUNKS * chunk_stride

@@ -27,7 +27,7 @@ _TABLE = [
     (["AVX", "AVX2"], FLOATS, MicroKernel(None, keys=(4, 4, 2, 2), values=(8, 4, 2, 2), panel=4)),
     (["AVX2"], INTEGERS, MicroKernel(INT16_DOT, keys=(2, 2, 2, 2), values=(2, 2, 2, 2), panel=2)),
     (["AVX-512F", *_AVX512], FLOATS, MicroKernel(None, keys=(4, 4, 4, 4), values=(4, 4, 4, 4), panel=8)),
-    ([*_AVX512], INTEGERS, MicroKernel(INT16_DOT, keys=(1, 1, 1, 1), values=(1, 1, 1, 1), panel=8)),
+    ([*_AVX512], INTEGERS, MicroKernel(INT16_DOT, keys=(1, 1, 1, 1), values=(2, 2, 2, 2), panel=8)),
     (["AVX-512 BF16"], BFLOAT16S, MicroKernel(BFLOAT16_DOT, panel=8)),
     (["NEON", "NEON sdot"], FLOATS, MicroKernel(None, keys=(4, 4, 4, 4), values=(16, 8, 4, 4), panel=8)),
     (["NEON sdot"], INTEGERS, MicroKernel(INT8_DOT, keys=(4, 4, 2, 2), values=(4, 4, 4, 4))),

@@ -56,8 +56,9 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, multiply, row_floats
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
+from numkv.cpu.simd.gathers import gather
 from numkv.cpu.simd.lanewise import exp, fma, maximum, where
-from numkv.cpu.simd.tiles import Tile, gather, store, zeros
+from numkv.cpu.simd.tiles import Tile, store, zeros
 
 # What a panel keeps for each of its rows. A row's lead is its position less that of the panel's first row.
 _PEAKS, _TOTALS, _LEADS, _SLOPES, _UNITS, PANEL_RECORD = range(0, 6 * PANEL_ROWS, PANEL_ROWS)
@@ -76,7 +77,7 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
     table, pitch = job.work.tables + piece.table, _staged_pitch(side)
     stage(side, table, piece.first_head, start, stop, floats, pitch)
     if side.scaling.scales.address:
-        load_scales(side, side.scaling.scales, table, piece.sequence, piece.first_head, start, stop, scales)
+        load_scales(side, table, piece.sequence, piece.first_head, start, stop, scales)
         for key in range(stop - start):
             multiply(floats + key * pitch, side.rows.dim, scales[key])
 

@@ -74,3 +74,6 @@ INT8_DOT = Dot(8, functools.partial(_add_integers, 8))
 BFLOAT16_DOT = Dot(16, _add_bfloat16)  # the instruction takes subnormal numbers for 0
 
 from_sums = lanewise(1, lambda builder, sums: builder.sitofp(builder.bitcast(sums, INT32S), VECTOR))
+add_sums = lanewise(
+    2, lambda builder, *sums: builder.bitcast(builder.add(*(builder.bitcast(each, INT32S) for each in sums)), VECTOR)
+)

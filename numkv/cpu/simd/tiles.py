@@ -98,12 +98,6 @@ def load_as(builder: Any, kind: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def lane_addresses(builder: Any, first: Any, stride: Any, last: Any, count: int = LANES) -> list[Any]:
-    """Addresses that are `stride` bytes apart. Those after number `last` repeat it."""
-    numbers = [builder.select(builder.icmp_signed("<", last, I64(at)), last, I64(at)) for at in range(1, count)]
-    return [first, *(builder.add(first, builder.mul(stride, number)) for number in numbers)]
-
-
 def opaque(builder: Any, vector: Any) -> Any:
     """The same vector. If it fills an AVX2 register, LLVM must make it as written, and in this order.
 
@@ -167,19 +161,6 @@ def lane_numbers(typing: Any) -> Any:
 @intrinsic
 def load(typing: Any, pointer: Any) -> Any:
     return TileType(1, 1)(pointer), emitter(lambda builder, at: [builder.load(_vector_at(builder, at, 0), align=1)])
-
-
-@intrinsic
-def gather(typing: Any, address: Any, stride: Any, last: Any) -> Any:
-    """A vector of the floats that are `stride` bytes apart. The lanes after number `last` repeat it."""
-
-    def emit(builder: Any, *where: Any) -> Any:
-        vector = ir.Constant(VECTOR, ir.Undefined)
-        for lane, at in enumerate(lane_addresses(builder, *where)):
-            vector = builder.insert_element(vector, load_as(builder, F32, at), I32(lane))
-        return [vector]
-
-    return TileType(1, 1)(types.int64, types.int64, types.int64), emitter(emit)
 
 
 @intrinsic
@@ -357,15 +338,16 @@ def hadamard(typing: Any, row: TileType) -> Any:
     return row(row), emitter(emit)
 
 
+def emit_reorder(builder: Any, pointer: Any, order: Sequence[int]) -> None:
+    """The float at `order[i]` goes to place i."""
+    at = _vector_at(builder, pointer, 0, len(order))
+    floats = builder.load(at, align=1)
+    builder.store(shuffle(builder, floats, floats, order), at, align=1)
+
+
 def reordering(order: Sequence[int]) -> Any:
-    """A function that reorders the floats at a pointer: the one at `order[i]` goes to place i."""
-
-    def emit(builder: Any, pointer: Any) -> None:
-        at = _vector_at(builder, pointer, 0, len(order))
-        floats = builder.load(at, align=1)
-        builder.store(shuffle(builder, floats, floats, order), at, align=1)
-
-    return intrinsic(lambda typing, pointer: (types.none(pointer), emitter(emit)))
+    """A function that reorders the floats at a pointer."""
+    return intrinsic(lambda typing, at: (types.none(at), emitter(functools.partial(emit_reorder, order=order))))
 
 
 def emit_prefetch(builder: Any, address: Any, nbytes: int = 1) -> Any:
