@@ -79,13 +79,13 @@ FOR_ARM = """
     import gc, llvmlite.binding as llvm
     from numkv.cpu.compiler import target
     gc.disable()
-    target.LANES, target.INSTRUCTION_SET = 4, "NEON"
+    target.LANES, target.INSTRUCTION_SET, target.INSTRUCTIONS = 4, "NEON", set()
     from numkv.__main__ import main
     from numkv.cpu.compiler import jit
     assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target.TRIPLE, target.CPU_NAME, target.FEATURES = "aarch64-unknown-linux-gnu", "generic", ""
-    assert target._vector_unit(target._probe_assembly()) == ("NEON", 4, 32)
+    assert target._vector_unit(target._probe_assembly()) == ("NEON", 4)
     machine = llvm.Target.from_triple(target.TRIPLE).create_target_machine(opt=1)
     for name, result in jit.compiled.items():
         module = result.library._get_module_for_linking().clone()

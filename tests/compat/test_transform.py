@@ -53,7 +53,8 @@ def test_ties_and_extremes_round_as_asked(backend, dtype, offset):
 
 def one_block_each(seq_lens, query_lens, offsets):
     firsts = np.cumsum(query_lens) - query_lens
-    return Sequences(np.arange(len(seq_lens))[:, None], *map(np.array, (seq_lens, query_lens, firsts, offsets)))
+    blocks = np.arange(len(seq_lens))
+    return Sequences(blocks, blocks, *map(np.array, (seq_lens, query_lens, firsts, offsets)))
 
 
 @pytest.mark.parametrize("dim", [20, 48])

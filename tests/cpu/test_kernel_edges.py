@@ -120,7 +120,7 @@ def test_the_matrix_of_scores_on_any_views(backend, draw):
     )
     out = memory.place(np.zeros((count, queries, heads, capacity), np.float32), draw(one_of(*DESTINATION_VIEWS)))
     lengths, ones, softmax = np.array(lengths), np.ones(count, np.int64), draw(st.booleans())
-    sequences = Sequences(np.arange(count)[:, None], lengths, queries * ones, 0 * ones, lengths - queries)
+    sequences = Sequences(*[np.arange(count)] * 2, lengths, queries * ones, 0 * ones, lengths - queries)
     plane, scoring = Plane(keys.device, ARRAY_FORMATS[keys.host.dtype]), Scoring(0.25, right=right, mask=mask.device)
     cpu.attention_scores(query.device, plane, sequences, scoring, None if softmax else -np.inf, out.device)
 

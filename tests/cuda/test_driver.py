@@ -86,9 +86,10 @@ def test_a_driver_older_than_the_compiler_is_named(fake):
 def test_the_logger_names_each_launch(fake, caplog):
     driver.current_device()
     run = driver.launcher(scale, (2, 1, 1), 0)
-    run(0, scale.pack((0, 0, 1.0)))
+    parameters = scale.parameters.pack({"count": 0, "data": 0, "factor": 1.0})
+    run(0, parameters)
     with caplog.at_level("DEBUG", "numkv"):
-        run(0, scale.pack((0, 0, 1.0)))  # as a replay does
+        run(0, parameters)  # as a replay does
     assert caplog.messages == ["scale was queued on CUDA stream 0x0 (grid (2, 1, 1))"]
 
 

@@ -68,7 +68,7 @@ _SIGNS = {
     "vpmaddwd 256": r"vpmullw.*[yz]mm",
     "vpmaddwd 512": r"vpmullw.*zmm",
     "vpdpwssd": "vpdpbusd",
-    "vdpbf16ps": r"vcvtneps2bf16.*zmm",
+    "vdpbf16ps": r"vcvtneps2bf16.*ymm\d+\n",
     "sdot": "sdot",
 }
 

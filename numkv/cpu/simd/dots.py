@@ -62,7 +62,7 @@ def _add_integers(bits: int, builder: Any, total: Any, *factors: Any) -> Any:
 def _add_bfloat16(builder: Any, total: Any, *factors: Any) -> Any:
     pairs = [builder.bitcast(each, INT32S) for each in factors]
     if LANES == 16 and "vdpbf16ps" in INSTRUCTIONS:
-        return _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, *pairs)
+        return opaque(builder, _call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", VECTOR, total, *pairs), 512)
     for half, operand in (builder.and_, -(2**16)), (builder.shl, 16):
         floats = [builder.bitcast(half(each, constant(each, operand)), VECTOR) for each in pairs]
         total = call_llvm(builder, "fmuladd", *floats, total)

@@ -98,14 +98,16 @@ def load_as(builder: Any, kind: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
 
-def opaque(builder: Any, vector: Any) -> Any:
-    """The same vector. If it fills an AVX2 register, LLVM must make it as written, and in this order.
+def opaque(builder: Any, vector: Any, bits: int = 256) -> Any:
+    """The same vector. If it fills an x86 register of `bits`, LLVM must make it as written, and in this order.
 
-    Left to itself it merges cheap shuffles into dear ones, and regroups integer sums until their registers spill.
+    Left to itself it merges cheap shuffles into dear ones, and regroups sums until their registers spill.
     """
-    if "vpmaddwd 256" not in INSTRUCTIONS or vector.type.count * vector.type.element.width != 256:
+    width = 32 if vector.type.element == F32 else vector.type.element.width
+    if f"vpmaddwd {bits}" not in INSTRUCTIONS or vector.type.count * width != bits:
         return vector
-    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=True)
+    place = "=x,0" if bits == 256 else "=v,0"
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", place, [vector], side_effect=True)
 
 
 def emit_splat(builder: Any, scalar: Any) -> Any:
