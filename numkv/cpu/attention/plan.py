@@ -32,7 +32,7 @@ from numkv.cpu.runtime.thread_pool import PARALLEL_NANOSECONDS, THREADS
 _SHORTEST_SPLIT = 512
 _MOST_SPLITS = 16  # keeps the partial results of any length within a fixed size
 _MOST_DECODE_ROWS = 64  # over all of a piece's heads
-_MOST_PREFILL_ROWS = 288
+_MOST_PREFILL_ROWS = 12 * PANEL_ROWS  # more would share a decoded tile for little gain, and outgrow the L2 cache
 _PIECES_PER_THREAD = 4
 _PRODUCTS_PER_NANOSECOND = 3 * LANES
 

@@ -37,6 +37,7 @@ define void @products(ptr %a, ptr %b, ptr %c) {
 """
 
 TRIPLE, CPU_NAME, FEATURES = processor()
+IS_ZEN = CPU_NAME.startswith("znver")
 _ON_ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
 
@@ -58,7 +59,7 @@ def _instruction_set() -> str:
     """A row of the table of micro-kernels."""
     if "vpmaddwd 512" not in INSTRUCTIONS:
         return "NEON sdot" if "sdot" in INSTRUCTIONS else VECTOR_UNIT.replace("512", "512F")
-    if "vdpbf16ps" in INSTRUCTIONS and CPU_NAME.startswith("znver"):  # Intel's is no quicker than its float32
+    if "vdpbf16ps" in INSTRUCTIONS and IS_ZEN:  # Intel's is no quicker than its float32
         return "AVX-512 BF16"
     return "AVX-512 VNNI" if "vpdpwssd" in INSTRUCTIONS else "AVX-512"
 

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_getattr_generic, models, register_m
 from numkv.core.operands import CHUNK
 from numkv.cpu.compiler.numba_internals import AttributeTemplate, cgutils, infer_getattr
 from numkv.cpu.compiler.structs import BYTE_POINTER, I32, I64
-from numkv.cpu.compiler.target import INSTRUCTIONS, LANES
+from numkv.cpu.compiler.target import INSTRUCTIONS, IS_ZEN, LANES
 
 F32 = ir.FloatType()
 VECTOR = ir.VectorType(F32, LANES)
@@ -356,11 +356,9 @@ def emit_prefetch(builder: Any, address: Any, nbytes: int = 1) -> Any:
     """Start to fetch some bytes, and return the address after them. Any address is safe."""
     kind = ir.FunctionType(ir.VoidType(), [BYTE_POINTER, I32, I32, I32])
     function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    read, into_level_two, data = I32(0), I32(2), I32(1)
+    read, locality, data = I32(0), I32(3 if IS_ZEN else 2), I32(1)  # into the L1 cache on Zen, and else into L2
     for line in range(0, nbytes, 64):
-        builder.call(
-            function, [builder.inttoptr(builder.add(address, I64(line)), BYTE_POINTER), read, into_level_two, data]
-        )
+        builder.call(function, [builder.inttoptr(builder.add(address, I64(line)), BYTE_POINTER), read, locality, data])
     return builder.add(address, I64(nbytes))
 
 
