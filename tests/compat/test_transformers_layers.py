@@ -68,6 +68,17 @@ def test_an_unknown_model_type_takes_its_shapes_from_the_tensors(kind, monkeypat
     assert_same_generation(generate(ours, inputs, cache), generate(stock, inputs))
 
 
+@pytest.mark.parametrize("kind", ["mamba2", "lfm2"])
+def test_held_refuses_a_layer_that_is_not_there_even_if_no_keys_are_stored(kind):
+    _, ours = pair(kind)
+    empty, filled = NumKVCache(ours.config), NumKVCache(ours.config)
+    generate(ours, prompts(5), filled)
+    for cache in empty, filled:
+        for layer, error in (len(cache.layers), numkv.BoundsError), (-1, numkv.BoundsError), ("0", numkv.DTypeError):
+            with pytest.raises(error, match="layer is"):
+                cache.held(layer)
+
+
 def test_a_sliding_layer_holds_its_window_and_its_rollback():
     (stock, ours), ids = pair("gemma3_text"), prompts(250)["input_ids"]
     cache, whole = NumKVCache(ours.config, rollback=40), NumKVCache(ours.config, rollback=250)

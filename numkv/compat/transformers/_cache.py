@@ -173,6 +173,9 @@ class NumKVCache(Cache):
 
         `get_seq_length()` counts those seen, with their padding.
         """
+        if layer is not None and not 0 <= (layer := as_integer("layer", layer)) < len(self._views):
+            where = describe_range("the cache", "layers", len(self._views))
+            raise BoundsError("layer", f"layer is {layer}, but {where}")
         _, columns, kv, _ = self._store.contents
         return [0] * self._store.rows if kv is None else [kv.held(row, layer) for row in range(len(columns.lengths))]
 
