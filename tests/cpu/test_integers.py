@@ -63,11 +63,12 @@ def test_many_weights_that_round_away_beside_one_that_dominates(attend, rng, dty
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_a_sink_with_a_small_value_leaves_the_others_their_precision(attend, rng, dtype):
+@pytest.mark.parametrize("scales", [{}, {"v_scale": 0.5}], ids=["dynamic", "static"])
+def test_a_sink_with_a_small_value_leaves_the_others_their_precision(attend, rng, dtype, scales):
     key, value = rng.standard_normal((2, 256, 1, 128))
     value[0] *= 1e-3
     mask = np.where(np.arange(256) == 0, 9, 0).astype("f4")
-    actual, expected = attend(rng.standard_normal((1, 4, 128)), key, value, dtype, mask=mask)
+    actual, expected = attend(rng.standard_normal((1, 4, 128)), key, value, dtype, cache_options=scales, mask=mask)
     assert worst_error(actual, expected) < 1e-3
 
 
@@ -177,6 +178,13 @@ def test_a_prompt_that_is_all_bfloat16(rng, dim, window, size, scale):
     query, key = rng.standard_normal((2, 301, dim))
     value = rng.standard_normal((301, 40)) * size
     assert worst_error(*all_in_bfloat16(query[2:], key, value, sliding_window=window, scale=scale)) < BOUND
+
+
+@pytest.mark.parametrize("outlier", [10, 30, 100, 3000])
+def test_a_prompt_in_bfloat16_with_a_dominant_channel_of_values(rng, outlier):
+    query, key, value = rng.standard_normal((3, 512, 128))
+    value[:, 5] *= outlier
+    assert worst_error(*all_in_bfloat16(query, key, value)) < BOUND
 
 
 @pytest.mark.parametrize("spoilt", [100, 101])

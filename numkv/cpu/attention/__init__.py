@@ -40,8 +40,8 @@ def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
         return FLOATS
     if sweeps is key_sweeps:  # an int4 query is rounded only once, which takes channels of one size
         fits = _has_adjacent(plane, GROUP) and plane.rotated if swept.grouped else True
-    else:
-        fits = _has_adjacent(plane, CHANNELS)
+    else:  # under a static scale, a sink with a small value would round the other weights away
+        fits = plane.dynamic and _has_adjacent(plane, CHANNELS)
     return INTEGERS if fits else FLOATS
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO
-from numkv.cpu.attention.int16_panels import FAINTEST
+from numkv.cpu.attention.int16_panels import FAINTEST, has_outlier
 from numkv.cpu.attention.job import PANEL_ROWS, PANEL_VECTORS
 from numkv.cpu.attention.micro_kernels import BFLOAT16S, micro_kernel
 from numkv.cpu.attention.panels import add_to_shrunk, lanes, panel_product
@@ -59,13 +59,17 @@ def pack_keys(keys: Floats, pitch: int, count: int, packed: Floats) -> None:
 
 
 @helper
-def pack_values(values: Floats, pitch: int, count: int, packed: Floats, units: Floats) -> None:
-    """Staged rows, to a row of pairs for every two keys. A tiny or infinite one is left out, with a unit of 0."""
+def pack_values(values: Floats, dim: int, pitch: int, count: int, packed: Floats, units: Floats) -> None:
+    """Staged rows, to a row of pairs for every two keys. One that bfloat16 weights would spoil has a unit of 0.
+
+    That is a row which is tiny, is not finite, or has an outlier channel, whose terms may cancel.
+    """
     width = pitch - CHUNK
     fill(values + count * pitch, width, ZERO)
     for key in range(count + 1):
         largest = largest_magnitude(values + key * pitch, width)
-        units[key] = ONE if largest == 0 or largest >= FAINTEST else ZERO
+        fits = largest == 0 or (largest >= FAINTEST and not has_outlier(values + key * pitch, dim, largest))
+        units[key] = ONE if fits else ZERO
     for key in range(0, count, 2):
         for at in range(key * pitch, key * pitch + width, LANES):
             first = load(values + at) if units[key] else zeros(1, 1)

@@ -96,7 +96,7 @@ def round_keys(keys: Floats, pitch: int, count: int, int16s: Floats, units: Floa
 
 
 @inlined
-def _has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
+def has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
     total = zeros(1, 1)
     for at in range(0, dim, LANES):
         total += abs(load(row + at))
@@ -111,7 +111,7 @@ def round_values(side: Side, values: Floats, pitch: int, count: int, int16s: Flo
     for key in range(count + 1):
         row = values + key * pitch
         largest = largest_magnitude(row, width)
-        spoilt = 0 < largest < FAINTEST or (side.scaling.limit == 0 and _has_outlier(row, side.rows.dim, largest))
+        spoilt = 0 < largest < FAINTEST or (side.scaling.limit == 0 and has_outlier(row, side.rows.dim, largest))
         units[key] = ZERO if spoilt else (largest + _LEAST) / _LARGEST_VALUE
     for key in range(0, count, 2):
         first, second = ONE / units[key], ONE / units[key + 1]

@@ -91,7 +91,7 @@ def _narrow_tile(job: Job, count: int, scratch: Floats) -> None:
         round_values(job.values, values, value_pitch, count, scratch + at.narrow_values, units)
     if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
         pack_keys(keys, key_pitch, count, scratch + at.narrow_keys)
-        pack_values(values, value_pitch, count, scratch + at.narrow_values, units)
+        pack_values(values, job.values.rows.dim, value_pitch, count, scratch + at.narrow_values, units)
 
 
 @inlined
