@@ -12,7 +12,7 @@ import numkv
 
 from .common import HEAD_DIM, KV_HEADS, filled_cache, normal, scattered_batch
 
-SEQUENCES, LENGTH, TURNS = 16, 4096, 15
+SEQUENCES, LENGTH, TURNS = 16, 4096, 45
 GROUPS = [1, 2, 3, 4, 8, 16]
 FORMATS = ["float16", "float32", "int8", "int8,int4", "float8_e4m3fn", "int4"]
 

@@ -100,11 +100,8 @@ def _advise(request: Request, name: str, compression: SnapKV | None, load: Load)
 
 
 def _advise_on_speed(request: Request) -> str:
-    if request.quantising_is_faster:
-        verdict = "reading the cache weighs on decode, so quantising to int8 also speeds it up"
-    else:
-        verdict = "arithmetic bounds decode, so quantising saves memory but little time"
     return (
-        f"With H/G = {request.group:g}, {verdict}. The speeds are of attention alone, against a 16-bit cache, "
-        f"as measured with H/G = {request.measured_group} and heads of 128 on two AVX2 cores."
+        f"H/G is {request.group:g}: the fewer query heads share a KV head, the more quantising speeds up decode. "
+        "The speeds are of attention alone, against a 16-bit cache, "
+        f"as measured with H/G = {request.measured_group} and heads of 128 on two cores with AVX-512."
     )

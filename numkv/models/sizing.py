@@ -15,16 +15,16 @@ from numkv.models.layers import AttentionLayer, Layer
 _QUANTISED = "int8", "int8,int4", "int4"
 _ENDLESS = 2**61
 
-# Decode's speed as a multiple of a 16-bit cache's, by H/G, from `python -m benchmarks.planner` on two AVX2 cores.
+# Decode's speed as a multiple of a 16-bit cache's, by H/G, from `python -m benchmarks.planner` on two Zen 5 cores.
 # With few query heads to share each load, memory bounds decode and smaller is faster; with many, arithmetic does.
 _MEASURED_FORMATS = "float32", *_QUANTISED
 _SPEED_BY_GROUP = {
-    1: (0.47, 1.62, 1.55, 1.61),
-    2: (0.47, 1.58, 1.35, 1.33),
-    3: (0.51, 1.36, 1.17, 1.13),
-    4: (0.45, 1.29, 1.09, 1.05),
-    8: (0.56, 1.25, 1.06, 1.00),
-    16: (0.66, 1.18, 1.05, 0.97),
+    1: (0.54, 1.69, 1.90, 2.52),
+    2: (0.50, 1.62, 1.71, 2.07),
+    3: (0.47, 1.56, 1.52, 1.65),
+    4: (0.48, 1.51, 1.40, 1.55),
+    8: (0.52, 1.32, 1.15, 1.16),
+    16: (0.68, 1.37, 1.18, 1.24),
 }
 _CLEARLY_FASTER = 1.25  # smaller heads gain less, as docs/formats.md shows
 

@@ -72,10 +72,11 @@ def test_when_nothing_fits(settings, memory, why):
     assert why in str(plan)
 
 
-@pytest.mark.parametrize(("kv_heads", "faster"), [(8, True), (4, True), (2, True), (1, False)])
-def test_quantising_is_faster_only_with_few_query_heads_on_a_kv_head(kv_heads, faster):
+@pytest.mark.parametrize(("kv_heads", "int8_speed"), [(8, "1.7"), (4, "1.6"), (2, "1.5"), (1, "1.3")])
+def test_quantising_gains_most_with_few_query_heads_on_a_kv_head(kv_heads, int8_speed):
     plan = plan_cache(CONFIG | {"num_key_value_heads": kv_heads}, "1GB")
-    assert plan.quantising_is_faster == faster == ("also speeds it up" in " ".join(str(plan).split()))
+    assert [line.split()[-1] for line in str(plan).splitlines() if line.startswith("int8 ")] == [int8_speed]
+    assert plan.quantising_is_faster
     assert plan.decode_speed < 1  # float32
 
 
