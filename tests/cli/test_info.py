@@ -50,3 +50,16 @@ def test_each_part_that_is_broken_says_why():
     assert "instruction set  unavailable: numkv needs numba.core.compiler.CompileResult._rebuild, which" in report
     assert "threads          unavailable: NUMKV_THREAD_STRATEGY is 'fast'" in report
     assert "CUDA             unavailable: CUDA needs the numba-cuda package" in report
+
+
+def test_settings_that_would_be_refused_are_reported(capsys, monkeypatch):
+    def refuse():
+        raise numkv.BackendUnavailableError("this processor lacks it")
+
+    monkeypatch.setattr(target, "check_runs_here", refuse)
+    monkeypatch.setattr(strategy, "chosen", strategy.chosen.__wrapped__)
+    monkeypatch.setenv(strategy.VARIABLE, "fast")
+    numkv.show_config()
+    report = capsys.readouterr().out
+    assert "this processor lacks it" in report
+    assert "is 'fast', but must be" in report

@@ -7,6 +7,7 @@ import llvmlite.binding as llvm
 import pytest
 from support.processes import run
 
+import numkv
 from numkv.__main__ import main
 from numkv.cpu.compiler import disk_cache, target
 
@@ -39,7 +40,7 @@ def test_after_a_warmup_no_call_compiles_whatever_its_sizes_dtypes_and_threads()
     assert run(USE.format(formats=formats), NUMBA_NUM_THREADS=2, OPENBLAS_NUM_THREADS=2).splitlines()[-1] == "new:"
 
 
-def test_a_warmup_that_cannot_save_fails(monkeypatch, capsys):
+def test_a_warmup_that_cannot_save_is_refused(monkeypatch, capsys):
     monkeypatch.setattr(disk_cache.cache, "kept", type("Forgetful", (dict,), {"__setitem__": lambda *_: None})())
     assert main(["warmup"]) == 1
     assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
@@ -106,3 +107,16 @@ def test_every_kernel_compiles_for_aarch64():
     assert "fcvtl" in assembly
     assert "CNTVCT_EL0" in assembly  # not the cycle counter, which only the system may read
     assert re.findall(r"bl\s+(__\w+)", assembly) == []  # the JIT links no compiler runtime
+
+
+@pytest.mark.cuda
+def test_a_warmup_for_a_gpu_is_refused_with_no_compiler_or_nowhere_to_save(monkeypatch, capsys):
+    def refuse():
+        raise numkv.BackendUnavailableError("no compiler")
+
+    monkeypatch.setattr("numkv.cuda.warmup.compile_all", lambda *_: (1, [("a kernel", 0.0, None)]))
+    assert main(["warmup", "--device", "cuda", "--arch", "sm_80"]) == 1
+    assert "NUMBA_CACHE_DIR" in capsys.readouterr().err
+    monkeypatch.setattr("numkv.cuda.runtime.driver.require_compiler", refuse)
+    assert main(["warmup", "--device", "cuda", "--arch", "sm_80"]) == 1
+    assert "no compiler" in capsys.readouterr().err

@@ -9,6 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 from numkv.compat.transformers import NumKVCache  # noqa: E402
 from numkv.compat.transformers._attention import attention_forward  # noqa: E402
+from numkv.compat.transformers._latent import expansion_of  # noqa: E402
 from numkv.compat.transformers._masks import Visibility, causal_mask_function  # noqa: E402
 
 MODULE, TOKENS = torch.nn.Identity(), torch.ones(1, 1, 4, 8)
@@ -36,6 +37,18 @@ def visibility():
     return Visibility(q_length=4, kv_length=4, mask_function=causal_mask_function)
 
 
+def stranger(**settings):
+    """A model of a type that numkv does not know."""
+    config = transformers.PreTrainedConfig(num_hidden_layers=1)
+    vars(config).update(settings)
+    return NumKVCache(config)
+
+
+def prefill_in_chunks(chunk, tokens):
+    past, config = cache(compression=SnapKV()), transformers.GenerationConfig(prefill_chunk_size=chunk)
+    transformers.GenerationMixin._prefill(None, torch.ones(1, tokens), config, {"cache": past})
+
+
 REFUSALS = [
     (InvalidArgumentError, "head_mask cannot", lambda: attend(head_mask=torch.zeros(1))),
     (InvalidArgumentError, "made_up cannot", lambda: attend(made_up=False)),
@@ -59,6 +72,19 @@ REFUSALS = [
         "no layer has full attention",
         lambda: cache("mistral", SnapKV(), sliding_window=7, max_position_embeddings=8),
     ),
+    (BoundsError, "rollback", lambda: NumKVCache(transformers.MambaConfig(num_hidden_layers=1), rollback=-1)),
+    (InvalidArgumentError, "changes its cache's layers", lambda: setattr(cache(), "layers", [])),
+    (BoundsError, "layer_idx is -1", lambda: cache().update(TOKENS, TOKENS, -1)),
+    (BoundsError, "stores no keys", lambda: cache("mamba").update(TOKENS, TOKENS, 0)),
+    (BoundsError, "gives that layer no state", lambda: cache().update_conv_state(TOKENS[0], 0)),
+    (ShapeError, "holds 1 sequences", lambda: forward(cache()).update_conv_state(torch.ones(2, 1, 4), 0)),
+    (InvalidArgumentError, "no further layer", lambda: forward(cache())._store.next_sharing(0)),
+    (InvalidArgumentError, "no kv_b_proj", lambda: expansion_of(MODULE, None, TOKENS)),
+    (InvalidArgumentError, "NumKVCache serves decoder-only", lambda: stranger(add_cross_attention=True)),
+    (InvalidArgumentError, "not that of a language model", lambda: NumKVCache(transformers.PreTrainedConfig())),
+    (InvalidArgumentError, "a cache of their own", lambda: stranger(layer_types=["novel"])),
+    (InvalidArgumentError, "needs a Dynamic", lambda: stranger(layer_types=["indexed_attention"])),
+    (InvalidArgumentError, "prefill_chunk_size is 3", lambda: prefill_in_chunks(3, 4)),
     (InvalidArgumentError, "among compressed", lambda: forward(cache(compression=SnapKV()), sliding_window=3)),
 ]
 

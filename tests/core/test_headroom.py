@@ -232,3 +232,29 @@ def test_a_dynamic_cache_that_cannot_grow_stays_as_it_was(system):
     with pytest.raises(numkv.OutOfMemoryError):
         cache.update(*[np.broadcast_to(token, (1, 1, 2**22, 64))] * 2, 0)
     assert np.array_equal(cache.update(token, token, 0)[0], np.ones((1, 1, 2, 64)))
+
+
+def test_each_large_array_asks_before_it_is_made(tmp_path, monkeypatch):
+    kv, rows = numkv.KVCache(1, 1, 16, num_blocks=4), np.ones((3, 1, 16), np.float32)
+    kv.add("a", [1, 2, 3])
+    with kv.step({"a": [1, 2, 3]}) as step:
+        step.attend(0, rows, rows, rows)
+    kv.save("a", tmp_path / "saved")
+    cache, out = numkv.PagedCache.allocate(2, 16, 1, 16), np.empty_like(rows)
+    first, second, ragged = (numkv.Batch([[0, 1], [0]], [length, 1], [2, 1], block_size=16) for length in (18, 19, 20))
+    numkv.paged_attention(rows, cache, first, out=out)  # so that the next step's call may be replayed
+    monkeypatch.setattr(headroom, "UNCHECKED_BYTES", 1)
+    monkeypatch.setattr(headroom.gc, "collect", int)
+    for what, room, call in [
+        ("a copy of sequence 'a'", 0, lambda: kv.save("a", tmp_path / "other")),
+        ("the file's tensors", 0, lambda: kv.load("b", tmp_path / "saved")),
+        ("native byte order", 0, lambda: numkv.attention(*[rows[None].astype(rows.dtype.newbyteorder())] * 3)),
+        ("block_tables", 0, lambda: ragged.block_tables),
+        ("the plan of this step", 0, lambda: numkv.paged_attention(rows, cache, second, out=out)),
+        ("the cache", 0, lambda: numkv.KVCache(2**61, 1, 1, num_blocks=1)),
+        ("the cache", MIB, lambda: numkv.KVCache.from_layers([numkv.AttentionLayer(1, 1)] * 999, max_bytes=2**17)),
+    ]:
+        monkeypatch.setattr(headroom, "memory_room", lambda room=room: room)
+        with pytest.raises(numkv.OutOfMemoryError, match=what):
+            call()
+    assert ("b" in kv, (tmp_path / "other").exists()) == (False, False)

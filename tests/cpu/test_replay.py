@@ -1,6 +1,7 @@
 """A call that follows a valid one has the outcome that it would have had alone: the same error, or the same bytes."""
 
 import gc
+import numbers
 import weakref
 
 import numpy as np
@@ -210,3 +211,25 @@ def test_other_systems_operators_replay_only_the_same_call(rng, changed):
     _shared.attend(query, plain, plain, shared, Scoring(1.0), np.empty_like(query))
     assert any(key[0] is _shared._attend for key in shared._memo)
     assert second_call(shared) == second_call(fresh)
+
+
+def test_an_option_that_may_have_changed_in_place_is_not_replayed(rng):
+    class Scale:
+        value = 1.0
+
+        def __float__(self):
+            return self.value
+
+    numbers.Real.register(Scale)
+    arrays, scale = rng.standard_normal((3, 1, 1, 4, 16), np.float32), Scale()
+    numkv.attention(*arrays, scale=scale)
+    scale.value = 0.5
+    assert np.array_equal(numkv.attention(*arrays, scale=scale), numkv.attention(*arrays, scale=0.5))
+
+
+def test_a_repeated_call_is_logged(rng, caplog):
+    arrays = rng.standard_normal((3, 1, 1, 4, 16), np.float32)
+    numkv.attention(*arrays)
+    with caplog.at_level("DEBUG", "numkv"):
+        numkv.attention(*arrays)
+    assert [message.split()[0] for message in caplog.messages] == ["decode"]

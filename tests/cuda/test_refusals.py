@@ -19,6 +19,7 @@ from numkv.cuda.backend import CudaBackend
 from numkv.cuda.compiler import jit
 from numkv.cuda.runtime import driver
 from numkv.cuda.runtime.allocations import Allocation
+from numkv.interop import torch_tensors
 
 pytestmark = pytest.mark.cuda
 
@@ -135,3 +136,17 @@ REFUSALS = [
 def test_a_call_just_past_a_limit_is_refused(interpreted, error, message, call):
     with pytest.raises(error, match=message):
         call(interpreted.put(np.zeros((2, 4), np.float32)))
+
+
+def test_block_tables_that_a_gpu_cannot_index_are_refused(monkeypatch):
+    monkeypatch.setattr(plan, "LONGEST", 3)
+    with pytest.raises(BoundsError, match="block_tables has 3 entries"):
+        plan._wholes(numkv.Batch([[0], [1], [2]], [1, 1, 1], block_size=1)._sequences, 1)
+
+
+def test_a_tensor_whose_memory_does_not_hold_its_values_is_refused():
+    torch = pytest.importorskip("torch")
+    with pytest.raises(BufferError, match="resolve_neg"):
+        torch_tensors.device_view(torch._neg_view(torch.ones(2)))
+    with pytest.raises(BufferError, match="no memory of its own"):
+        torch_tensors.device_view(torch.ones(2, device="meta"))

@@ -33,6 +33,9 @@ QWEN3_NEXT = {
     "linear_num_value_heads": 32,
     "linear_value_head_dim": 128,
 }
+MAMBA_SIZES = "n_groups conv_kernel ssm_state_size mamba_num_heads mamba_head_dim"
+NEMOTRON = {"model_type": "nemotron_h", **dict.fromkeys(MAMBA_SIZES.split(), 1)}
+LOOPED = {"model_type": "dory", "layer_types": ["full_attention"] * 4, "n_input_layers": 0, "n_recurrent_layers": 17}
 DELTA_NET = StateLayer(conv=((8192, 4), "bfloat16"), recurrent=((32, 128, 128), "float32"))
 
 
@@ -96,6 +99,21 @@ def test_a_file_is_read_without_transformers(config, expected):
         ({"per_layer_config": {"4": {}}}, "'4' in its per_layer_config"),
         ({"per_layer_config": {"1": {"skip": ["attention"]}}}, "skips parts of layer 1"),
         ({"add_cross_attention": True}, "decoder-only"),
+        ({"model_type": "xlnet"}, "not one that numkv can describe"),
+        ({"layer_types": KINDS[1:2] * 3}, "3 layer_types, but num_hidden_layers is 4"),
+        ({"layer_types": [1, 2, 3, 4]}, "a list of names"),
+        ({"layer_types": ["full_attention", "mlp"] * 2, "num_kv_shared_layers": 1}, "no earlier mlp layer"),
+        ({"per_layer_config": {"first": {}}}, "'first' in its per_layer_config"),
+        ({"per_layer_config": {"1": 8}}, "'1' in its per_layer_config"),
+        ({"model_type": "dots3_note_text"}, "no per_layer_config"),
+        ({"model_type": "dory", "recurrent_kv_cache_mode": "shared"}, "only per_loop"),
+        (LOOPED | {"n_recurrent_loops": (2**20 + 1) // 17}, "too many layers"),
+        (NEMOTRON, "no layers_block_type"),
+        (NEMOTRON | {"hybrid_override_pattern": 4}, "must be letters"),
+        (NEMOTRON | {"hybrid_override_pattern": "M*?-"}, "must be letters"),
+        ({"model_type": "kimi_linear"}, "no layer_types"),
+        ({"model_type": "recurrent_gemma", "attention_window_size": 4, "block_types": []}, "no block_types"),
+        ({"model_type": "mllama_text_model", "cross_attention_layers": None}, "no cross_attention_layers"),
     ],
 )
 def test_what_would_be_a_guess_is_refused_by_name(settings, message):

@@ -283,3 +283,10 @@ def test_the_constructors_plan_takes_what_it_always_has():
         plan_cache(CONFIG | {"per_layer_config": {"1": {"head_dim": 8}}}, "1GB")
     with pytest.raises(numkv.InvalidArgumentError, match="chunk is given"):
         plan_cache(CONFIG, "1GB", chunk=8)
+
+
+@pytest.mark.parametrize(("options", "arg"), [({"layered": "no"}, "layered"), ({"layered": True, "chunk": 0}, "chunk")])
+def test_bad_options_of_a_layered_plan_are_refused(options, arg):
+    with pytest.raises(numkv.InvalidArgumentError) as caught:
+        plan_cache(CONFIG, "1GB", **options)
+    assert caught.value.arg == arg

@@ -171,3 +171,26 @@ def test_float64_rotates_in_place_and_its_other_channels_keep_their_bits(backend
 def test_tables_whose_size_overflows_are_refused(sizes):
     with pytest.raises(numkv.BoundsError):
         numkv.rope_tables(*sizes)
+
+
+@pytest.mark.parametrize(
+    ("sections", "positions", "error", "arg"),
+    [
+        ((5, 0), [[0], [0]], numkv.BoundsError, "sections"),
+        ((2, 2), np.zeros((2, 1, 1), int), numkv.ShapeError, "positions"),
+        ((2, 2), np.array(0), numkv.ShapeError, "positions"),
+        ((2, 2), [[0]], numkv.ShapeError, "positions"),
+    ],
+)
+def test_sections_that_do_not_fit_are_refused(sections, positions, error, arg):
+    with pytest.raises(error) as caught:
+        numkv.apply_rope(np.ones((1, 1, 8), "f4"), positions, *numkv.rope_tables(8, 4), sections=sections)
+    assert caught.value.arg == arg
+
+
+def test_tables_for_more_channels_than_there_are_are_refused():
+    factors = {"short_factor": [1.0] * 5, "long_factor": [1.0] * 4, "original_max_position_embeddings": 4}
+    with pytest.raises(numkv.ShapeError, match="'short_factor' for longrope"):
+        numkv.rope_tables(8, 4, scaling={"rope_type": "longrope", **factors})
+    with pytest.raises(numkv.ShapeError, match="rotary_dim is 8"):
+        numkv.rope_tables(8, 4, head_dim=7)

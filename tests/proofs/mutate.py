@@ -31,7 +31,7 @@ TESTS = Path(__file__).parent.parent
 _EXPECTS_AN_ERROR = re.compile(r"raises|refus|Error")
 _LEAVES_THE_PROCESS = re.compile(r"subprocess|processes\.|\b(run|start)\(\s*(f?\"\"\"|code)")
 _CPU_REPLAY_TESTS = re.compile(r"test_declines|cpu/test_replay.py::(?!test_each_layer|test_several)")
-_REPLAY_TESTS = re.compile(rf"{_CPU_REPLAY_TESTS.pattern}|cuda/test_replay.py|has_moved")
+_REPLAY_TESTS = re.compile(rf"{_CPU_REPLAY_TESTS.pattern}|cuda/test_replay.py|has_moved|blocks_move")
 _TESTS_TRIED, _SECONDS_TRIED = 80, 15  # for one mutant
 _CPU_SECONDS, _MORE_BYTES = 40, 2**31  # for one child
 

@@ -232,3 +232,8 @@ def test_a_policy_may_change_what_it_is_shown(backend, rng):
     assert_same_bits(np.stack([backend.get(each) for each in cache.update(key, value, 0, query)]), given[:2])
     assert_same_bits(np.stack(contents(backend, cache, 0, 1)), given[:2][..., [0, 4], :])
     assert_same_bits(backend.get(arrays), given)
+
+
+def test_tokens_with_too_few_axes_are_refused():
+    with pytest.raises(numkv.ShapeError, match="4 axes"):
+        numkv.DynamicCache().update(*np.ones((2, 1, 3, 16), np.float32), 0)

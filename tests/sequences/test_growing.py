@@ -221,3 +221,41 @@ def test_what_it_cannot_do_is_refused(tmp_path):
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
             call()
+
+
+def test_bad_arguments_are_refused_by_name():
+    kv = begun([5, 5])
+    for call, arg in [
+        (lambda: GrowingCache(WINDOWED, block_size=0), "block_size"),
+        (lambda: growing(rollback=-1), "rollback"),
+        (lambda: setattr(kv, "rollback", -1), "rollback"),
+        (lambda: kv.begin(2, -1), "prompt_length"),
+        (lambda: kv.truncate_all({0: 5.0}), "length"),
+    ]:
+        with pytest.raises(InvalidArgumentError) as caught:
+            call()
+        assert caught.value.arg == arg
+
+
+def test_a_step_that_is_driven_by_hand_refuses_misuse():
+    kv, (query, key, value) = growing(), inputs(WINDOWED, TOKENS[:3], 0)
+    for seq in range(3):
+        kv.begin(seq, 0)
+    step = kv.step({0: TOKENS[:2], 1: TOKENS[:1]})
+    with pytest.raises(InvalidArgumentError, match="not been entered"):
+        step.write(0, key, value)
+    step.open()
+    with pytest.raises(numkv.ShapeError, match="key has shape"):
+        step.write(0, key[:, :0], value[:, :0])
+    step.write(0, key, value)
+    for call, message in [
+        (lambda: step.write(4, key, value), "no keys to write"),
+        (lambda: step.read(0, 2), "no such sequence"),
+        (lambda: step.read(0, []), "hashable"),
+        (lambda: step.attend_stored(0, query, [2.0, 1]), "query_lens"),
+        (lambda: step.attend_stored(0, query[:2], [2]), "the step adds"),
+        (lambda: step.attend_stored(0, query, [2, 1, 0]), "the step adds"),
+        (lambda: kv._manager.memory.state(0, None), "keeps none"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=message):
+            call()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import types
 from pathlib import Path
 
 import hypothesis
@@ -187,3 +188,34 @@ def test_files_of_version_2_always_open(name, length, previous):
         shape, dtype = layers[7]["state"]["conv"]
         conv = tensors[f"7.{which}.conv"].view(dtype).reshape(shape)
         np.testing.assert_array_equal(conv, state_after(HYBRID, marked[at - 1], 7)["conv"])
+
+
+def test_a_file_is_refused_by_a_cache_with_more_layers(path):
+    saved(path)
+    assert_refused(make_cache([*HYBRID, None]), path, f"it has {len(HYBRID)} layers")
+
+
+def test_a_compacted_sequence_is_refused_where_a_window_could_not_have_let_it_be(path):
+    kv = saved(path, [AttentionLayer(1, DIM, sliding_window=5), RECURRENT])
+    metadata, tensors = contents(path)
+    write_with_checksum(path, metadata | {"compacted_at": "3"}, tensors)
+    assert_refused(kv, path, "it was compacted")
+    kv = saved(path)
+    metadata, tensors = contents(path)
+    write_with_checksum(path, metadata | {"compacted_at": "3", "held": "3,14,0,14,0,3,0,0,14"}, tensors)
+    assert_refused(kv, path, "holds tokens from position 11")
+
+
+def test_a_shape_that_is_no_list_is_refused(path):
+    kv, header = saved(path), json.dumps({"tokens": {"dtype": "U8", "shape": {}, "data_offsets": [0, 1]}}).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + b"x")
+    assert_refused(kv, path, "header is damaged")
+
+
+def test_tensors_that_the_system_will_not_grant_are_refused_by_type(path, monkeypatch):
+    def empty(*_):
+        raise MemoryError
+
+    kv = saved(path)
+    monkeypatch.setattr(tensor_file, "np", types.SimpleNamespace(empty=empty))
+    assert_refused(kv, path, "the file's tensors", numkv.OutOfMemoryError)

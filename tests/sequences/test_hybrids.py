@@ -409,3 +409,28 @@ def test_bad_settings_are_refused(options, error, arg):
     with pytest.raises(error) as caught:
         make_cache(**options)
     assert caught.value.arg == arg
+
+
+def test_a_budget_one_byte_short_of_a_block_is_refused():
+    layers = [AttentionLayer(1, DIM)]
+    least = 2 * BLOCK * DIM * 4
+    assert make_cache(layers, least).num_blocks == 1
+    with pytest.raises(BoundsError, match=f"one block takes {least}"):
+        make_cache(layers, least - 1)
+
+
+def test_entries_for_too_many_layers_and_unhashable_ids_are_refused():
+    kv = make_cache([AttentionLayer(1, DIM), RECURRENT])
+    prefill(kv, "a", TOKENS[:6])
+    with pytest.raises(numkv.ShapeError, match="3 entries"):
+        kv.keep("a", [[[0, 1]], None, None])
+    with pytest.raises(numkv.DTypeError, match="hashable"), kv.step({"a": [1]}) as step:
+        step.state(1, [])
+
+
+def test_a_truncation_one_token_past_the_window_is_refused_with_a_length_that_has_a_state():
+    kv = make_cache([AttentionLayer(1, DIM, sliding_window=WINDOW), RECURRENT])
+    prefill(kv, "a", TOKENS[:14], most=BLOCK)
+    least = 14 - kv.held("a") + WINDOW - 1
+    with pytest.raises(BoundsError, match="keys that it needs are gone: the nearest"):
+        kv.truncate("a", least - 1)
