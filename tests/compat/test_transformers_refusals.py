@@ -9,6 +9,7 @@ transformers = pytest.importorskip("transformers")
 
 from numkv.compat.transformers import NumKVCache  # noqa: E402
 from numkv.compat.transformers._attention import attention_forward  # noqa: E402
+from numkv.compat.transformers._internals import call_before_prefill  # noqa: E402
 from numkv.compat.transformers._latent import expansion_of  # noqa: E402
 from numkv.compat.transformers._masks import Visibility, causal_mask_function  # noqa: E402
 
@@ -42,11 +43,6 @@ def stranger(**settings):
     config = transformers.PreTrainedConfig(num_hidden_layers=1)
     vars(config).update(settings)
     return NumKVCache(config)
-
-
-def prefill_in_chunks(chunk, tokens):
-    past, config = cache(compression=SnapKV()), transformers.GenerationConfig(prefill_chunk_size=chunk)
-    transformers.GenerationMixin._prefill(None, torch.ones(1, tokens), config, {"cache": past})
 
 
 REFUSALS = [
@@ -84,7 +80,6 @@ REFUSALS = [
     (InvalidArgumentError, "not that of a language model", lambda: NumKVCache(transformers.PreTrainedConfig())),
     (InvalidArgumentError, "a cache of their own", lambda: stranger(layer_types=["novel"])),
     (InvalidArgumentError, "needs a Dynamic", lambda: stranger(layer_types=["indexed_attention"])),
-    (InvalidArgumentError, "prefill_chunk_size is 3", lambda: prefill_in_chunks(3, 4)),
     (InvalidArgumentError, "among compressed", lambda: forward(cache(compression=SnapKV()), sliding_window=3)),
 ]
 
@@ -93,3 +88,11 @@ REFUSALS = [
 def test_a_misuse_is_refused_with_its_own_reason(error, message, call):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_compressed_prompt_that_is_one_token_longer_than_a_chunk_is_refused(monkeypatch):
+    monkeypatch.setattr(transformers.GenerationMixin, "_prefill", lambda *_: None)
+    monkeypatch.setattr("numkv.compat.transformers._cache.call_before_prefill", call_before_prefill.__wrapped__)
+    past, config = cache(compression=SnapKV()), transformers.GenerationConfig(prefill_chunk_size=3)
+    with pytest.raises(InvalidArgumentError, match="prefill_chunk_size is 3"):
+        transformers.GenerationMixin._prefill(None, torch.ones(1, 4), config, {"cache": past})

@@ -227,9 +227,10 @@ def test_an_option_that_may_have_changed_in_place_is_not_replayed(rng):
     assert np.array_equal(numkv.attention(*arrays, scale=scale), numkv.attention(*arrays, scale=0.5))
 
 
-def test_a_repeated_call_is_logged(rng, caplog):
-    arrays = rng.standard_normal((3, 1, 1, 4, 16), np.float32)
-    numkv.attention(*arrays)
+def test_a_repeated_write_is_logged(caplog):
+    cache, rows = numkv.PagedCache.allocate(1, 16, 1, 16), np.ones((1, 1, 16), np.float16)
+    batch = numkv.Batch([[0]], [1], block_size=16)
+    numkv.write_kv(rows, rows, cache, batch)
     with caplog.at_level("DEBUG", "numkv"):
-        numkv.attention(*arrays)
-    assert [message.split()[0] for message in caplog.messages] == ["decode"]
+        numkv.write_kv(rows, rows, cache, batch)
+    assert [message.split()[0] for message in caplog.messages] == ["transfer_tokens"]

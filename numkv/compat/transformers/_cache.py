@@ -9,7 +9,7 @@ from transformers import Cache, PreTrainedConfig
 
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_integer, as_size
-from numkv.compat.transformers._internals import CacheLayerMixin, DummyLayer, check_before_prefill
+from numkv.compat.transformers._internals import CacheLayerMixin, DummyLayer, call_before_prefill
 from numkv.compat.transformers._latent import Latents
 from numkv.compat.transformers._layers import described
 from numkv.compat.transformers._released import upgraded
@@ -51,7 +51,7 @@ class NumKVCache(Cache):
             for index, layer in enumerate(self._store.layers)
         ]
         if self._compresses:
-            check_before_prefill(_check_whole_prompt)
+            call_before_prefill(_check_whole_prompt)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_store": self._store}

@@ -45,7 +45,7 @@ def stock_layers(config: PreTrainedConfig) -> list[Any]:
 
 
 @functools.cache
-def check_before_prefill(check: Callable[[Any, int, int | None], None]) -> None:
+def call_before_prefill(check: Callable[[Any, int, int | None], None]) -> None:
     """From now on, `generate` calls `check(cache, prompt length, prefill_chunk_size)` before its first pass.
 
     It tells neither the model nor the cache that more chunks will follow, so its own method has to be wrapped.
