@@ -93,5 +93,11 @@ def memory(backend):
 
 
 @pytest.fixture
+def young_heap():
+    """A collection then walks only what the test has made. After many compilations a full one takes seconds."""
+    gc.freeze()
+
+
+@pytest.fixture
 def rng():
     return np.random.default_rng(0)

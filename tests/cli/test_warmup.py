@@ -81,11 +81,15 @@ FOR_ARM = """
     from numkv.cpu.compiler import target
     gc.disable()
     target.LANES, target.INSTRUCTION_SET, target.INSTRUCTIONS = 4, "NEON", set()
+    from llvmlite import ir
     from numkv.__main__ import main
     from numkv.cpu.compiler import jit
+    from numkv.cpu.runtime import processor
+    processor._ARCHITECTURE = "any"  # this host compiles the kernels too, so Arm's own instructions are added below
     assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target.TRIPLE, target.CPU_NAME, target.FEATURES = "aarch64-unknown-linux-gnu", "generic", ""
+    target._ON_ARM = True
     assert target._vector_unit(target._probe_assembly()) == ("NEON", 4)
     machine = llvm.Target.from_triple(target.TRIPLE).create_target_machine(opt=1)
     for name, result in jit.compiled.items():
@@ -93,6 +97,12 @@ FOR_ARM = """
         assert "llvm.x86" not in str(module), name
         module.triple, module.data_layout = target.TRIPLE, str(machine.target_data)
         print(machine.emit_assembly(module))
+    processor._ARCHITECTURE = "aarch64"
+    launch = ir.Function(ir.Module(), ir.FunctionType(processor.I64, [processor.I64]), "launch")
+    builder = ir.IRBuilder(launch.append_basic_block())
+    processor._pause(builder)
+    builder.ret(processor._swap_float_mode(builder, launch.args[0]))
+    print(machine.emit_assembly(llvm.parse_assembly(str(launch.module))))
 """
 
 
@@ -105,7 +115,7 @@ def test_every_kernel_compiles_for_aarch64():
     assembly = run(FOR_ARM)
     assert re.search(r"fmla\s+v\d+\.4s", assembly)
     assert "fcvtl" in assembly
-    assert "CNTVCT_EL0" in assembly  # not the cycle counter, which only the system may read
+    assert re.search(r"isb.*mrs\s+x\d+, FPCR.*msr\s+FPCR", assembly, re.DOTALL)
     assert re.findall(r"bl\s+(__\w+)", assembly) == []  # the JIT links no compiler runtime
 
 

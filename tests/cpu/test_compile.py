@@ -21,7 +21,8 @@ VARIANTS = {
     "the own threads' two functions, a pool's main function and a lender's clock": 4,
     "widening, narrowing and two sweeps for each cache format and uint8": 4 * (len(CACHE_DTYPES) + 1),
     "float64, bool, int32, all of int8 and finite e4m3": 7,
-    "sweeps in int16, rounding their queries, and rescaling": 6,
+    "two sweeps in integers and the rounding of queries, for int8 and int4": 6,
+    "rescaling each way, folding scales, and staging": 4,
 }
 MOST_VARIANTS = sum(VARIANTS.values())
 

@@ -163,7 +163,13 @@ def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, s
     regions, dim, pitch = job.work.regions, job.keys.rows.dim, _staged_pitch(job.keys)
     scores, units, at = scratch + regions.scores, scratch + (regions.key_units + first), panel * dim * PANEL_ROWS
     keys, queries = scratch + (regions.narrow_keys + first * pitch // 2), scratch + (regions.narrow_queries + at)
-    if HAS_INT16 and job.numbers == INTEGERS and are_fine_enough(record + _UNITS, units, count):
+    value_units = scratch + (regions.value_units + first)  # an outlier among the values magnifies a score's error
+    if (
+        HAS_INT16
+        and job.numbers == INTEGERS
+        and are_fine_enough(record + _UNITS, units, count)
+        and are_unspoilt(value_units, count)
+    ):
         score_in_int16(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
         return
     if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
