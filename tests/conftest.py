@@ -38,6 +38,12 @@ def pytest_collection_finish():
     gc.set_threshold(20_000)
 
 
+def pytest_runtest_logfinish():
+    """Nor need it walk what earlier tests have left, such as compiled kernels."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -90,12 +96,6 @@ def memory(backend):
     from support.guarded import Memory  # Imported late, so that its assertions are rewritten.
 
     return Memory(backend)
-
-
-@pytest.fixture
-def young_heap():
-    """A collection then walks only what the test has made. After many compilations a full one takes seconds."""
-    gc.freeze()
 
 
 @pytest.fixture

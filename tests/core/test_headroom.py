@@ -244,7 +244,6 @@ def test_each_large_array_asks_before_it_is_made(tmp_path, monkeypatch):
     first, second, ragged = (numkv.Batch([[0, 1], [0]], [length, 1], [2, 1], block_size=16) for length in (18, 19, 20))
     numkv.paged_attention(rows, cache, first, out=out)  # so that the next step's call may be replayed
     monkeypatch.setattr(headroom, "UNCHECKED_BYTES", 1)
-    monkeypatch.setattr(headroom.gc, "collect", int)
     for what, room, call in [
         ("a copy of sequence 'a'", 0, lambda: kv.save("a", tmp_path / "other")),
         ("the file's tensors", 0, lambda: kv.load("b", tmp_path / "saved")),

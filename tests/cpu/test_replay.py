@@ -181,7 +181,6 @@ def test_a_repeated_slot_is_found_among_any_number(tokens):
         numkv.reshape_and_cache(key, key, *caches, with_last(slots, 0))
 
 
-@pytest.mark.usefixtures("young_heap")
 def test_no_array_of_a_caller_is_kept_alive():
     arena = Arena()
     kept = []

@@ -119,7 +119,6 @@ def test_a_cache_keeps_its_own_shapes_and_strides(rng):
     assert_same_bits(numkv.read_kv(cache, [7])[0][0], expected)
 
 
-@pytest.mark.usefixtures("young_heap")
 def test_a_cache_keeps_its_storage_alive():
     shape = (64, 16, 8, 128)  # Large enough to be unmapped when it is freed.
     cache = numkv.PagedCache(np.full(shape, 1, np.float32)[::-1], np.full(shape, 2, np.float32)[::-1])

@@ -76,7 +76,6 @@ def test_a_batch_that_would_be_refused_at_first_is_refused_later(checked, batch,
         np.testing.assert_allclose(numkv.paged_attention(tokens, cache, batch), expected, atol=1e-5)
 
 
-@pytest.mark.usefixtures("young_heap")
 def test_nothing_of_an_earlier_step_is_kept_alive():
     cache, tokens = numkv.PagedCache.allocate(4, 4, 2, 32), np.ones((1, 8, 32), np.float32)
     batch = numkv.Batch([[3, 0]], [5], block_size=4)

@@ -444,8 +444,7 @@ def test_bad_settings_are_refused(options, error, arg):
 
 
 @pytest.mark.parametrize(("num_blocks", "error"), [(2**61, BoundsError), (2**61 - 1, numkv.OutOfMemoryError)])
-def test_a_size_that_overflows_is_told_from_one_that_does_not_fit(num_blocks, error, monkeypatch):
-    monkeypatch.setattr("gc.collect", lambda: 0)  # A refusal collects first, which is slow after many compilations.
+def test_a_size_that_overflows_is_told_from_one_that_does_not_fit(num_blocks, error):
     with pytest.raises(error, match="num_blocks is" if error is BoundsError else "the cache"):
         numkv.KVCache(1, 1, 1, num_blocks=num_blocks, block_size=1, dtype="float16")
 
