@@ -10,8 +10,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 import numkv
+from numkv.cuda.compiler.jit import Kernel
 from numkv.cuda.runtime import driver, memory
 from numkv.cuda.runtime.array import DeviceArray
+from numkv.cuda.variants import variants
 from support.ptx import interpreted_gpu
 
 
@@ -72,11 +74,23 @@ class CudaBackend:
         del events[logged:]
 
 
+@functools.cache
+def _names_by_target():
+    return {target: {each.name for each in variants(target)} for target in driver.ARCHITECTURES.values()}
+
+
+def _ptx_with_other_targets(kernel, capability, ptx=Kernel.ptx):
+    """The suite needs every target's PTX in the end, and making them together shares most of the work."""
+    kernel.prepare([capability, *(target for target, names in _names_by_target().items() if kernel.name in names)])
+    return ptx(kernel, capability)
+
+
 @contextlib.contextmanager
 def cuda_backend(*, interpreted=False, capability=None, **options):
     """`options` are those of `interpreted_gpu`. A GPU also runs the PTX of any earlier `capability` than its own."""
     if interpreted or not has_gpu():
-        with interpreted_gpu(capability or (8, 0), **options) as gpu:
+        together = mock.patch.object(Kernel, "ptx", _ptx_with_other_targets)
+        with together, interpreted_gpu(capability or (8, 0), **options) as gpu:
             yield CudaBackend(gpu)
     else:
         target = capability or driver.capability()
