@@ -80,12 +80,12 @@ FOR_ARM = """
     import gc, llvmlite.binding as llvm
     from numkv.cpu.compiler import target
     gc.disable()
-    from support.instruction_sets import simulate
-    simulate("NEON sdot", 4)  # as test_vectors.py does, whose compiled kernels it shares
+    target.LANES, target.INSTRUCTION_SET, target.INSTRUCTIONS = 4, "NEON", set()
     from llvmlite import ir
     from numkv.__main__ import main
     from numkv.cpu.compiler import jit
     from numkv.cpu.runtime import processor
+    processor._ARCHITECTURE = "any"  # this host compiles the kernels too, so Arm's own instructions are added below
     assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target.TRIPLE, target.CPU_NAME, target.FEATURES = "aarch64-unknown-linux-gnu", "generic", ""

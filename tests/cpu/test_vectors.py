@@ -71,17 +71,14 @@ def test_exp_and_tanh_are_accurate_to_a_few_roundings():
 # LLVM splits vectors that are wider than the processor's, and a missing dot instruction is spelt out.
 WITH_SET = """
     import sys, pytest
-    from support.instruction_sets import simulate
-    if simulated := {simulated}:
-        simulate(*simulated)
+    from numkv.cpu.compiler import target
+    target.INSTRUCTION_SET, target.LANES = {simulated} or (target.INSTRUCTION_SET, target.LANES)
     sys.exit(pytest.main(["-q", "-x", "-p", "no:cacheprovider", "-m", "not cuda", "-k", {chosen!r}, *{files}]))
 """
 KERNEL_TESTS = (
     "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
     " or test_integers or 16_bit or tanh or every_float16 or every_byte"
 )
-# It has NEON's vectors and no dot instruction. What is its own is a smaller tile, and converting float16 by bits.
-GENERIC_TESTS = "(paged_attention_matches and float16 and not bfloat16 and not int8) or 16_bit or tanh or every_byte"
 SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use every micro-kernel of their vectors
 
 
@@ -95,8 +92,8 @@ SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use
 def test_the_kernels_are_right_with_other_vectors(simulated, variables):
     names = "ops/test_attention ops/test_mass ops/test_rope paged/test_formats cpu/test_vectors cpu/test_integers"
     files = [str(Path(__file__).parents[1] / f"{name}.py") for name in names.split()]
-    code = WITH_SET.format(simulated=simulated, chosen=KERNEL_TESTS if simulated else GENERIC_TESTS, files=files)
-    assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > (10 if simulated else 5)
+    code = WITH_SET.format(simulated=simulated, chosen=KERNEL_TESTS, files=files)
+    assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
 
 
 ASSEMBLY = """
