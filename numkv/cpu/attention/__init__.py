@@ -39,7 +39,7 @@ def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
     if INTEGERS not in sweeps or not stores_integers(swept):
         return FLOATS
     if sweeps is key_sweeps:  # an int4 query is rounded only once, which takes channels of one size
-        fits = _has_adjacent(plane, GROUP) and plane.rotated if swept.grouped else True
+        fits = not swept.grouped or (plane.rotated and _has_adjacent(plane, GROUP))
     else:  # under a static scale, a sink with a small value would round the other weights away
         fits = plane.dynamic and _has_adjacent(plane, CHANNELS)
     return INTEGERS if fits else FLOATS

@@ -5,14 +5,14 @@ import math
 import numpy as np
 
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.job import PEAK, TOTAL, Job, Options, Piece, Side
+from numkv.cpu.attention.job import PEAK, SCORE_PITCH, TOTAL, Job, Options, Piece, Side
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, address_of, floats_at
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import add_scaled, fill, multiply, row_address, row_floats
 from numkv.cpu.formats.scales import apply_groups, rotate, rotate_back
 from numkv.cpu.runtime.work_queue import Queue, count_up
-from numkv.cpu.simd.gathers import gather
+from numkv.cpu.simd.gathers import gather_channels
 from numkv.cpu.simd.lanewise import tanh, where
 from numkv.cpu.simd.tiles import Tile, load, store
 
@@ -74,17 +74,22 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
 
 
 @helper
-def load_scales(side: Side, table: Ints, sequence: int, head: int, start: int, stop: int, floats: Floats) -> None:
-    """Each key's scale. It may overrun by a vector."""
-    scales, block_size = side.scaling.scales, side.rows.block_size
+def load_scales(
+    side: Side, scales: Rows, table: Ints, channel: int, channels: int, head: int, start: int, stop: int, floats: Floats
+) -> None:
+    """Each key's `scales` in some channels, which are sequences or int4's groups. It may overrun by a vector.
+
+    Their rows are `2 * SCORE_PITCH` floats apart.
+    """
+    block_size, first = side.rows.block_size, row_address(scales, 0, 0, head) + channel * scales.channel_stride
     entry, token = divmod(start, block_size)
-    first, stride = row_address(scales, 0, 0, head) + sequence * scales.channel_stride, scales.token_stride
     while start < stop:
         count = min(min(block_size - token, stop - start), LANES)
-        address = first + table[entry] * scales.block_stride + token * stride
-        store(
-            floats, load(floats_at(address)) if count == LANES and stride == 4 else gather(address, stride, count - 1)
-        )
+        address = first + table[entry] * scales.block_stride + token * scales.token_stride
+        if count == LANES and channels == 1 and scales.token_stride == 4:
+            store(floats, load(floats_at(address)))
+        else:
+            gather_channels(scales, address, count - 1, channels, floats, 2 * SCORE_PITCH)
         start, token, floats = start + count, token + count, floats + count
         if token == block_size:
             entry, token = entry + 1, 0

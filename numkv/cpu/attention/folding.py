@@ -36,7 +36,9 @@ def fold_scales(side: Side, piece: Piece, tile: Sweep, regions: Regions, scratch
     """Multiply scores or weights by their keys' scales, which is cheaper than scaling every channel."""
     scales, count, first = scratch + regions.per_key, tile.stop - tile.start, tile.first_head
     for head in range(tile.heads):
-        load_scales(side, tile.table, piece.sequence, first + head, tile.start, tile.stop, scales)
+        load_scales(
+            side, side.scaling.scales, tile.table, piece.sequence, 1, first + head, tile.start, tile.stop, scales
+        )
         fill(scales + count, CHUNK, ZERO)  # so that the weights past the last key stay zero
         if side.round_queries:
             _refine(side, tile, head, regions, scratch)

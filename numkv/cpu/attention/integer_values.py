@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.common import ONE, ZERO
+from numkv.cpu.attention.common import ONE, ZERO, load_scales
 from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
 from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
@@ -22,9 +22,9 @@ from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import I8, I64, Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, CodecType, prefetch_chunks, steps_of, zeros_of
-from numkv.cpu.formats.rows import fill, row_address
+from numkv.cpu.formats.rows import fill
 from numkv.cpu.simd.dots import ROUNDER, from_sums
-from numkv.cpu.simd.gathers import gather_channels, lane_addresses
+from numkv.cpu.simd.gathers import lane_addresses
 from numkv.cpu.simd.lanewise import fma, maximum
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
@@ -79,17 +79,8 @@ def _chunk(floats: Floats) -> Tile:
 def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
     """Leave each key's widest step, and after that for each group the keys' steps and their middle codes' values."""
     count = tile.stop - tile.start
-    groups, block_size = values.rows.dim // GROUP, values.rows.block_size
-    (entry, token), done = divmod(tile.start, block_size), 0
-    while done < count:
-        keys = min(min(block_size - token, count - done), LANES)
-        address = row_address(values.scaling.groups, tile.table[entry], token, head)
-        gather_channels(
-            values.scaling.groups, address, keys - 1, groups, widest + (SCORE_PITCH + done), 2 * SCORE_PITCH
-        )
-        done, token = done + keys, token + keys
-        if token == block_size:
-            entry, token = entry + 1, 0
+    groups = values.rows.dim // GROUP
+    load_scales(values, values.scaling.groups, tile.table, 0, groups, head, tile.start, tile.stop, widest + SCORE_PITCH)
     for group in range(groups):
         fill(widest + ((1 + 2 * group) * SCORE_PITCH + count), CHUNK, ZERO)
     for key in range(0, count, CHUNK):

@@ -77,7 +77,7 @@ def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, flo
     table, pitch = job.work.tables + piece.table, _staged_pitch(side)
     stage(side, table, piece.first_head, start, stop, floats, pitch)
     if side.scaling.scales.address:
-        load_scales(side, table, piece.sequence, piece.first_head, start, stop, scales)
+        load_scales(side, side.scaling.scales, table, piece.sequence, 1, piece.first_head, start, stop, scales)
         for key in range(stop - start):
             multiply(floats + key * pitch, side.rows.dim, scales[key])
 
@@ -158,18 +158,13 @@ def _absorb(scores: Floats, count: int, record: Floats) -> Tile:
 
 
 @inlined
-def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, scratch: Floats) -> None:
+def _score_panel(job: Job, panel: int, first: int, count: int, unspoilt: bool, record: Floats, scratch: Floats) -> None:
     """Against `count` of the staged keys."""
     regions, dim, pitch = job.work.regions, job.keys.rows.dim, _staged_pitch(job.keys)
     scores, units, at = scratch + regions.scores, scratch + (regions.key_units + first), panel * dim * PANEL_ROWS
     keys, queries = scratch + (regions.narrow_keys + first * pitch // 2), scratch + (regions.narrow_queries + at)
-    value_units = scratch + (regions.value_units + first)  # an outlier among the values magnifies a score's error
-    if (
-        HAS_INT16
-        and job.numbers == INTEGERS
-        and are_fine_enough(record + _UNITS, units, count)
-        and are_unspoilt(value_units, count)
-    ):
+    # An outlier among the values would magnify a score's error.
+    if HAS_INT16 and job.numbers == INTEGERS and unspoilt and are_fine_enough(record + _UNITS, units, count):
         score_in_int16(keys, pitch // 2, count, dim, units, queries, record + _UNITS, scores)
         return
     if HAS_BFLOAT16 and job.numbers == BFLOAT16S:
@@ -181,16 +176,16 @@ def _score_panel(job: Job, panel: int, first: int, count: int, record: Floats, s
 
 
 @inlined
-def _weigh_panel(job: Job, panel: int, first: int, count: int, shrinks: Tile, scratch: Floats) -> None:
+def _weigh_panel(job: Job, panel: int, first: int, count: int, unspoilt: bool, shrinks: Tile, scratch: Floats) -> None:
     regions, dim, pitch = job.work.regions, job.values.rows.dim, _staged_pitch(job.values)
     weights, sums = scratch + regions.scores, scratch + (regions.sums + panel * row_floats(dim) * PANEL_ROWS)
     value_units = scratch + (regions.value_units + first)
     narrow, values = scratch + regions.bias, scratch + (regions.narrow_values + first // 2 * pitch)
-    if HAS_INT16 and job.numbers == INTEGERS and are_unspoilt(value_units, count):
+    if HAS_INT16 and job.numbers == INTEGERS and unspoilt:
         units = round_panel(weights, count, first & 1, value_units, narrow)
         weigh_in_int16(values, pitch, ((first & 1) + count + 1) // 2, dim, narrow, units, shrinks, sums)
         return
-    if HAS_BFLOAT16 and job.numbers == BFLOAT16S and are_unspoilt(value_units, count):
+    if HAS_BFLOAT16 and job.numbers == BFLOAT16S and unspoilt:
         weigh_in_bfloat16(values, pitch, first & 1, count, dim, weights, narrow, shrinks, sums)
         return
     values = scratch + (regions.values + first * pitch)
@@ -208,10 +203,12 @@ def _attend_panel(job: Job, piece: Piece, panel: int, tile_start: int, staged_fr
     if start >= stop:
         return
     scores, record = scratch + regions.scores, scratch + (regions.per_row + panel * PANEL_RECORD)
-    _score_panel(job, panel, start - staged_from, stop - start, record, scratch)
+    first, count = start - staged_from, stop - start
+    unspoilt = job.numbers != FLOATS and are_unspoilt(scratch + (regions.value_units + first), count)
+    _score_panel(job, panel, first, count, unspoilt, record, scratch)
     if needs_shaping(job) or start < latest - options.left or stop > earliest + options.right + 1:
         _shape_panel(job, piece, first_row, rows, start, stop, record, scratch)
-    _weigh_panel(job, panel, start - staged_from, stop - start, _absorb(scores, stop - start, record), scratch)
+    _weigh_panel(job, panel, first, count, unspoilt, _absorb(scores, count, record), scratch)
 
 
 @inlined
