@@ -1,5 +1,4 @@
 import copy
-import functools
 import subprocess
 import sys
 import types
@@ -17,64 +16,17 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 from support.architectures import assert_same_generation, generate, one_thread, prompts  # noqa: E402
+from support.model_pairs import MODELS, SMALL, build, logits, pair  # noqa: E402
 
 from numkv.compat.transformers import NumKVCache  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")  # for `cache`; both are accepted
-
-SMALL = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1}
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 7},
-    "moshi": {"sliding_window": 7, "ffn_dim": 32},  # It makes no mask of its window, and leaves that to the cache.
-    "gemma2": {"sliding_window": 7, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 9},
-    "gpt_oss": {"sliding_window": 7, **EXPERTS},
-    "llama4_text": {"attention_chunk_size": 8, "intermediate_size_mlp": 32, **EXPERTS},
-    "gemma4_text": {
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
-        "sliding_window": 7,
-        "vocab_size_per_layer_input": 97,
-        "hidden_size_per_layer_input": 8,
-        "global_head_dim": 32,
-    },
-}
 
 
 @pytest.fixture(autouse=True)
 def _inference():
     with one_thread():
         yield
-
-
-def build(kind, attention, dtype=torch.float32, **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL | MODELS.get(kind, {}) | settings)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype).eval()
-
-
-@functools.cache
-def pair(kind="llama", dtype=torch.float32):
-    """A small random model with the stock attention, and the same with numkv's."""
-    return build(kind, "eager", dtype), build(kind, "numkv", dtype)
-
-
-def logits(model, ids, cache, mask=None):
-    return model(ids, attention_mask=mask, past_key_values=cache).logits
 
 
 @pytest.mark.model
@@ -265,92 +217,6 @@ def test_a_cache_in_another_format(dtype, row_bytes, allowed):
     cache = NumKVCache(ours.config, dtype=dtype)
     assert allowed / 20 < relative_error(ours, cache) < allowed
     assert cache.nbytes == 2 * 2 * 96 * row_bytes
-
-
-class Recorded:
-    """A policy that remembers what it kept."""
-
-    def __init__(self, policy):
-        self.policy, self.window, self.kept = policy, policy.window, {}
-
-    def select(self, query, key, context):
-        self.kept[context.layer, context.seq] = kept = self.policy.select(query, key, context)
-        settings = self.policy.budget, self.window, self.policy.kernel_size
-        assert kept.tolist() == numkv.reference.SnapKV(*settings).select(query, key, context).tolist()
-        return kept
-
-
-def test_compression_equals_dropping_the_same_tokens_from_a_stock_cache():
-    (stock, ours), lengths, policy = pair(), (300, 7, 50), Recorded(SnapKV(12, 4, 3))
-    cache, inputs = NumKVCache(ours.config, compression=policy), prompts(*lengths)
-    actual = generate(ours, inputs, cache, max_new_tokens=3)
-    assert (cache.get_seq_length(), cache.held()) == (302, [14, 9, 14])
-    assert cache.nbytes == 2 * 2 * 2 * 6 * 32 * 16 * 4
-    for seq, length in enumerate(lengths):
-        ids, expected = actual.sequences[seq : seq + 1, 300 - length : -1], transformers.DynamicCache()
-        wanted = [logits(stock, ids[:, :length], expected)[0, -1:]]
-        for index, layer in enumerate(expected.layers):
-            kept = torch.from_numpy(policy.kept[index, seq])[None, :, :, None]
-            layer.keys, layer.values = layer.keys.take_along_dim(kept, 2), layer.values.take_along_dim(kept, 2)
-        positions = torch.arange(length, length + 2)[None]
-        wanted.append(stock(ids[:, length:], past_key_values=expected, position_ids=positions).logits[0])
-        torch.testing.assert_close(torch.stack(actual.logits)[:, seq], torch.cat(wanted), atol=2e-4, rtol=0)
-
-
-def test_a_policy_may_change_what_it_is_shown():
-    def select(query, key, context):
-        kept = SnapKV(12, 4).select(query, key, context)
-        for array in query, key, context.value:
-            array[:] = 0
-        context.options["scale"] = 9.0
-        return kept
-
-    (_, ours), inputs = pair(), prompts(30, 30)
-    meddling, plain = (
-        NumKVCache(ours.config, compression=each)
-        for each in (types.SimpleNamespace(window=4, select=select), SnapKV(12, 4))
-    )
-    assert_same_generation(generate(ours, inputs, meddling), generate(ours, inputs, plain))
-
-
-def test_a_compressed_prompt_can_lose_only_its_whole_tail():
-    (_, ours), ids = pair(), prompts(60)["input_ids"]
-    policy = types.SimpleNamespace(window=0, select=lambda *_: [[0, 9, 56, 57, 58, 59], [0, 8, 9, 57, 58, 59]])
-    cache = NumKVCache(ours.config, compression=policy)
-    logits(ours, ids, cache)
-    with pytest.raises(numkv.BoundsError, match=r"only 3 can be removed.*compressed"):
-        cache.crop(-4)
-    with pytest.raises(numkv.InvalidArgumentError, match="compressed tokens"):
-        logits(ours, ids[:, :1], cache, torch.zeros(1, 1, 1, 61))
-    cache.crop(-3)
-    assert (cache.get_seq_length(), cache.held()) == (57, [3])
-
-
-def test_a_prompt_shorter_than_the_window_is_kept_whole():
-    _, ours = pair()
-    policy = types.SimpleNamespace(window=8, select=lambda query, key, context: [range(len(query) - 5)] * 2)
-    cache, inputs = NumKVCache(ours.config, compression=policy), prompts(20, 7)
-    logits(ours, inputs["input_ids"], cache, inputs["attention_mask"])
-    assert cache.held() == [3, 7]
-
-
-def test_a_policy_must_keep_equally_many_in_every_layer():
-    _, ours = pair()
-    policy = types.SimpleNamespace(window=0, select=lambda query, key, context: [range(len(key) - context.layer)] * 2)
-    cache = NumKVCache(ours.config, compression=policy)
-    with pytest.raises(numkv.ShapeError, match="must keep 9"):
-        logits(ours, prompts(9)["input_ids"], cache)
-    assert cache.get_seq_length() == 0
-
-
-def test_compression_refuses_a_prompt_that_generate_cuts_into_chunks():
-    (_, ours), inputs = pair(), prompts(40)
-    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 4)) for _ in range(2))
-    with pytest.raises(numkv.InvalidArgumentError, match="prefill_chunk_size is 16"):
-        generate(ours, inputs, cache, prefill_chunk_size=16)
-    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
-    assert_same_generation(generate(ours, inputs, cache, prefill_chunk_size=64), generate(ours, inputs, whole))
-    assert cache.held() == [12 + 7]
 
 
 @pytest.mark.parametrize("compression", [None, SnapKV(6, 2)], ids=["whole", "compressed"])
