@@ -18,6 +18,7 @@ class Backend(Protocol):
     """
 
     LONGEST: int  # attention refuses this many keys, or query rows of a KV head
+    INTERLEAVES: bool  # whether keys scaled by channel lie `[item, token]` in a head's block, and not `[token, item]`
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array: ...
 
@@ -32,7 +33,16 @@ class Backend(Protocol):
     def write_kv(self, key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder | None:
         """Convert float tokens to the planes' formats, and store them with any dynamic scales."""
 
-    def read_kv(self, keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None: ...
+    def write_tiles(
+        self, key: Array, value: Array | None, keys: Plane, values: Plane, blocks: Indices, again: bool
+    ) -> None:
+        """`write_kv` to all slots of these blocks, for keys scaled by channel, from float32 or float16 tokens.
+
+        `numkv.reference._tiles` says how they are rounded, and what changes if they are rounded `again`.
+        """
+
+    def read_kv(self, keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
+        """`key` and `value` are float32, or of their plane's dtype if that is not quantised."""
 
     def copy_blocks(self, sources: Sequence[Array], targets: Sequence[Array], src: Indices, dst: Indices) -> None:
         """Copy bits between each source and its target, whose layouts may differ."""
@@ -50,7 +60,7 @@ class Backend(Protocol):
         """`out` and `lse` are shaped like the query, with the values' channels and with one."""
 
     def attention_mass(self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, mass: Array) -> None:
-        """`mass` is contiguous zeros, `[sequence, head, key]`."""
+        """`mass` is contiguous zeros, `[sequence, head, key]`. The sequences have no `kv_heads`."""
 
     def attention_scores(
         self, query: Array, keys: Plane, sequences: Sequences, scoring: Scoring, unseen: float | None, scores: Array

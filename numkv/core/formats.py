@@ -14,6 +14,7 @@ import numpy as np
 from numkv.core.errors import DTypeError
 
 GROUP = 32  # the channels of a grouped row that share a step and a zero, and are rotated together
+TILE = 32  # the tokens that share a step and a zero for each channel; fewer at the end of a block
 ROTATION_SIGNS = 0x9E3779B9  # bit c negates channel c of a group; without it some rows rotate to a single spike
 
 
@@ -22,7 +23,9 @@ class Format:
     """`bits` hold one value, of `dtype`. A quantised format stores `x / scale`, saturated at ±`limit`.
 
     Its scale is static, or is measured for each token and head. A `grouped` format instead rotates each `GROUP`
-    channels and fits them a step and a zero; it packs its values as `numkv.core.operands.Plane` says.
+    channels and fits them a step and a zero; it packs its values as `numkv.core.operands.Plane` says. A `rotated` one
+    rotates them too, and then takes one scale. A format that names its `values` is scaled *by channel*: it fits a step
+    and a zero to each channel of a `TILE` of keys.
     """
 
     name: str
@@ -30,6 +33,12 @@ class Format:
     bits: int
     limit: float = 0.0
     grouped: bool = False
+    rotated: bool = False
+    values: "Format | None" = None
+
+    @property
+    def by_channel(self) -> bool:
+        return self.values is not None
 
     @property
     def quantised(self) -> bool:
@@ -43,7 +52,7 @@ class Format:
     @property
     def item(self) -> np.dtype:
         """The dtype of the arrays that store it."""
-        return np.dtype(np.uint64) if self.grouped else self.dtype
+        return np.dtype(np.uint64 if self.grouped else np.uint32 if self.by_channel else self.dtype)
 
     @property
     def item_channels(self) -> int:
@@ -51,7 +60,8 @@ class Format:
 
     def row_items(self, dim: int) -> int:
         """The items that store `dim` channels, with any padding."""
-        return (-(-dim // GROUP) * GROUP if self.grouped else dim) // self.item_channels
+        is_padded = self.grouped or self.rotated or self.by_channel
+        return (-(-dim // GROUP) * GROUP if is_padded else dim) // self.item_channels
 
     @property
     def label(self) -> Any:
@@ -71,6 +81,12 @@ INT8 = Format("int8", np.dtype(np.int8), 8, limit=127.0)
 INT4 = Format("int4", np.dtype(ml_dtypes.int4), 4, limit=7.0, grouped=True)  # and down to -8
 
 CACHE_FORMATS = {each.name: each for each in (FLOAT32, FLOAT16, BFLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8, INT4)}
+
+# Only a cache that knows when a tile is complete can have these.
+ROTATED_INT8 = Format("rotated_int8", INT8.dtype, 8, limit=127.0, rotated=True)
+INT8_CHANNEL = Format("int8_channel", INT8.dtype, 8, limit=127.0, values=ROTATED_INT8)
+INT4_CHANNEL = Format("int4_channel", INT4.dtype, 4, limit=7.0, values=INT4)
+CHANNEL_FORMATS = {each.name: each for each in (INT8_CHANNEL, INT4_CHANNEL)}
 
 # Those of other arrays.
 FLOAT64 = Format("float64", np.dtype(np.float64), 64)
@@ -93,7 +109,8 @@ ARRAY_FORMATS = WRAPPED_FORMATS | MASK_FORMATS | _by_dtype([INT32, UINT8])
 
 
 def _named(name: str) -> Format:
-    return CACHE_FORMATS.get(name) or ARRAY_FORMATS[np.dtype(name)]
+    stored = CACHE_FORMATS | CHANNEL_FORMATS | {ROTATED_INT8.name: ROTATED_INT8}
+    return stored.get(name) or ARRAY_FORMATS[np.dtype(name)]
 
 
 def _names(allowed: Mapping[Any, Format]) -> str:
@@ -118,10 +135,22 @@ def _cache_format(given: Any) -> Format:
     return CACHE_FORMATS[given if type(given) is str and given in CACHE_FORMATS else str(np.dtype(given))]
 
 
-def parse_cache_formats(dtype: Any) -> tuple[Format, Format]:
-    """The formats of keys and of values, from a name, a NumPy dtype, or a pair of those."""
-    pair = tuple(dtype) if isinstance(dtype, tuple | list) and len(dtype) == 2 else (dtype, dtype)
+def parse_cache_formats(dtype: Any, *, by_channel: bool = False) -> tuple[Format, Format]:
+    """The formats of keys and of values, from a name, a NumPy dtype, or a pair of those.
+
+    If the cache can be scaled `by_channel`, such a format is given as that of both.
+    """
+    is_pair = isinstance(dtype, tuple | list) and len(dtype) == 2
+    pair = tuple(dtype) if is_pair else (dtype, dtype)
+    if any(isinstance(each, str) and each in CHANNEL_FORMATS for each in pair):
+        if not by_channel:
+            reason = "only KVCache and NumKVCache know when a tile of tokens is complete: use one of those"
+            raise DTypeError("dtype", f"dtype is {dtype!r}, but {reason}")
+        if is_pair:
+            raise DTypeError("dtype", f"dtype is {dtype!r}, but a format scaled by channel names keys and values alone")
+        return CHANNEL_FORMATS[dtype], CHANNEL_FORMATS[dtype]
     try:
         return _cache_format(pair[0]), _cache_format(pair[1])
     except (KeyError, TypeError, ValueError, SyntaxError):
-        raise DTypeError("dtype", f"dtype is {dtype!r}, but must be {_names(CACHE_FORMATS)}, or a pair") from None
+        names = _names(CACHE_FORMATS | CHANNEL_FORMATS if by_channel else CACHE_FORMATS)
+        raise DTypeError("dtype", f"dtype is {dtype!r}, but must be {names}, or a pair") from None

@@ -36,7 +36,15 @@ class Plane:
     chunk has the code of channel i in its low four bits, and of channel 8 + i in its high ones. The stored value is
     `code * step + zero`. `groups` is uint32 `[block, token, head, group]`: the step in the low half and the zero in
     the high one, both bfloat16. If they are `dynamic` there are no `scales`, and a group stores its channels x
-    rotated: `hadamard(32) @ (signs * x) / sqrt(32)`. Tokens, queries and results have no padding.
+    rotated: `hadamard(32) @ (signs * x) / sqrt(32)`. Tokens, queries and results have no padding. If the last axis
+    of `groups` has size 1, the whole rotated row shares a step and a zero.
+
+    Rows that are scaled by channel are padded likewise, and are uint32 `[block, token, head, item]`. A token's items
+    have the bytes of its row in int8 or int4, not rotated. `groups` is then float16 `[block, 2 * tile, head, channel]`:
+    each tile's steps, then its zeros. The stored value is `code * abs(step) + zero`. No step is 0, and that of channel
+    j is negative if the tile's token j was not finite: all its channels are then NaN.
+
+    A plane of float16 may have a second one, in which the blocks lie that `Sequences.rounded` names.
     """
 
     rows: Array
@@ -44,6 +52,7 @@ class Plane:
     scales: Array | None = None
     dynamic: bool = False
     groups: Array | None = None
+    rounded: "Plane | None" = None
     _memo: Memo = field(default_factory=Memo)
 
     @property
@@ -51,8 +60,13 @@ class Plane:
         return self.rows, self.scales, self.groups
 
     @property
+    def measured(self) -> Array:
+        """What a write computes beside the rows, if the plane is `dynamic`."""
+        return self.scales if self.groups is None else self.groups
+
+    @property
     def rotated(self) -> bool:
-        return self.dynamic and self.groups is not None
+        return self.format.rotated or (self.dynamic and self.format.grouped)
 
 
 @dataclass(eq=False, slots=True)
@@ -75,6 +89,12 @@ class Sequences:
     The tables lie one after the other in `block_tables`: sequence b's starts at `table_starts[b]`. Only the entries
     that hold a sequence's keys are valid blocks. Query i of sequence b is token `first_queries[b] + i` (of block b, if
     the query has blocks), and is at position `query_offsets[b] + i`.
+
+    `rounded` is given exactly if the planes have rounded ones. It is `[sequence, 2]`: the start and stop of the keys
+    whose blocks are in those, both multiples of the block size. That range may be empty, or end after the last key.
+
+    With `kv_heads`, sequence b stands for that one KV head: `attend` computes, and writes, only that head's query
+    heads for it. So heads that hold unequally many keys are several sequences with the same queries.
     """
 
     block_tables: np.ndarray
@@ -83,6 +103,8 @@ class Sequences:
     query_lens: np.ndarray
     first_queries: np.ndarray
     query_offsets: np.ndarray
+    rounded: np.ndarray | None = None
+    kv_heads: np.ndarray | None = None
     _memo: Memo = field(default_factory=Memo)
 
 

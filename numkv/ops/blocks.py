@@ -14,8 +14,7 @@ from numkv.paged.cache import PagedCache, check_cache
 
 def _stored_arrays(cache: PagedCache) -> list[Array]:
     planes = (cache._keys,) if cache._latent else (cache._keys, cache._values)
-    measured = [plane.groups if plane.rotated else plane.scales for plane in planes if plane.dynamic]
-    return [plane.rows for plane in planes] + measured
+    return [plane.rows for plane in planes] + [plane.measured for plane in planes if plane.dynamic]
 
 
 def _check_same_format(cache: PagedCache, target: PagedCache) -> None:

@@ -154,11 +154,27 @@ class Batch:
 
     @classmethod
     def _trusted(
-        cls, entries: np.ndarray, widths: list[int], lengths: list[int], queries: list[int], block_size: int
+        cls,
+        entries: np.ndarray,
+        widths: list[int],
+        lengths: list[int],
+        queries: list[int],
+        block_size: int,
+        rounded: np.ndarray | None = None,
+        heads: int = 1,
     ) -> Self:
-        """From the private int64 tables of a manager, which vouches for their blocks."""
+        """From the private int64 tables of a manager, which vouches for their blocks. See `Sequences.rounded`.
+
+        With several `heads`, each sequence has so many tables in a row, one for each KV head. Only attention takes it.
+        """
         batch = cls.__new__(cls)
         batch._adopt(entries, widths, lengths, queries, block_size)
+        sequences = batch._sequences
+        sequences.rounded = rounded
+        if heads > 1:
+            sequences.kv_heads = np.arange(len(widths)) % heads
+            sequences.first_queries = sequences.first_queries[::heads].repeat(heads) // heads
+            batch._tokens //= heads
         return batch
 
     @property

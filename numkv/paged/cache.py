@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from numkv.core.errors import BoundsError, DeviceError, DTypeError, InvalidArgum
 from numkv.core.formats import FLOAT32, WRAPPED_FORMATS, Format, format_of, parse_cache_formats
 from numkv.core.headroom import require, require_for_later
 from numkv.core.layouts import Geometry, as_rows, check_layout, check_same_slots, geometry_of
-from numkv.core.operands import CHUNK, Array
+from numkv.core.operands import CHUNK, Array, Plane
 from numkv.dispatch import backends, parse_device
 from numkv.interop import torch_tensors
 from numkv.interop.views import as_array
@@ -110,17 +111,20 @@ class PagedCache:
         found = zip(("key_cache", "value_cache"), map(torch_tensors.whereabouts, given), strict=True)
         self._watched = {arg: each for arg, each in found if each is not None}
         self._keys, self._values = planes = tuple(map(plane_of, storage, rows))
-        # For replays: the arrays that a call may use or must find writable, and all else that tells caches apart.
-        arrays = [each for plane in planes for each in plane.arrays if each is not None]
-        self._arrays = (*arrays, *(array for array in given if isinstance(array, np.ndarray)))
-        kinds = [(plane.format.name, plane.dynamic) for plane in planes]
-        self._signature = repr((self._device, kinds, tuple(geometry), value_dim, latent))
+        self._sign(planes)
         self._self_overlap: OverlapError | None = None  # such storage can still be read
         try:
             check_distinct_elements("cache", rows[0])
             check_distinct_elements("cache", rows[1])
         except OverlapError as error:
             self._self_overlap = error
+
+    def _sign(self, planes: Sequence[Plane]) -> None:
+        """For replays: the arrays that a call may use or must find writable, and all else that tells caches apart."""
+        arrays = [each for plane in planes for each in plane.arrays if each is not None]
+        self._arrays = (*arrays, *(array for array in self._given if isinstance(array, np.ndarray)))
+        kinds = [(plane.format.name, plane.dynamic) for plane in planes]
+        self._signature = repr((self._device, kinds, tuple(self._geometry), self._value_dim, self._latent))
 
     @classmethod
     def allocate(
@@ -212,7 +216,7 @@ class PagedCache:
     def dtype(self) -> np.dtype | tuple[np.dtype, np.dtype]:
         """The format, which compares equal to its name; a pair if keys and values differ."""
         keys, values = self._keys.format, self._values.format
-        return keys.label if keys is values else (keys.label, values.label)
+        return keys.label if keys is values or keys.by_channel else (keys.label, values.label)
 
     @property
     def layout(self) -> str:
@@ -259,7 +263,9 @@ class PagedCache:
     def nbytes(self) -> int:
         """The size of the storage, scales included."""
         planes = (self._keys,) if self._latent else (self._keys, self._values)
-        arrays = [array for plane in planes for array in (plane.rows, plane.groups if plane.rotated else plane.scales)]
+        arrays = [
+            array for plane in planes for array in (plane.rows, plane.measured if plane.dynamic else plane.scales)
+        ]
         return sum(array.nbytes for array in arrays if array is not None)
 
     def __repr__(self) -> str:
@@ -313,7 +319,7 @@ def _wrap(arg: str, array: Any, stored: Format, static: np.ndarray | None, heads
 
 def _leading_channels(keys: Storage, key_rows: Array, layout: str, dim: int) -> tuple[Storage, Array]:
     """A latent cache's values."""
-    if keys.format.grouped:  # a group is decoded whole, and its spare channels are dropped afterwards
+    if keys.format.grouped or keys.format.by_channel:  # decoded whole; the spare channels are dropped afterwards
         return keys, key_rows[..., : keys.format.row_items(dim)]
     if layout != "NZ":
         rows = key_rows[..., :dim]

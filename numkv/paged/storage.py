@@ -20,7 +20,7 @@ _STATIC_ZEROS = 0x8888_8888_8888_8888
 
 class Storage(NamedTuple):
     """`static` is float32 `[kv_heads]` on the host. `dynamic` is `[blocks, kv_heads, block_size]` of float32 scales,
-    or for a grouped format has a last axis of groups.
+    or has steps and zeros: a `Plane`'s `groups`, with heads before tokens.
     """
 
     array: Any
@@ -69,7 +69,7 @@ def rows_of(storage: Storage, layout: str, heads: int) -> Array:
 def plane_of(storage: Storage, rows: Array) -> Plane:
     _, stored, static, dynamic = storage
     if dynamic is not None:
-        if stored.grouped:
+        if stored.grouped or stored.by_channel:
             return Plane(rows, stored, dynamic=True, groups=dynamic.transpose(0, 2, 1, 3))
         return Plane(rows, stored, dynamic.transpose(0, 2, 1)[..., None], dynamic=True)
     from_host = backends[rows.device].from_host

@@ -128,8 +128,8 @@ def _unpack(words: np.ndarray) -> np.ndarray:
     return _join(words[..., None] >> _NIBBLE_SHIFTS & np.uint64(15)).astype(np.float64)
 
 
-def _encode_groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the codes of rotated groups, and each group's step and zero as two bfloat16 in one word."""
+def _fit_levels(rotated: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return codes from 0 to 15, and the step and zero in bfloat16 that those along the last axis share."""
 
     def mean(x: np.ndarray) -> np.ndarray:
         return x.mean(axis=-1, keepdims=True)
@@ -140,8 +140,6 @@ def _encode_groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     def bfloat16(x: np.ndarray) -> np.ndarray:
         return float64(x.astype(ml_dtypes.bfloat16))
 
-    groups = _split(float64(rows), _GROUP)
-    rotated = np.where(np.isfinite(groups).all(axis=-1, keepdims=True), groups @ _ROTATION.T, np.nan)
     lowest = rotated.min(axis=-1, keepdims=True)
     unit = (rotated.max(axis=-1, keepdims=True) - lowest) / 15
 
@@ -151,8 +149,14 @@ def _encode_groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     slope = ratio(mean(first * exact) - mean(first) * mean(exact), mean(first * first) - mean(first) ** 2)
     step = bfloat16(slope * unit)
     zero = bfloat16(lowest + unit * mean(exact) - step * mean(first))
+    return np.nan_to_num(np.clip(np.rint((rotated - zero) / step), 0, 15)), step, zero
 
-    codes = np.nan_to_num(np.clip(np.rint((rotated - zero) / step), 0, 15))
+
+def _encode_groups(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the codes of rotated groups, and each group's step and zero as two bfloat16 in one word."""
+    groups = _split(float64(rows), _GROUP)
+    rotated = np.where(np.isfinite(groups).all(axis=-1, keepdims=True), groups @ _ROTATION.T, np.nan)
+    codes, step, zero = _fit_levels(rotated)
     parameters = np.concatenate([step, zero], axis=-1).astype(ml_dtypes.bfloat16)
     return _join(codes), parameters.view(np.uint32)[..., 0]
 

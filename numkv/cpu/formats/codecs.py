@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from numkv.core.formats import FLOAT8_E4M3, INT8, Format
+from numkv.core.formats import FLOAT8_E4M3, INT4, INT8, Format
 from numkv.core.operands import CHUNK, Plane
 from numkv.cpu.compiler.jit import compile_variant
 from numkv.cpu.compiler.structs import I8, I32, I64
@@ -165,9 +165,14 @@ _CODECS = {
 }
 
 
+def coded_as(stored: Format) -> Format:
+    """The format whose codec serves this one, which may only be scaled or rotated differently."""
+    return (INT4 if stored.bits == 4 else INT8) if stored.by_channel or stored.rotated else stored
+
+
 def swept_as(plane: Plane) -> Format:
     """Under dynamic scales only a row with a NaN scale holds NaN, so decode need not look for it."""
-    return _FINITE_E4M3 if plane.format is FLOAT8_E4M3 and plane.dynamic else plane.format
+    return _FINITE_E4M3 if plane.format is FLOAT8_E4M3 and plane.dynamic else coded_as(plane.format)
 
 
 def gain_of(stored: Format) -> float:

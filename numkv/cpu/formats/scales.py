@@ -10,13 +10,15 @@ from numba import types
 from numba.extending import intrinsic
 
 from numkv.core.formats import GROUP, ROTATION_SIGNS
-from numkv.core.operands import Plane
+from numkv.core.operands import CHUNK, Plane
 from numkv.cpu.compiler.jit import compile_address, helper, inlined
 from numkv.cpu.compiler.structs import I32, Float32, Floats, Strided, floats_at
 from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.channels import apply_channels, widen_items
+from numkv.cpu.formats.codecs import coded_as
 from numkv.cpu.formats.minifloats import I16, decode_bfloat16, encode_bfloat16
-from numkv.cpu.formats.rows import fill, multiply, row_address, row_floats
-from numkv.cpu.simd.lanewise import fma, maximum, rint
+from numkv.cpu.formats.rows import fill, multiply, row_address, row_floats, widen
+from numkv.cpu.simd.lanewise import fma, maximum, minimum, rint
 from numkv.cpu.simd.tiles import (
     F32,
     VECTOR,
@@ -43,6 +45,7 @@ class Scaling(NamedTuple):
     groups: Strided = None
     dynamic: int = 0
     rotated: int = 0
+    by_channel: int = 0
     limit: Float32 = 0.0
 
 
@@ -51,14 +54,27 @@ UNSCALED = Scaling()
 
 def scaling_of(plane: Plane) -> Scaling:
     return Scaling(
-        scales=plane.scales, groups=plane.groups, dynamic=plane.dynamic, rotated=plane.rotated, limit=plane.format.limit
+        scales=plane.scales,
+        groups=plane.groups,
+        dynamic=plane.dynamic,
+        rotated=plane.rotated,
+        by_channel=plane.format.by_channel,
+        limit=plane.format.limit,
     )
 
 
 def channel_rows(plane: Plane) -> np.ndarray:
-    """The plane's rows, such that `Rows.dim` counts channels even where an item is a whole chunk."""
-    rows: np.ndarray = plane.rows if plane.groups is None else plane.rows[..., None]
-    return rows
+    """The plane's rows, such that `Rows.dim` counts channels even where an item holds several."""
+    rows: np.ndarray = plane.rows
+    if plane.groups is None:
+        return rows
+    items = CHUNK // plane.format.item_channels
+    return rows.reshape(*rows.shape[:3], rows.shape[3] // items, items)
+
+
+def widener_of(plane: Plane) -> int:
+    """The address of a function like `widen` for the plane's rows."""
+    return (widen_items if plane.format.by_channel else widen)[coded_as(plane.format)]
 
 
 @intrinsic
@@ -108,28 +124,29 @@ def _bfloat16_at(typing: Any, address: Any) -> Any:
 
 
 @inlined
-def _mean(group: Tile) -> Float32:
-    return sum_lanes(group) / np.float32(GROUP)
-
-
-@inlined
-def _fit_group(floats: Floats, parameters: int) -> None:
+def _fit_group(floats: Floats, width: int, parameters: int) -> None:
     """Store a group's step and zero, and leave its values in steps from code 8.
 
     The range gives the first codes. A least-squares line through those gives up a little of the two extremes
-    for the other thirty values, which lowers a model's KL divergence by a tenth or more.
+    for the other values, which lowers a model's KL divergence by a tenth or more.
     """
-    values = _group(floats)
-    lowest = -max_lanes(0 - values)
-    unit = (max_lanes(values) - lowest) / np.float32(15)
-    exact = (values - lowest) / (_ONE if unit == 0 else unit)
-    codes = rint(exact)
-    mean_exact, mean_code = _mean(exact), _mean(codes)
-    spread = _mean(codes * codes) - mean_code * mean_code
-    slope = _ZERO if spread == 0 else (_mean(codes * exact) - mean_code * mean_exact) / spread
+    least = most = _group(floats)
+    for at in range(GROUP, width, GROUP):
+        least, most = minimum(_group(floats + at), least), maximum(_group(floats + at), most)
+    lowest, count = -max_lanes(0 - least), np.float32(width)
+    unit = (max_lanes(most) - lowest) / np.float32(15)
+    exacts = codes = squares = products = zeros(1, _GROUP_VECTORS)
+    for at in range(0, width, GROUP):
+        exact = (_group(floats + at) - lowest) / (_ONE if unit == 0 else unit)
+        code = rint(exact)
+        exacts, codes, squares, products = exacts + exact, codes + code, squares + code * code, products + code * exact
+    mean_exact, mean_code = sum_lanes(exacts) / count, sum_lanes(codes) / count
+    spread = sum_lanes(squares) / count - mean_code * mean_code
+    slope = _ZERO if spread == 0 else (sum_lanes(products) / count - mean_code * mean_exact) / spread
     step = _keep_as_bfloat16(parameters, slope * unit)
     zero = _keep_as_bfloat16(parameters + 2, lowest + unit * mean_exact - step * mean_code)
-    store(floats, (values - zero) / step - 8)
+    for at in range(0, width, GROUP):
+        store(floats + at, (_group(floats + at) - zero) / step - 8)
 
 
 @inlined
@@ -148,9 +165,12 @@ def quantise(scaling: Scaling, block: int, token: int, head: int, row: Floats, w
     """Make a row ready to be encoded, and store its dynamic scales."""
     if scaling.rotated:
         rotate(row, width)
+    if scaling.rotated and scaling.groups.address:
         parameters = row_address(scaling.groups, block, token, head)
-        for group in range(width // GROUP):
-            _fit_group(row + group * GROUP, parameters + group * scaling.groups.channel_stride)
+        for group in range(width // GROUP if scaling.groups.channel_stride else 0):
+            _fit_group(row + group * GROUP, GROUP, parameters + group * scaling.groups.channel_stride)
+        if not scaling.groups.channel_stride:
+            _fit_group(row, width, parameters)
         return
     scale = floats_at(row_address(scaling.scales, block, token, head))
     if scaling.dynamic:
@@ -162,7 +182,10 @@ def quantise(scaling: Scaling, block: int, token: int, head: int, row: Floats, w
 
 @inlined
 def apply_groups(scaling: Scaling, block: int, token: int, head: int, row: Floats, width: int) -> None:
-    """Turn a row of int4 codes into its stored values."""
+    """Turn a row of codes into its stored values."""
+    if scaling.by_channel:
+        apply_channels(scaling.groups, block, token, head, row, width)
+        return
     parameters = row_address(scaling.groups, block, token, head)
     for at in range(0, width, GROUP):
         store(row + at, fma(_group(row + at), _bfloat16_at(parameters), _bfloat16_at(parameters + 2)))
@@ -176,8 +199,8 @@ def dequantise(scaling: Scaling, block: int, token: int, head: int, row: Floats,
         apply_groups(scaling, block, token, head, row, width)
     if scaling.rotated:
         rotate_back(row, width)
-        return
-    multiply(row, width, floats_at(row_address(scaling.scales, block, token, head))[0])
+    if scaling.scales.address:
+        multiply(row, width, floats_at(row_address(scaling.scales, block, token, head))[0])
 
 
 def _quantise_heads(scaling: Scaling, block: int, token: int, heads: int, dim: int, rows: Floats, pitch: int) -> None:

@@ -8,8 +8,9 @@ from numkv.core.formats import FLOAT32, FLOAT64
 from numkv.core.memo import once
 from numkv.core.operands import Indices, Plane
 from numkv.core.replays import Recorder
-from numkv.cpu.formats.rows import narrow, widen, widener
-from numkv.cpu.formats.scales import channel_rows, rescaler, scaling_of
+from numkv.cpu.formats.codecs import coded_as
+from numkv.cpu.formats.rows import narrow, widener
+from numkv.cpu.formats.scales import channel_rows, rescaler, scaling_of, widener_of
 from numkv.cpu.kernels.transfer import NO_MOVE, Move, transfer
 from numkv.cpu.runtime.replay import record
 
@@ -22,18 +23,18 @@ def scatter(
     return functools.partial(record, launched, slots)
 
 
-def _into(plane: Plane, tokens: np.ndarray) -> Move:
+def move_into(plane: Plane, tokens: np.ndarray) -> Move:
     stored = plane.format
     if tokens.dtype == stored.dtype and plane.scales is None:
         return Move(source=tokens, target=plane.rows)
     if tokens.dtype == FLOAT64.dtype and stored is not FLOAT32 and not stored.quantised:
         with np.errstate(all="ignore"):
-            return _into(plane, tokens.astype(stored.dtype))  # going through float32 would round twice
+            return move_into(plane, tokens.astype(stored.dtype))  # going through float32 would round twice
     return Move(
         source=tokens,
         target=channel_rows(plane),
         widen=widener(tokens),
-        narrow=narrow[stored],
+        narrow=narrow[coded_as(stored)],
         scaling=once(scaling_of, plane),
         rescale=rescaler(False) if stored.quantised else 0,
     )
@@ -44,8 +45,8 @@ def _other_slots(slots: Indices) -> tuple[dict[str, np.ndarray], None]:
 
 
 def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
-    value_move = NO_MOVE if value is None else _into(values, value)
-    launched = transfer(_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
+    value_move = NO_MOVE if value is None else move_into(values, value)
+    launched = transfer(move_into(keys, key), value_move, None, slots.values, len(key), 2 * key.nbytes)
     return functools.partial(record, launched, slots, renew=_other_slots)
 
 
@@ -55,7 +56,7 @@ def _out_of(plane: Plane, tokens: np.ndarray) -> Move:
     return Move(
         source=channel_rows(plane),
         target=tokens,
-        widen=widen[plane.format],
+        widen=widener_of(plane),
         narrow=narrow[FLOAT32],
         scaling=once(scaling_of, plane),
         rescale=rescaler(True),

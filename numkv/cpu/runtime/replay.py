@@ -38,7 +38,7 @@ from numkv.cpu.runtime.workers import LaunchPlan
 Renew = Callable[[Any], tuple[dict[str, np.ndarray], float | None] | None]
 
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
-_MOST_JOB_WORDS = 192
+_MOST_JOB_WORDS = 288
 
 # A record's words: the `LaunchPlan`; these; the job; for each of its pointers, which word that is and whence it comes;
 # and the signatures.

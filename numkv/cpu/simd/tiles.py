@@ -151,6 +151,11 @@ def one_chunk_wide(typing: Any, like: TileType) -> Any:
 
 
 @intrinsic
+def one_vector_wide(typing: Any, like: TileType) -> Any:
+    return TileType(like.rows, 1)(like), emitter(lambda builder, _: [ir.Constant(VECTOR, None)] * like.rows)
+
+
+@intrinsic
 def splat(typing: Any, value: Any) -> Any:
     return TileType(1, 1)(types.float32), emitter(lambda builder, value: [emit_splat(builder, value)])
 
