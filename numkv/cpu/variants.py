@@ -43,8 +43,8 @@ def common_parts() -> dict[str, Callable[[], object]]:
 def _compile_for(planes: Iterable[Plane]) -> None:
     for plane in planes:
         narrow[plane.format]
-        attention.key_side(plane, attention.decode)
-        attention.value_side(plane, attention.decode)
+        attention.key_sides(plane, attention.decode)
+        attention.value_sides(plane, attention.decode)
 
 
 def part_for(planes: Iterable[Plane]) -> Callable[[], object]:

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, GROUP, Format
+from numkv.core.formats import ARRAY_FORMATS, BFLOAT16, FLOAT32, GROUP, TILE
 from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
@@ -16,11 +16,11 @@ from numkv.cpu.attention.job import Job, Side, as_options
 from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
 from numkv.cpu.attention.prefill import HAS_BFLOAT16, HAS_INT16, prefill
-from numkv.cpu.attention.sweeps import key_sweeps, sweep_staged, value_sweeps
+from numkv.cpu.attention.sweeps import ROUNDED_INTEGERS, key_sweeps, sweep_staged, value_sweeps
 from numkv.cpu.compiler.jit import compile_address
 from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, stores_integers, swept_as
-from numkv.cpu.formats.rows import narrow, widen, widener
-from numkv.cpu.formats.scales import channel_rows, scaling_of
+from numkv.cpu.formats.rows import narrow, widener
+from numkv.cpu.formats.scales import channel_rows, scaling_of, widener_of
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.replay import Renew, record
 
@@ -34,43 +34,53 @@ def _has_adjacent(plane: Plane, channels: int) -> bool:
     return channels == CHUNK or (is_dense and rows.shape[-1] * plane.format.item_channels % channels == 0)
 
 
-def _numbers(plane: Plane, swept: Format, sweeps: dict[int, PerCodec]) -> int:
-    """What a sweep takes the plane's numbers for."""
-    if INTEGERS not in sweeps or not stores_integers(swept):
+def _numbers(plane: Plane, sweeps: dict[int, PerCodec], rounded: bool) -> int | None:
+    """What a sweep takes the plane's numbers for, or None if it cannot read them in place."""
+    rows, has_integers = channel_rows(plane), INTEGERS in sweeps and stores_integers(swept_as(plane))
+    if plane.format.by_channel:  # as a latent cache's values, the codes lie the wrong way
+        return ROUNDED_INTEGERS if has_integers and sweeps is key_sweeps and rows.shape[1] % TILE == 0 else None
+    if plane.groups is None and (rows.strides[-1] != rows.itemsize or rows.shape[-1] % CHUNK):
+        return None
+    if not has_integers:
         return FLOATS
     if sweeps is key_sweeps:  # an int4 query is rounded only once, which takes channels of one size
-        fits = not swept.grouped or (plane.rotated and _has_adjacent(plane, GROUP))
+        fits = not plane.format.grouped or (plane.rotated and _has_adjacent(plane, GROUP))
     else:  # under a static scale, a sink with a small value would round the other weights away
         fits = plane.dynamic and _has_adjacent(plane, CHANNELS)
-    return INTEGERS if fits else FLOATS
+    return FLOATS if not fits else ROUNDED_INTEGERS if rounded else INTEGERS
 
 
-def _side(plane: Plane, sweeps: dict[int, PerCodec]) -> Side:
+def _side(plane: Plane, sweeps: dict[int, PerCodec], rounded: bool = False) -> Side:
     """Prefill has no `sweeps`."""
-    rows = channel_rows(plane)
-    in_place = plane.groups is not None or (rows.strides[-1] == rows.itemsize and rows.shape[-1] % CHUNK == 0)
-    swept = swept_as(plane) if in_place else FLOAT32
-    numbers = _numbers(plane, swept, sweeps)
-    sweep = sweeps[numbers][swept] if sweeps else 0
-    return Side(
-        rows=rows,
-        scaling=scaling_of(plane),
-        widen=widen[plane.format],
-        sweep=compile_address(sweep_staged) if sweep and not in_place else sweep,
-        float_sweep=0 if in_place else sweep,
-        fold_scales=compile_address(fold_scales) if sweep and plane.scales is not None else 0,
+    side = Side(rows=channel_rows(plane), scaling=scaling_of(plane), widen=widener_of(plane))
+    if not sweeps:
+        return side
+    side = side._replace(fold_scales=0 if plane.scales is None else compile_address(fold_scales))
+    if (numbers := _numbers(plane, sweeps, rounded)) is None:
+        return side._replace(sweep=compile_address(sweep_staged), float_sweep=sweeps[FLOATS][FLOAT32])
+    swept = swept_as(plane)
+    return side._replace(
+        sweep=sweeps[numbers][swept],
         gain=gain_of(swept),
         evens_first=loads_evens_first(swept),
         round_queries=round_queries[swept] if numbers == INTEGERS and sweeps is key_sweeps else 0,
     )
 
 
-def key_side(plane: Plane, kernel: Kernel) -> Side:
-    return _side(plane, {} if kernel is prefill else key_sweeps)
+def _sides(plane: Plane, sweeps: dict[int, PerCodec]) -> tuple[Side, Side]:
+    """The main one, and the exact one."""
+    side = _side(plane, sweeps)
+    return (side, _NO_SIDE) if plane.rounded is None else (_side(plane.rounded, sweeps, rounded=True), side)
 
 
-def value_side(plane: Plane, kernel: Kernel) -> Side:
-    return _side(plane, {}) if kernel is prefill else _side(plane, value_sweeps) if kernel is decode else _NO_SIDE
+def key_sides(plane: Plane, kernel: Kernel) -> tuple[Side, Side]:
+    return _sides(plane, {} if kernel is prefill else key_sweeps)
+
+
+def value_sides(plane: Plane, kernel: Kernel) -> tuple[Side, Side]:
+    if kernel not in (prefill, decode):
+        return _NO_SIDE, _NO_SIDE
+    return _sides(plane, {} if kernel is prefill else value_sweeps)
 
 
 def _panel_numbers(query: np.ndarray, keys: Plane, values: Plane, scale: float) -> int:
@@ -78,7 +88,8 @@ def _panel_numbers(query: np.ndarray, keys: Plane, values: Plane, scale: float) 
     is_short = query.dtype == BFLOAT16.dtype
     if HAS_BFLOAT16 and is_short and keys.format is values.format is BFLOAT16 and 2**-20 < abs(scale) < 2**20:
         return BFLOAT16S
-    return INTEGERS if HAS_INT16 and (is_short or keys.format.quantised or values.format.quantised) else FLOATS
+    is_coarse = is_short or (keys.rounded or keys).format.quantised or values.format.quantised
+    return INTEGERS if HAS_INT16 and is_coarse else FLOATS
 
 
 def _run(
@@ -91,11 +102,16 @@ def _run(
     lse: np.ndarray | None,
     renew: Renew | None = None,
 ) -> Recorder | None:
-    jobs = [
-        Job(
+    jobs = []
+    for launch in launches:
+        main_keys, exact_keys = once(key_sides, keys, launch.kernel)
+        main_values, exact_values = once(value_sides, values, launch.kernel)
+        job = Job(
             work=launch.work,
-            keys=once(key_side, keys, launch.kernel),
-            values=once(value_side, values, launch.kernel),
+            keys=main_keys,
+            values=main_values,
+            exact_keys=exact_keys,
+            exact_values=exact_values,
             options=as_options(scoring),
             widen_mask=widener(scoring.mask),
             query=query,
@@ -105,8 +121,7 @@ def _run(
             narrow_out=narrow[ARRAY_FORMATS[out.dtype]],
             lse=lse,
         )
-        for launch in launches
-    ]
+        jobs.append(job)
     for launch in launches if len(launches) > 1 else ():  # the second must not be refused once the first has written
         launch.kernel.prepare(launch.scratch_floats, launch.shared_floats)
     for job, (kernel, _, nanoseconds, *sizes) in zip(jobs, launches, strict=True):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from numkv.core.operands import CHUNK
+from numkv.core.operands import CHUNK, UNBOUNDED
 from numkv.cpu.attention.job import PEAK, SCORE_PITCH, TOTAL, Job, Options, Piece, Side
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, address_of, floats_at
@@ -20,6 +20,8 @@ from numkv.cpu.simd.tiles import Tile, load, store
 NO_PEAK = np.finfo(np.float32).min
 HIDDEN = np.float32(-np.inf)
 ZERO, ONE = np.float32(0), np.float32(1)
+# A sequence's exact keys lie before and after its rounded ones. With one format, the last part has them all.
+ROUNDED, PARTS = 2, 3
 
 
 @inlined
@@ -40,13 +42,29 @@ def row_in(array: Rows, job: Job, piece: Piece, kv_head: int, row: int) -> int:
 
 
 @inlined
-def load_query(job: Job, piece: Piece, kv_head: int, row: int, floats: Floats) -> None:
+def part_of(job: Job, piece: Piece, part: int, start: int, stop: int) -> tuple[int, int]:
+    """Those of the keys that lie in one of the `PARTS`. If there are none, the stop may be before the start."""
+    first, last = 0, UNBOUNDED
+    if address_of(job.work.rounded):
+        first, last = job.work.rounded[2 * piece.sequence], job.work.rounded[2 * piece.sequence + 1]
+    if part == ROUNDED:
+        return max(start, first), min(stop, last)
+    return (start, min(stop, first)) if part == 0 else (max(start, max(first, last)), stop)
+
+
+@inlined
+def keys_of(job: Job, part: int) -> Side:
+    return job.keys if part == ROUNDED else job.exact_keys
+
+
+@inlined
+def load_query(job: Job, piece: Piece, keys: Side, kv_head: int, row: int, floats: Floats) -> None:
     address, ahead = row_in(job.query, job, piece, kv_head, row), 2 * job.query.token_stride
     call(job.widen_query, job.query, address, 0, 1, job.query.dim, floats, 0, ahead)
-    given, width = row_floats(job.query.dim), row_floats(job.keys.rows.dim)
+    given, width = row_floats(job.query.dim), row_floats(keys.rows.dim)
     multiply(floats, given, job.options.scale)
     fill(floats + given, width - given, ZERO)
-    if job.keys.scaling.rotated:
+    if keys.scaling.rotated:
         rotate(floats, width)
 
 

@@ -4,11 +4,15 @@ from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
+    PARTS,
+    ROUNDED,
     ZERO,
     finish,
+    keys_of,
     load_mask,
     load_query,
     needs_shaping,
+    part_of,
     position_of,
     shaped,
     slope_of,
@@ -23,6 +27,7 @@ from numkv.cpu.attention.job import (
     TOTAL,
     Job,
     Piece,
+    Side,
     Sweep,
 )
 from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
@@ -30,7 +35,7 @@ from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Rows, as_struct, ints_at, local
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, put_evens_first, put_in_order, row_address, row_floats
-from numkv.cpu.formats.scales import Scaling
+from numkv.cpu.formats.scales import Scaling, rotate
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.lanewise import exp, fma, maximum
@@ -43,35 +48,44 @@ _BYTES_PER_SOFTMAX = 4 * DECODE_KEYS  # about what memory delivers while one row
 
 
 @inlined
-def begin(job: Job, piece: Piece, tile: Sweep, first_row: int, rows: int, scratch: Floats) -> None:
-    """Point `tile` at some rows of the piece's heads, and load their queries."""
+def begin(job: Job, piece: Piece, keys: Side, tile: Sweep, first_row: int, rows: int, scratch: Floats) -> None:
+    """Point `tile` at some rows of the piece's heads, and load their queries as these keys need them."""
     tile.table, tile.dots = job.work.tables + piece.table, scratch + job.work.regions.dots
     tile.first_head, tile.heads, tile.first_row, tile.rows = piece.first_head, piece.heads, first_row, rows
-    queries, pitch = scratch + job.work.regions.queries, row_floats(job.keys.rows.dim)
+    queries, pitch = scratch + job.work.regions.queries, row_floats(keys.rows.dim)
     for index in range(piece.heads * rows):
-        load_query(job, piece, piece.first_head + index // rows, first_row + index % rows, queries + index * pitch)
-    if job.keys.evens_first:
+        head, row = piece.first_head + index // rows, first_row + index % rows
+        load_query(job, piece, keys, head, row, queries + index * pitch)
+    if keys.evens_first:
         put_evens_first(queries, piece.heads * rows * pitch)
-    if job.keys.round_queries:
+    if keys.round_queries:
         units, spare = scratch + job.work.regions.query_units, scratch + job.work.regions.keys
-        call(job.keys.round_queries, queries, piece.heads * rows, pitch, units, spare)
+        call(keys.round_queries, queries, piece.heads * rows, pitch, units, spare)
 
 
 @inlined
-def key_address(rows: Rows, tile: Sweep, key: int) -> int:
+def _key_address(rows: Rows, tile: Sweep, key: int) -> int:
     entry, token = divmod(key, rows.block_size)
     return int(row_address(rows, tile.table[entry], token, tile.first_head))
 
 
+@inlined
+def announce(tile: Sweep, side: Side, start: int, stop: int, first_head: int) -> None:
+    """Say what will be swept next: from key `start`, unless that is past the last, which is before `stop`."""
+    upcoming = tile.upcoming
+    upcoming.side, upcoming.start, upcoming.stop, upcoming.first_head = side, start, stop, first_head
+    tile.following = _key_address(side.rows, tile, min(start, stop - 1))
+
+
 @helper
-def score_tile(job: Job, piece: Piece, tile: Sweep, scratch: Floats) -> None:
+def score_tile(job: Job, piece: Piece, keys: Side, tile: Sweep, scratch: Floats) -> None:
     """Fill `tile.scores`: -inf for keys that a row does not see, and on to the end of the last batch."""
-    regions, count = job.work.regions, tile.stop - tile.start
-    tile.vectors, tile.scores = scratch + regions.queries, scratch + regions.scores
-    tile.spare = scratch + regions.keys
-    call(job.keys.sweep, job.keys, tile)
-    if job.keys.fold_scales:
-        call(job.keys.fold_scales, job.keys, piece, tile, regions, scratch)
+    regions, count, done = job.work.regions, tile.stop - tile.start, (tile.first_head - piece.first_head) * tile.rows
+    tile.vectors = scratch + (regions.queries + done * row_floats(keys.rows.dim))
+    tile.scores, tile.spare = scratch + regions.scores, scratch + regions.keys
+    call(keys.sweep, keys, tile)
+    if keys.fold_scales:
+        call(keys.fold_scales, keys, piece, tile, regions, scratch)
     for index in range(tile.heads * tile.rows):
         kv_head, row = tile.first_head + index // tile.rows, tile.first_row + index % tile.rows
         scores, own_key = tile.scores + index * SCORE_PITCH, position_of(job, piece, row) - tile.start
@@ -106,42 +120,77 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
     return shrink
 
 
+@inlined
+def _absorb_tile(job: Job, piece: Piece, keys: Side, values: Side, tile: Sweep, state: Floats, scratch: Floats) -> None:
+    """Leave the weights in `tile.scores`, and in `per_row` the factors by which older sums shrink."""
+    pitch, ahead = state_pitch(job), local(Lookahead)
+    announce(tile, values, tile.start, tile.stop, tile.first_head)
+    if values.scaling.dynamic:
+        tile.scales = values.scaling
+    score_tile(job, piece, keys, tile, scratch)
+    tile.scales = as_struct(Scaling, ints_at(0))
+    if not keys.scaling.by_channel:
+        # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
+        second_run = _key_address(values.rows, tile, min(tile.start + RUN_KEYS, tile.stop - 1))
+        aim(ahead, values.rows, second_run, RUN_KEYS, tile.heads)
+    for row in range(tile.heads * tile.rows):
+        fetch(ahead, _BYTES_PER_SOFTMAX)
+        scores, running = tile.scores + row * SCORE_PITCH, state + ((row + 1) * pitch - CHUNK)
+        scratch[job.work.regions.per_row + row] = absorb(scores, tile.stop - tile.start, running)
+
+
+@inlined
+def _weigh_tile(job: Job, piece: Piece, values: Side, tile: Sweep, state: Floats, scratch: Floats) -> None:
+    regions, pitch, width = job.work.regions, state_pitch(job), row_floats(values.rows.dim)
+    if values.fold_scales:
+        call(values.fold_scales, values, piece, tile, regions, scratch)
+    sums = scratch + regions.sums
+    fill(sums, tile.heads * tile.rows * width, ZERO)
+    tile.vectors, tile.spare = sums, scratch + regions.values
+    call(values.sweep, values, tile)
+    for row in range(tile.heads * tile.rows):
+        older, newer, shrink = state + row * pitch, sums + row * width, scratch[regions.per_row + row]
+        for at in range(0, width, LANES):
+            store(older + at, fma(load(older + at), shrink, load(newer + at)))
+
+
+@inlined
+def _attend_part(job: Job, piece: Piece, part: int, tile: Sweep, state: Floats, scratch: Floats) -> None:
+    keys, values = keys_of(job, part), job.values if part == ROUNDED else job.exact_values
+    first, last = part_of(job, piece, part, piece.start, piece.stop)
+    if keys.scaling.by_channel:  # one head's work then stays in the first cache
+        tile.heads = 1
+    for start in range(first, last, DECODE_KEYS):
+        tile.start, tile.stop = start, min(start + DECODE_KEYS, last)
+        for head in range(0, piece.heads, tile.heads):
+            tile.first_head, own = piece.first_head + head, state + head * piece.rows * state_pitch(job)
+            _absorb_tile(job, piece, keys, values, tile, own, scratch)
+            is_last = head + tile.heads == piece.heads
+            following, first_head = (tile.stop, piece.first_head) if is_last else (start, tile.first_head + 1)
+            announce(tile, keys, following, last, first_head)
+            _weigh_tile(job, piece, values, tile, own, scratch)
+
+
 @Kernel
 def decode(job: Job, queue: Queue, scratch: Floats) -> None:
-    regions, tile, ahead, pitch = job.work.regions, local(Sweep), local(Lookahead), state_pitch(job)
-    tile.factors = scratch + regions.weight_factors
-    width, sums, shrinks = pitch - CHUNK, scratch + regions.sums, scratch + regions.per_row
+    tile, pitch = local(Sweep), state_pitch(job)
+    tile.factors, width = scratch + job.work.regions.weight_factors, pitch - CHUNK
     for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         rows, state = piece.heads * piece.rows, state_of(job, piece, queue, scratch)
-        begin(job, piece, tile, piece.first_row, piece.rows, scratch)
         fill(state, rows * pitch, ZERO)
         for row in range(rows):
             state[row * pitch + width + PEAK] = NO_PEAK
-
-        for start in range(piece.start, piece.stop, DECODE_KEYS):
-            tile.start, tile.stop = start, min(start + DECODE_KEYS, piece.stop)
-            tile.following = key_address(job.values.rows, tile, start)
-            if job.values.scaling.dynamic:
-                tile.upcoming = job.values.scaling
-            score_tile(job, piece, tile, scratch)
-            tile.upcoming = as_struct(Scaling, ints_at(0))
-            # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
-            second_run = key_address(job.values.rows, tile, min(start + RUN_KEYS, tile.stop - 1))
-            aim(ahead, job.values.rows, second_run, RUN_KEYS, tile.heads)
-            for row in range(rows):
-                fetch(ahead, _BYTES_PER_SOFTMAX)
-                shrinks[row] = absorb(tile.scores + row * SCORE_PITCH, tile.stop - start, state + row * pitch + width)
-            if job.values.fold_scales:
-                call(job.values.fold_scales, job.values, piece, tile, regions, scratch)
-            fill(sums, rows * width, ZERO)
-            tile.vectors, tile.following = sums, key_address(job.keys.rows, tile, min(tile.stop, piece.stop - 1))
-            tile.spare = scratch + regions.values
-            call(job.values.sweep, job.values, tile)
-            for row in range(rows):
-                older, newer, shrink = state + row * pitch, sums + row * width, shrinks[row]
-                for at in range(0, width, LANES):
-                    store(older + at, fma(load(older + at), shrink, load(newer + at)))
+        has_exact = False
+        for part in range(PARTS):
+            for row in range(rows if part == ROUNDED and has_exact and job.values.scaling.rotated else 0):
+                rotate(state + row * pitch, width)
+            first, last = part_of(job, piece, part, piece.start, piece.stop)
+            if first < last:
+                if part == ROUNDED or not has_exact:
+                    begin(job, piece, keys_of(job, part), tile, piece.first_row, piece.rows, scratch)
+                _attend_part(job, piece, part, tile, state, scratch)
+                has_exact = True
         if job.values.evens_first:
             for row in range(rows):
                 put_in_order(state + row * pitch, width)

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 from numkv.cpu.attention.micro_kernels import INTEGERS, micro_kernel
 from numkv.cpu.compiler.structs import I64
+from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.simd.dots import INT16_DOT
 from numkv.cpu.simd.tiles import F32, TileType, constant, emit_splat, emitter, joined, load_as, retyped
@@ -24,9 +25,13 @@ SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised
 
 @intrinsic
 def store_factors(typing: Any, address: Any, term_stride: Any, tile: TileType) -> Any:
-    """Store, in order, whole numbers to which `ROUNDER` was added."""
+    """Store, in order, whole numbers to which `ROUNDER` was added. A tile's rows take two bytes a number."""
 
     def emit(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
+        for at in range(0, len(vectors), tile.cols):
+            emit_row(builder, builder.add(address, I64(2 * at * LANES)), term_stride, vectors[at : at + tile.cols])
+
+    def emit_row(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
         whole = bits_of(builder, joined(builder, vectors))
         high = builder.lshr(builder.add(whole, constant(whole, 128)), constant(whole, 8))  # the low byte is signed
         for term in [whole, high][: 2 // TERM_BYTES]:

@@ -106,12 +106,12 @@ def has_outlier(row: Floats, dim: int, largest: Float32) -> bool:
 @helper
 def round_values(side: Side, values: Floats, pitch: int, count: int, int16s: Floats, units: Floats) -> None:
     """Staged rows, to a row of pairs for every two keys. The unit of a row that int16 would spoil is 0."""
-    width = pitch - CHUNK
+    width, keeps_outliers = pitch - CHUNK, side.scaling.limit == 0 or side.scaling.by_channel != 0
     fill(values + count * pitch, width, ZERO)
     for key in range(count + 1):
         row = values + key * pitch
         largest = largest_magnitude(row, width)
-        spoilt = 0 < largest < FAINTEST or (side.scaling.limit == 0 and has_outlier(row, side.rows.dim, largest))
+        spoilt = 0 < largest < FAINTEST or (keeps_outliers and has_outlier(row, side.rows.dim, largest))
         units[key] = ZERO if spoilt else (largest + _LEAST) / _LARGEST_VALUE
     for key in range(0, count, 2):
         first, second = ONE / units[key], ONE / units[key + 1]

@@ -76,10 +76,16 @@ def _chunk(floats: Floats) -> Tile:
 
 
 @inlined
+def _count_groups(values: Side) -> int:
+    """int8 has one, as have rows that share a step."""
+    return values.rows.dim // GROUP if values.scaling.groups.channel_stride else 1
+
+
+@inlined
 def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
     """Leave each key's widest step, and after that for each group the keys' steps and their middle codes' values."""
     count = tile.stop - tile.start
-    groups = values.rows.dim // GROUP
+    groups = _count_groups(values)
     load_scales(values, values.scaling.groups, tile.table, 0, groups, head, tile.start, tile.stop, widest + SCORE_PITCH)
     for group in range(groups):
         fill(widest + ((1 + 2 * group) * SCORE_PITCH + count), CHUNK, ZERO)
@@ -102,7 +108,7 @@ def _round_row(values: Side, weights: Floats, count: int, widest: Floats, factor
         peaks = maximum(abs(_chunk(weights + key)) * _chunk(widest + key), peaks)
     peak = max_lanes(peaks)
     factor, unit = np.float32(LARGEST_FACTOR) / peak, peak / np.float32(LARGEST_FACTOR)
-    for group in range(values.rows.dim // GROUP if grouped else 1):
+    for group in range(_count_groups(values)):
         steps, offsets, totals = widest + (1 + 2 * group) * SCORE_PITCH, blank, blank
         for key in range(0, count, CHUNK):
             weight = _chunk(weights + key)
@@ -122,8 +128,9 @@ def round_weights(codec: Codec, values: Side, tile: Sweep) -> None:
     """Turn `tile.scores` into factors, `[group, row, key]`, and point the tile at those."""
     count, group_pitch = tile.stop - tile.start, tile.heads * tile.rows * WEIGHT_FLOATS
     factors, spare = tile.factors, tile.spare
-    fill(spare, 2 * SCORE_PITCH, ONE)  # int8 is one group with a step of 1
-    fill(spare + 2 * SCORE_PITCH, SCORE_PITCH, ZERO)
+    if not values.scaling.groups.address:  # int8 has a step of 1
+        fill(spare, 2 * SCORE_PITCH, ONE)
+        fill(spare + 2 * SCORE_PITCH, SCORE_PITCH, ZERO)
     for head in range(tile.heads):
         if values.scaling.groups.address:
             _load_groups(values, tile, tile.first_head + head, spare)
@@ -137,7 +144,7 @@ def round_weights(codec: Codec, values: Side, tile: Sweep) -> None:
 @helper
 def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
     """Turn the integer sums at `tile.vectors` into float32."""
-    dim, rows, grouped = values.rows.dim, tile.heads * tile.rows, values.scaling.groups.address != 0
+    dim, rows, grouped = values.rows.dim, tile.heads * tile.rows, _count_groups(values) > 1
     for row in range(rows):
         for channel in range(0, dim, CHUNK):
             factors = tile.scores + ((channel // GROUP * rows if grouped else 0) + row) * WEIGHT_FLOATS
@@ -203,7 +210,7 @@ def weigh_codes(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats,
     tile, keys, address = run.tile, run.keys, run.address
     # A row of factors is half as far from their start as one of floats would be.
     row = (address_of(weights + -run.first) + address_of(tile.scores)) // 2 + run.first * TERM_BYTES
-    group_bytes = 4 * WEIGHT_FLOATS * tile.heads * tile.rows if values.scaling.groups.address else 0
+    group_bytes = 4 * WEIGHT_FLOATS * tile.heads * tile.rows if values.scaling.groups.channel_stride else 0
     fetched = advance(run.ahead, keys * (dim // CHUNK) * values.rows.chunk_bytes, address)
     for channel in range(0, dim, CHANNELS):
         chunk, factors, left = address, row + channel // GROUP * group_bytes, keys

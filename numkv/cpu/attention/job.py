@@ -78,6 +78,7 @@ class Work(NamedTuple):
     pieces: Annotated[Any, RefType(Piece)]
     piece_count: int
     tables: Ints
+    rounded: Ints  # `Sequences.rounded`
     group: int
     partials: int  # where they start in the shared scratch, after the counts of arrivals
     regions: Regions
@@ -115,9 +116,13 @@ def as_options(scoring: Scoring) -> Options:
 
 
 class Job(NamedTuple):
+    """Where tables mix two formats, `keys` and `values` are the rounded ones, and set the padding and the rotation."""
+
     work: Work
     keys: Side
     values: Side
+    exact_keys: Side
+    exact_values: Side
     options: Options
     widen_mask: int
     query: Strided
@@ -126,6 +131,15 @@ class Job(NamedTuple):
     out: Strided
     narrow_out: int
     lse: Strided
+
+
+class Upcoming(MutableStruct):
+    """What the next sweep reads, to prefetch: at least one key, and the heads from `first_head` on."""
+
+    side: Annotated[Any, RefType(Side)]
+    start: int
+    stop: int
+    first_head: int
 
 
 class Sweep(MutableStruct):
@@ -142,9 +156,11 @@ class Sweep(MutableStruct):
     scores: Floats
     dots: Floats  # four rows of `DOTS_PITCH`
     following: int  # the address that will be read after this tile, to prefetch
+    upcoming: Upcoming
     factors: Floats  # for weights as integers
     spare: Floats
-    upcoming: Annotated[Any, RefType(Scaling)]  # scales that are read before their sweep, to prefetch; or null
+    scales: Annotated[Any, RefType(Scaling)]  # those that are read before their sweep, to prefetch; or null
+    passes: int  # over keys that are scaled by channel
 
 
 class Run(MutableStruct):
@@ -152,6 +168,7 @@ class Run(MutableStruct):
 
     address: int
     groups: int
+    token: int  # in the block
     first: int  # counting from the start of the tile
     keys: int
     tile: Annotated[Any, RefType(Sweep)]

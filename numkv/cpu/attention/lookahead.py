@@ -5,6 +5,7 @@ keeps the hardware's stream prefetcher engaged, and reads half as fast again as 
 The run's two halves take turns, since two streams keep more reads in flight than one.
 """
 
+from numkv.core.formats import TILE
 from numkv.core.operands import CHUNK
 from numkv.cpu.compiler.jit import inlined
 from numkv.cpu.compiler.structs import MutableStruct, Rows
@@ -48,6 +49,12 @@ def aim(ahead: Lookahead, rows: Rows, address: int, tokens: int, heads: int) -> 
 
 
 @inlined
+def aim_at(ahead: Lookahead, address: int) -> None:
+    """Point at memory that one `advance` will take whole."""
+    ahead.address, ahead.segments_left, ahead.second_is_next = address, 1, 0
+
+
+@inlined
 def advance(ahead: Lookahead, nbytes: int, spent: int) -> int:
     """The address of the next `nbytes` to prefetch; once there are none, `spent`."""
     address = ahead.address
@@ -73,7 +80,9 @@ def fetch(ahead: Lookahead, nbytes: int) -> None:
 
 @inlined
 def prefetch_scales(scaling: Scaling, block: int, token: int, head: int, tokens: int) -> None:
-    measured = scaling.groups if scaling.rotated else scaling.scales
+    measured = scaling.groups if scaling.groups.address else scaling.scales
+    if scaling.by_channel:
+        token, tokens = 2 * (token // TILE), 2
     first = row_address(measured, block, token, head)
     for line in range(first, first + tokens * measured.token_stride, 64):
         prefetch(line)

@@ -18,6 +18,7 @@ class MicroKernel(NamedTuple):
     dot: Dot | None = None
     keys: tuple[int, ...] = ()  # for 1 to 4 rows: the vectors of sums that a row has while it scores keys
     values: tuple[int, ...] = ()  # and while it weighs values
+    tiles: tuple[int, ...] = ()  # and while it scores keys that are scaled by channel
     panel: int = 0  # the keys, or the channels of values, that meet a panel at a time
 
 
@@ -25,12 +26,12 @@ _AVX512 = "AVX-512", "AVX-512 VNNI", "AVX-512 BF16"
 _TABLE = [
     (["generic"], FLOATS, MicroKernel(None, keys=(4, 4, 2, 2), values=(8, 4, 4, 4), panel=4)),
     (["AVX", "AVX2"], FLOATS, MicroKernel(None, keys=(4, 4, 2, 2), values=(8, 4, 2, 2), panel=4)),
-    (["AVX2"], INTEGERS, MicroKernel(INT16_DOT, keys=(2, 2, 2, 2), values=(2, 2, 2, 2), panel=2)),
+    (["AVX2"], INTEGERS, MicroKernel(INT16_DOT, keys=(2, 2, 2, 2), values=(2, 2, 2, 2), tiles=(2, 2, 2, 2), panel=2)),
     (["AVX-512F", *_AVX512], FLOATS, MicroKernel(None, keys=(4, 4, 4, 4), values=(4, 4, 4, 4), panel=8)),
-    ([*_AVX512], INTEGERS, MicroKernel(INT16_DOT, keys=(1, 1, 1, 1), values=(2, 2, 2, 2), panel=8)),
+    ([*_AVX512], INTEGERS, MicroKernel(INT16_DOT, keys=(1, 1, 1, 1), values=(2, 2, 2, 2), tiles=(2, 2, 2, 2), panel=8)),
     (["AVX-512 BF16"], BFLOAT16S, MicroKernel(BFLOAT16_DOT, panel=8)),
     (["NEON", "NEON sdot"], FLOATS, MicroKernel(None, keys=(4, 4, 4, 4), values=(16, 8, 4, 4), panel=8)),
-    (["NEON sdot"], INTEGERS, MicroKernel(INT8_DOT, keys=(4, 4, 2, 2), values=(4, 4, 4, 4))),
+    (["NEON sdot"], INTEGERS, MicroKernel(INT8_DOT, keys=(4, 4, 2, 2), values=(4, 4, 4, 4), tiles=(4, 4, 2, 2))),
 ]
 
 

@@ -6,7 +6,6 @@ its rounding. How heads and panels are grouped does not change it, so that is wh
 
 import functools
 import itertools
-import operator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,9 +26,11 @@ from numkv.cpu.attention.scratch import row_pitch, scratch_sizes
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import padded
 from numkv.cpu.runtime.kernel import Kernel
+from numkv.cpu.runtime.replay import Renewal
 from numkv.cpu.runtime.thread_pool import PARALLEL_NANOSECONDS, THREADS
 
 _SHORTEST_SPLIT = 512
+_SHORTEST_LONE_SPLIT = 1024  # of a head that has its own table, and so shares no piece with the others
 _MOST_SPLITS = 16  # keeps the partial results of any length within a fixed size
 _MOST_DECODE_ROWS = 64  # over all of a piece's heads
 _MOST_PREFILL_ROWS = 12 * PANEL_ROWS  # more would share a decoded tile for little gain, and outgrow the L2 cache
@@ -60,7 +61,7 @@ class Launch(NamedTuple):
 # A small step's plan takes as long as its attention, so these are plain tuples, which are quicker to make.
 _Origin = tuple[int, int, int, int]  # a `Piece`'s first fields, which say whose it is
 _Keys = tuple[int, int]  # a start and a stop
-_Whole = tuple[_Origin, int, _Keys]  # a sequence that has queries: its rows, and the keys that they see
+_Whole = tuple[_Origin, int, _Keys, range]  # a sequence that has queries: its rows, the keys that they see, its heads
 _Cut = tuple[_Origin, int, int, int, int, list[_Keys]]  # first head, heads, first row and rows; a piece for each split
 
 
@@ -78,12 +79,14 @@ def _wholes(sequences: Sequences, problem: Problem) -> list[_Whole]:
         sequences.seq_lens.tolist(),
         strict=True,
     )
-    wholes = []
+    wholes, every_head = [], range(kv_heads)
+    own_heads = None if sequences.kv_heads is None else sequences.kv_heads.tolist()
     for index, (table, token, position, queries, length) in enumerate(columns):
         if queries:
             start, stop = max(position - left, 0), min(position + queries + right, length)
             keys = (start, stop) if start < stop else (0, 0)
-            wholes.append(((index, table, token, position), queries * heads // kv_heads, keys))
+            own = every_head if own_heads is None else range(own_heads[index], own_heads[index] + 1)
+            wholes.append(((index, table, token, position), queries * heads // kv_heads, keys, own))
     return wholes
 
 
@@ -95,9 +98,9 @@ def _seen_by(origin: _Origin, first_row: int, rows: int, keys: _Keys, problem: P
     return (start, stop) if start < stop else (0, 0)
 
 
-def _split(keys: _Keys, most: int) -> list[_Keys]:
+def _split(keys: _Keys, most: int, shortest: int = _SHORTEST_SPLIT) -> list[_Keys]:
     start, stop = keys
-    if (splits := min((stop - start) // _SHORTEST_SPLIT, most)) < 2:
+    if (splits := min((stop - start) // shortest, most)) < 2:
         return [keys]
     span = _ceil_div(stop - start, splits * DECODE_KEYS) * DECODE_KEYS
     return list(itertools.pairwise([*range(start, stop, span), stop]))
@@ -114,19 +117,22 @@ def _nanoseconds(effort: float, problem: Problem) -> float:
 
 def _share(wholes: list[_Whole], problem: Problem) -> float:
     """The most effort that a piece should take for the threads to finish together."""
-    total = problem.kv_heads * sum([_effort(rows, keys) for _, rows, keys in wholes])
+    total = sum([len(heads) * _effort(rows, keys) for _, rows, keys, heads in wholes])
     return total if _nanoseconds(total, problem) < PARALLEL_NANOSECONDS else total / (THREADS * _PIECES_PER_THREAD)
 
 
 def _largest_first(whole: _Whole) -> int:
     """So that small ones fill the gaps."""
-    _, rows, (start, stop) = whole
+    _, rows, (start, stop), _ = whole
     return (start - stop) * rows
 
 
 def _cut_for_decode(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
     share, all_heads, cuts = _share(wholes, problem), problem.kv_heads, []
-    for origin, rows, keys in sorted(wholes, key=_largest_first) if len(wholes) > 1 else wholes:
+    for origin, rows, keys, own in sorted(wholes, key=_largest_first) if len(wholes) > 1 else wholes:
+        if len(own) < all_heads:
+            cuts.append((origin, own[0], 1, 0, rows, _split(keys, _MOST_SPLITS, _SHORTEST_LONE_SPLIT)))
+            continue
         splits = _split(keys, _MOST_SPLITS)
         heads = min(_MOST_DECODE_ROWS // rows, round(share / _effort(rows, splits[0])))
         if heads >= all_heads:
@@ -141,7 +147,7 @@ def _cut_for_decode(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
 
 def _cut_rows(whole: _Whole, most: int, splits: list[_Keys], problem: Problem) -> list[tuple[int, int, list[_Keys]]]:
     """The first row and the rows of each part, with only the keys that they see."""
-    origin, all_rows, _ = whole
+    origin, all_rows, _, _ = whole
     parts = ((first, min(most, all_rows - first)) for first in range(0, all_rows, most))
     return [(first, rows, [_seen_by(origin, first, rows, keys, problem) for keys in splits]) for first, rows in parts]
 
@@ -149,13 +155,13 @@ def _cut_rows(whole: _Whole, most: int, splits: list[_Keys], problem: Problem) -
 def _cut_for_prefill(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
     share, cuts = _share(wholes, problem), []
     for whole in wholes:
-        origin, all_rows, keys = whole
+        origin, all_rows, keys, heads = whole
         splits = _split(keys, _MOST_SPLITS * DECODE_ROWS // all_rows)
         rows = min(_MOST_PREFILL_ROWS, all_rows * share / _effort(all_rows, splits[0]))
         panels = _ceil_div(all_rows, PANEL_ROWS)
         most = _ceil_div(panels, _ceil_div(panels, max(int(rows) // PANEL_ROWS, 1))) * PANEL_ROWS
         latest_first = _cut_rows(whole, most, splits, problem)[::-1]  # under a causal mask they take longest
-        cuts += [(origin, head, 1, *part) for head in range(problem.kv_heads) for part in latest_first]
+        cuts += [(origin, head, 1, *part) for head in heads for part in latest_first]
     return cuts
 
 
@@ -186,6 +192,7 @@ def _launch(kernel: Kernel, cuts: list[_Cut], sequences: Sequences, problem: Pro
         pieces=pieces,
         piece_count=count,
         tables=sequences.block_tables,
+        rounded=None if sequences.rounded is None else np.ascontiguousarray(sequences.rounded, np.int64),
         group=problem.heads // problem.kv_heads,
         partials=first_partial,
         regions=regions,
@@ -204,29 +211,29 @@ def plan_attention(sequences: Sequences, problem: Problem) -> list[Launch]:
     return launches
 
 
-_numbers_of = operator.itemgetter(*(at for at, name in enumerate(Work._fields) if name not in ("pieces", "tables")))
-
-
 def outline_of(launches: list[Launch]) -> list[tuple[object, ...]]:
-    """All of a plan but its arrays and its time."""
-    return [(each.kernel, _numbers_of(each.work), each[3:]) for each in launches]
+    """What a replay cannot change of a plan."""
+    return [(each.kernel, each.work.regions, each.scratch_floats) for each in launches]
 
 
-def renew_plan(
-    problem: Problem, outline: list[tuple[object, ...]], sequences: Sequences
-) -> tuple[dict[str, np.ndarray], float] | None:
+def renew_plan(problem: Problem, outline: list[tuple[object, ...]], sequences: Sequences) -> Renewal | None:
     """A `Renew`. One step of decoding has much the same plan as the last."""
     launches = once(plan_attention, sequences, problem)
     if outline_of(launches) != outline:
         return None
-    return {"work.pieces": launches[0].work.pieces, "work.tables": sequences.block_tables}, launches[0].nanoseconds
+    _, work, nanoseconds, _, shared_floats, arrivals = launches[0]
+    arrays = {"work.pieces": work.pieces, "work.tables": work.tables}
+    if work.rounded is not None:
+        arrays["work.rounded"] = work.rounded
+    numbers = ("work.piece_count", work.piece_count), ("work.partials", work.partials)
+    return Renewal(arrays, numbers, (nanoseconds, shared_floats, arrivals))
 
 
 def plan_mass(sequences: Sequences, problem: Problem) -> list[Launch]:
     measured: list[_Cut] = []
     weighed: list[_Cut] = []
     for whole in _wholes(sequences, problem):
-        origin, rows, keys = whole
+        origin, rows, keys, _ = whole
         parts, spans = _cut_rows(whole, DECODE_ROWS, [keys], problem), _split(keys, _MOST_SPLITS)
         measured += [(origin, head, 1, *part) for head in range(problem.kv_heads) for part in parts]
         weighed += [(origin, head, 1, 0, rows, [span]) for head in range(problem.kv_heads) for span in spans]

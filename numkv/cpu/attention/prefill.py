@@ -14,12 +14,15 @@ from numkv.cpu.attention.bfloat16_panels import (
 from numkv.cpu.attention.common import (
     HIDDEN,
     NO_PEAK,
+    PARTS,
+    ROUNDED,
     ZERO,
     finish,
     load_mask,
     load_query,
     load_scales,
     needs_shaping,
+    part_of,
     position_of,
     shaped,
     slope_of,
@@ -54,6 +57,7 @@ from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, multiply, row_floats
+from numkv.cpu.formats.scales import rotate
 from numkv.cpu.runtime.kernel import Kernel
 from numkv.cpu.runtime.work_queue import Queue, dequeue
 from numkv.cpu.simd.gathers import gather
@@ -73,13 +77,24 @@ def _staged_pitch(side: Side) -> int:
 
 
 @helper
-def _stage_scaled(job: Job, piece: Piece, side: Side, start: int, stop: int, floats: Floats, scales: Floats) -> None:
-    table, pitch = job.work.tables + piece.table, _staged_pitch(side)
-    stage(side, table, piece.first_head, start, stop, floats, pitch)
-    if side.scaling.scales.address:
-        load_scales(side, side.scaling.scales, table, piece.sequence, 1, piece.first_head, start, stop, scales)
-        for key in range(stop - start):
-            multiply(floats + key * pitch, side.rows.dim, scales[key])
+def _stage_scaled(
+    job: Job, piece: Piece, main: Side, exact: Side, first: int, last: int, floats: Floats, scales: Floats
+) -> None:
+    """Exact rows are padded and rotated as the `main` ones are."""
+    table, pitch, head = job.work.tables + piece.table, _staged_pitch(main), piece.first_head
+    for part in range(PARTS):
+        start, stop = part_of(job, piece, part, first, last)
+        side, rows = main if part == ROUNDED else exact, floats + (start - first) * pitch
+        if start < stop:
+            stage(side, table, head, start, stop, rows, pitch)
+        if start < stop and side.scaling.scales.address:
+            load_scales(side, side.scaling.scales, table, piece.sequence, 1, head, start, stop, scales)
+            for key in range(stop - start):
+                multiply(rows + key * pitch, side.rows.dim, scales[key])
+        for key in range(0 if part == ROUNDED else stop - start):
+            fill(rows + (key * pitch + row_floats(exact.rows.dim)), CHUNK, ZERO)
+            if main.scaling.rotated:
+                rotate(rows + key * pitch, main.rows.dim)
 
 
 @inlined
@@ -102,7 +117,7 @@ def _begin(job: Job, piece: Piece, panels: int, scratch: Floats) -> None:
     for index in range(panels * PANEL_ROWS):
         panel, lane = divmod(index, PANEL_ROWS)
         row = piece.first_row + min(index, piece.rows - 1)  # spare lanes repeat the last row
-        load_query(job, piece, piece.first_head, row, loaded + lane % LANES * pitch)
+        load_query(job, piece, job.keys, piece.first_head, row, loaded + lane % LANES * pitch)
         if lane % LANES == LANES - 1:
             columns = scratch + (regions.queries + panel * dim * PANEL_ROWS + lane + 1 - LANES)
             for channel in range(dim):
@@ -228,7 +243,7 @@ def _leave_state(job: Job, piece: Piece, queue: Queue, scratch: Floats) -> None:
 
 @Kernel
 def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
-    regions = job.work.regions
+    regions, scales = job.work.regions, scratch + job.work.regions.per_key
     for item in dequeue(queue, job.work.piece_count, 1):
         piece = job.work.pieces[item]
         panels = (piece.rows + PANEL_ROWS - 1) // PANEL_ROWS
@@ -236,8 +251,8 @@ def prefill(job: Job, queue: Queue, scratch: Floats) -> None:
         # Tiles start at multiples of their size, so a panel's sums do not depend on which piece it is in.
         for tile_start in range(piece.start & -PREFILL_KEYS, piece.stop, PREFILL_KEYS):
             start, stop = max(tile_start, piece.start), min(tile_start + PREFILL_KEYS, piece.stop)
-            _stage_scaled(job, piece, job.keys, start, stop, scratch + regions.keys, scratch + regions.per_key)
-            _stage_scaled(job, piece, job.values, start, stop, scratch + regions.values, scratch + regions.per_key)
+            _stage_scaled(job, piece, job.keys, job.exact_keys, start, stop, scratch + regions.keys, scales)
+            _stage_scaled(job, piece, job.values, job.exact_values, start, stop, scratch + regions.values, scales)
             _narrow_tile(job, stop - start, scratch)
             for panel in range(panels):
                 _attend_panel(job, piece, panel, tile_start, start, scratch)

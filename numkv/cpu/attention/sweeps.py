@@ -3,17 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-from numkv.core.formats import GROUP
+from numkv.core.formats import GROUP, TILE
 from numkv.core.operands import CHUNK
+from numkv.cpu.attention.channel_keys import scale_queries, score_channel_codes
 from numkv.cpu.attention.common import stage
 from numkv.cpu.attention.integer_keys import interleave_keys, score_codes
 from numkv.cpu.attention.integer_values import restore_sums, round_weights, weigh_codes
 from numkv.cpu.attention.job import DECODE_KEYS, DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
-from numkv.cpu.attention.lookahead import advance, aim, prefetch_scales
+from numkv.cpu.attention.lookahead import advance, aim, aim_at, prefetch_scales
 from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, micro_kernel
 from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
 from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.channels import steps_address
 from numkv.cpu.formats.codecs import Codec, PerCodec, dequantised, load_chunks_quickly, prefetch_chunks
 from numkv.cpu.formats.rows import row_address, row_floats
 from numkv.cpu.simd.tiles import (
@@ -112,14 +114,28 @@ def _nothing(codec: Codec, side: Side, work: Any) -> None:
     pass
 
 
+@inlined
+def _aim_at_upcoming(tile: Sweep, run: Run) -> None:
+    """At the run that has the same place in the next sweep. The very next run of one head would come too soon."""
+    side, head = tile.upcoming.side, tile.upcoming.first_head
+    rows = side.rows
+    entry, token = divmod(min(tile.upcoming.start + run.first, tile.upcoming.stop - 1), rows.block_size)
+    prefetch_scales(side.scaling, tile.table[entry], token, head, TILE)
+    aim_at(run.ahead, row_address(rows, tile.table[entry], 0, head) + token * (rows.dim // CHUNK) * rows.chunk_bytes)
+
+
 def _sweep_with(
     step: Callable[..., None],
     columns: tuple[int, ...],
     before: Any = _nothing,
     after: Any = _nothing,
     prepare: Any = _nothing,
+    rounded: bool = False,
 ) -> PerCodec:
-    """Walk a tile's keys through the block table. `columns` are the widths of the register tiles for `step`."""
+    """Walk a tile's keys through the block table. `columns` are the widths of the register tiles for `step`.
+
+    `rounded` blocks are taken one head at a time, in runs that end at the multiples of `TILE`.
+    """
     for_one, for_two, for_three, for_four = columns
     reads_keys = step in (score_keys, score_codes)
 
@@ -130,23 +146,28 @@ def _sweep_with(
         done, keys, run.tile = 0, tile.stop - tile.start, tile
         fetches_scales = reads_keys and side.scaling.dynamic != 0
         while done < keys:
-            block, first, run.first = tile.table[entry], token, done
-            run.keys = min(min(RUN_KEYS, plane.block_size - token), keys - done)
+            block, run.token, run.first = tile.table[entry], token, done
+            run.keys = min(min(TILE - token % TILE if rounded else RUN_KEYS, plane.block_size - token), keys - done)
             token += run.keys
             if token == plane.block_size:
                 entry, token = entry + 1, 0
-            following = tile.following
-            if done + run.keys < keys:
-                following = row_address(plane, tile.table[entry], token, tile.first_head)
-            aim(run.ahead, plane, following, min(RUN_KEYS, plane.block_size - token), tile.heads)
+            if rounded:
+                _aim_at_upcoming(tile, run)
+            else:
+                following = tile.following
+                if done + run.keys < keys:
+                    following = row_address(plane, tile.table[entry], token, tile.first_head)
+                aim(run.ahead, plane, following, min(RUN_KEYS, plane.block_size - token), tile.heads)
             vectors, scores = tile.vectors, tile.scores + done
-            for head in range(tile.first_head, tile.first_head + tile.heads):
-                run.address = row_address(plane, block, first, head)
-                run.groups = row_address(side.scaling.groups, block, first, head)
+            for head in range(tile.first_head, tile.first_head + (1 if rounded else tile.heads)):
+                run.address = row_address(plane, block, run.token, head)
+                run.groups = row_address(side.scaling.groups, block, run.token, head)
+                if rounded and side.scaling.by_channel:
+                    run.groups = steps_address(side.scaling.groups, block, run.token, head)
                 if fetches_scales and done + run.keys < keys:
                     prefetch_scales(side.scaling, tile.table[entry], token, head, RUN_KEYS)
-                if address_of(tile.upcoming):
-                    prefetch_scales(tile.upcoming, block, first, head, RUN_KEYS)
+                if not rounded and address_of(tile.scales):
+                    prefetch_scales(tile.scales, block, run.token, head, RUN_KEYS)
                 prepare(codec, side, run)
                 for row in range(0, tile.rows, 4):
                     run.ahead.paused = row  # or the first heads would ask for everything, and then memory would idle
@@ -163,7 +184,7 @@ def _sweep_with(
             done += run.keys
         after(codec, side, tile)
 
-    sweep.__name__ = sweep.__qualname__ = f"sweep_{step.__name__}"
+    sweep.__name__ = sweep.__qualname__ = f"sweep_{'rounded_' * rounded}{step.__name__}"
     return PerCodec(sweep)
 
 
@@ -184,8 +205,13 @@ def sweep_staged(side: Side, tile: Sweep) -> None:
 
 _floats, _integers = micro_kernel(FLOATS), micro_kernel(INTEGERS)
 # By what they take the stored numbers for.
+ROUNDED_INTEGERS = -1  # those of a format that is scaled by channel
 key_sweeps = {FLOATS: _sweep_with(score_keys, _floats.keys)}
 value_sweeps = {FLOATS: _sweep_with(weigh_values, _floats.values)}
 if _integers.keys:
     key_sweeps[INTEGERS] = _sweep_with(score_codes, _integers.keys, prepare=interleave_keys)
     value_sweeps[INTEGERS] = _sweep_with(weigh_codes, _integers.values, round_weights, restore_sums)
+    key_sweeps[ROUNDED_INTEGERS] = _sweep_with(score_channel_codes, _integers.tiles, scale_queries, rounded=True)
+    value_sweeps[ROUNDED_INTEGERS] = _sweep_with(
+        weigh_codes, _integers.values, round_weights, restore_sums, rounded=True
+    )

@@ -1,6 +1,6 @@
 """Keys that are scaled by channel: fitting a tile's steps and zeros, and turning its codes back into keys.
 
-A key's bytes lie in *items* of four. The same item of each token in a block is side by side, as a dot instruction wants.
+A key's bytes lie in *items* of four. The same item of a block's tokens is side by side, as a dot instruction wants.
 """
 
 from typing import Any
@@ -18,6 +18,7 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, PerCodec, is_grouped, load_chunk, store_chunk
 from numkv.cpu.formats.minifloats import I16, bits_of, decode_float16, encode_float16, floats_of
 from numkv.cpu.formats.rows import fill, row_address
+from numkv.cpu.simd.gathers import gather_columns
 from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, rint, where
 from numkv.cpu.simd.tiles import Tile, TileType, constant, emitter, load, load_as, split, store, sum_lanes, zeros
 
@@ -139,11 +140,10 @@ def widen_items(
     codec: Codec, rows: Rows, address: int, stride: int, count: int, dim: int, floats: Floats, pitch: int, ahead: int
 ) -> None:
     """`rows.widen`, to codes."""
-    items = 2 if is_grouped(codec) else 4
-    for row in range(count):
-        target, source = floats + row * pitch, address + row * stride
-        for item in range(dim // CHUNK * items):  # to the start of the row, which is then widened from its end
-            int32s_at(address_of(target))[item] = int32s_at(source + item * rows.channel_stride)[0]
+    items, item_stride = 2 if is_grouped(codec) else 4, rows.channel_stride
+    for item in range(0, dim // CHUNK * items, LANES):  # to the start of each row, which is then widened from its end
+        last = dim // CHUNK * items - item - 1
+        gather_columns(address + item * item_stride, item_stride, last, stride, count, floats + item, pitch)
     for row in range(count):
         target = floats + row * pitch
         for chunk in range(dim // CHUNK - 1, -1, -1):

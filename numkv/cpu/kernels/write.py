@@ -12,7 +12,7 @@ from numkv.cpu.formats.codecs import coded_as
 from numkv.cpu.formats.rows import narrow, widener
 from numkv.cpu.formats.scales import channel_rows, rescaler, scaling_of, widener_of
 from numkv.cpu.kernels.transfer import NO_MOVE, Move, transfer
-from numkv.cpu.runtime.replay import record
+from numkv.cpu.runtime.replay import Renewal, record
 
 
 def scatter(
@@ -40,8 +40,8 @@ def move_into(plane: Plane, tokens: np.ndarray) -> Move:
     )
 
 
-def _other_slots(slots: Indices) -> tuple[dict[str, np.ndarray], None]:
-    return {"target_slots": slots.values}, None
+def _other_slots(slots: Indices) -> Renewal:
+    return Renewal({"target_slots": slots.values})
 
 
 def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Plane, slots: Indices) -> Recorder:
@@ -51,7 +51,7 @@ def write_kv(key: np.ndarray, value: np.ndarray | None, keys: Plane, values: Pla
 
 
 def _out_of(plane: Plane, tokens: np.ndarray) -> Move:
-    if not plane.format.quantised:
+    if not plane.format.quantised and tokens.dtype == plane.format.dtype:
         return Move(source=plane.rows, target=tokens)
     return Move(
         source=channel_rows(plane),
@@ -59,7 +59,7 @@ def _out_of(plane: Plane, tokens: np.ndarray) -> Move:
         widen=widener_of(plane),
         narrow=narrow[FLOAT32],
         scaling=once(scaling_of, plane),
-        rescale=rescaler(True),
+        rescale=rescaler(True) if plane.format.quantised else 0,
         reads=True,
     )
 

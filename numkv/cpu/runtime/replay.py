@@ -7,7 +7,7 @@ nothing, and the caller checks in full: so there is one set of rules, and only i
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,11 +31,18 @@ from numkv.cpu.runtime.signatures import (
     Signatures,
     signatures_address,
 )
-from numkv.cpu.runtime.workers import LaunchPlan
+from numkv.cpu.runtime.workers import LaunchPlan, whole_pages
 
-# From another step's operand: the arrays that differ, by the job's field, and the time that it takes, if that differs.
-# None if more than that would change.
-Renew = Callable[[Any], tuple[dict[str, np.ndarray], float | None] | None]
+
+class Renewal(NamedTuple):
+    """What differs in another step: fields of the job, and a launch's nanoseconds, shared floats and counters."""
+
+    arrays: dict[str, np.ndarray]
+    numbers: tuple[tuple[str, int], ...] = ()
+    sizes: tuple[float, int, int] | None = None
+
+
+Renew = Callable[[Any], Renewal | None]  # from another step's operand; None if more than that would change
 
 MOST_SLOTS = 64  # every pair is compared; beyond this the copy takes longer than Python's checks
 _MOST_JOB_WORDS = 288
@@ -250,7 +257,13 @@ def _carry(
 ) -> Replay | None:
     if (renewed := renew(operand)) is None:
         return None
-    words, (arrays, time) = words.copy(), renewed
+    words, (arrays, numbers, sizes) = words.copy(), renewed
     for field, array in arrays.items():
         _pointer_entry()(words, _word_of(struct, field), array)
-    return _running(words, plan, nanoseconds if time is None else time, (arrays, dtypes))
+    for field, number in numbers:
+        words[_word_of(struct, field)] = number
+    if sizes is not None:
+        nanoseconds, shared_floats, counters = sizes
+        if (other := (*plan[:2], whole_pages(shared_floats), counters)) != plan:
+            words[:_JOB_WORDS] = plan = LaunchPlan._make(other)
+    return _running(words, plan, nanoseconds, (arrays, dtypes))

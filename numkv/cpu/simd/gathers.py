@@ -54,12 +54,17 @@ def gather_four(typing: Any, address: Any, stride: Any, last: Any) -> Any:
 
 
 @inlined
-def gather_channels(rows: Rows, address: int, last: int, channels: int, floats: Floats, pitch: int) -> None:
-    """Store a vector for each of some channels of the tokens at `address`, `pitch` floats apart."""
-    stride, channel_stride = rows.token_stride, rows.channel_stride
-    while channels >= 4 and channel_stride == 4:
+def gather_columns(address: int, stride: int, last: int, step: int, columns: int, floats: Floats, pitch: int) -> None:
+    """Store a vector for each of some columns, which are `step` bytes apart, `pitch` floats apart."""
+    while columns >= 4 and step == 4:
         store_tile(floats, pitch, gather_four(address, stride, last))
-        address, floats, channels = address + 16, floats + 4 * pitch, channels - 4
-    while channels > 0:
+        address, floats, columns = address + 16, floats + 4 * pitch, columns - 4
+    while columns > 0:
         store(floats, gather(address, stride, last))
-        address, floats, channels = address + channel_stride, floats + pitch, channels - 1
+        address, floats, columns = address + step, floats + pitch, columns - 1
+
+
+@inlined
+def gather_channels(rows: Rows, address: int, last: int, channels: int, floats: Floats, pitch: int) -> None:
+    """The same, for some channels of the tokens at `address`."""
+    gather_columns(address, rows.token_stride, last, rows.channel_stride, channels, floats, pitch)
