@@ -1,4 +1,4 @@
-"""Other ways to see a cache's storage, for a manager of sequences. They can be read and attended to, but not written."""
+"""Other ways to see a cache's storage, for a manager of sequences. They are only read and attended to."""
 
 import dataclasses
 from collections.abc import Callable
