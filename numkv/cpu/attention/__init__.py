@@ -9,9 +9,9 @@ from numkv.core.memo import once
 from numkv.core.operands import CHUNK, Plane, Scoring, Sequences
 from numkv.core.replays import Recorder
 from numkv.cpu.attention.decode import decode
+from numkv.cpu.attention.factors import CHANNELS
 from numkv.cpu.attention.folding import fold_scales
 from numkv.cpu.attention.integer_keys import round_queries
-from numkv.cpu.attention.integer_values import CHANNELS
 from numkv.cpu.attention.job import Job, Side, as_options
 from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan

@@ -102,11 +102,14 @@ def load_scales(
     block_size, first = side.rows.block_size, row_address(scales, 0, 0, head) + channel * scales.channel_stride
     entry, token = divmod(start, block_size)
     while start < stop:
-        count = min(min(block_size - token, stop - start), LANES)
+        count = min(block_size - token, stop - start)
         address = first + table[entry] * scales.block_stride + token * scales.token_stride
-        if count == LANES and channels == 1 and scales.token_stride == 4:
-            store(floats, load(floats_at(address)))
+        if count >= LANES and channels == 1 and scales.token_stride == 4:
+            count &= -LANES
+            for key in range(0, count, LANES):
+                store(floats + key, load(floats_at(address) + key))
         else:
+            count = min(count, LANES)
             gather_channels(scales, address, count - 1, channels, floats, 2 * SCORE_PITCH)
         start, token, floats = start + count, token + count, floats + count
         if token == block_size:

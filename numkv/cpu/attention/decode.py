@@ -1,5 +1,6 @@
 """Attention for a few rows on many keys: the keys lie along the vector lanes, and the cache is read in place."""
 
+from numkv.core.formats import TILE
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import (
     HIDDEN,
@@ -30,7 +31,7 @@ from numkv.cpu.attention.job import (
     Side,
     Sweep,
 )
-from numkv.cpu.attention.lookahead import Lookahead, aim, fetch
+from numkv.cpu.attention.lookahead import Lookahead, aim, fetch, prefetch_scales
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Rows, as_struct, ints_at, local
 from numkv.cpu.compiler.target import LANES
@@ -121,20 +122,27 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 
 
 @inlined
-def _absorb_tile(job: Job, piece: Piece, keys: Side, values: Side, tile: Sweep, state: Floats, scratch: Floats) -> None:
+def _fetch_steps(tile: Sweep, row: int) -> None:
+    """One row's share of the upcoming keys' steps and zeros."""
+    upcoming, keys = tile.upcoming, tile.upcoming.side
+    for key in range(upcoming.start + row * TILE, min(upcoming.start + DECODE_KEYS, upcoming.stop), tile.rows * TILE):
+        entry, token = divmod(key, keys.rows.block_size)
+        prefetch_scales(keys.scaling, tile.table[entry], token, upcoming.first_head, TILE)
+
+
+@inlined
+def _absorb_tile(job: Job, values: Side, tile: Sweep, state: Floats, scratch: Floats) -> None:
     """Leave the weights in `tile.scores`, and in `per_row` the factors by which older sums shrink."""
-    pitch, ahead = state_pitch(job), local(Lookahead)
-    announce(tile, values, tile.start, tile.stop, tile.first_head)
-    if values.scaling.dynamic:
-        tile.scales = values.scaling
-    score_tile(job, piece, keys, tile, scratch)
-    tile.scales = as_struct(Scaling, ints_at(0))
-    if not keys.scaling.by_channel:
+    pitch, ahead, by_channel = state_pitch(job), local(Lookahead), tile.upcoming.side.scaling.by_channel
+    if not by_channel:
         # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
         second_run = _key_address(values.rows, tile, min(tile.start + RUN_KEYS, tile.stop - 1))
         aim(ahead, values.rows, second_run, RUN_KEYS, tile.heads)
     for row in range(tile.heads * tile.rows):
-        fetch(ahead, _BYTES_PER_SOFTMAX)
+        if by_channel:
+            _fetch_steps(tile, row)
+        else:
+            fetch(ahead, _BYTES_PER_SOFTMAX)
         scores, running = tile.scores + row * SCORE_PITCH, state + ((row + 1) * pitch - CHUNK)
         scratch[job.work.regions.per_row + row] = absorb(scores, tile.stop - tile.start, running)
 
@@ -164,10 +172,15 @@ def _attend_part(job: Job, piece: Piece, part: int, tile: Sweep, state: Floats, 
         tile.start, tile.stop = start, min(start + DECODE_KEYS, last)
         for head in range(0, piece.heads, tile.heads):
             tile.first_head, own = piece.first_head + head, state + head * piece.rows * state_pitch(job)
-            _absorb_tile(job, piece, keys, values, tile, own, scratch)
+            announce(tile, values, start, tile.stop, tile.first_head)
+            if values.scaling.dynamic:
+                tile.scales = values.scaling
+            score_tile(job, piece, keys, tile, scratch)
+            tile.scales = as_struct(Scaling, ints_at(0))
             is_last = head + tile.heads == piece.heads
             following, first_head = (tile.stop, piece.first_head) if is_last else (start, tile.first_head + 1)
             announce(tile, keys, following, last, first_head)
+            _absorb_tile(job, values, tile, own, scratch)
             _weigh_tile(job, piece, values, tile, own, scratch)
 
 

@@ -10,6 +10,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from numkv.core.operands import CHUNK
 from numkv.cpu.attention.micro_kernels import INTEGERS, micro_kernel
 from numkv.cpu.compiler.structs import I64
 from numkv.cpu.compiler.target import LANES
@@ -19,22 +20,32 @@ from numkv.cpu.simd.tiles import F32, TileType, constant, emit_splat, emitter, j
 
 DOT = micro_kernel(INTEGERS).dot or INT16_DOT
 TERM_BYTES = DOT.bits // 8
+CHANNELS = max(CHUNK, 2 * LANES)  # that are taken at a time
 LARGEST_FACTOR = 127 * 256 + 127  # that two signed bytes can hold
 SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
 
 
+def terms_of(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+    """Of whole numbers to which `ROUNDER` was added. Each term is in the low bits of a vector's lanes."""
+    whole = bits_of(builder, joined(builder, vectors))
+    high = builder.lshr(builder.add(whole, constant(whole, 128)), constant(whole, 8))  # the low byte is signed
+    return [whole, high][: 2 // TERM_BYTES]
+
+
+def field_of(builder: Any, bits: int, address: Any, field: int) -> Any:
+    """Code number `field` of each of the dot's numbers at `address`, counting from its lowest bits."""
+    packed, spare = load_as(builder, DOT.integers, address), DOT.bits - bits
+    if bits == 4:
+        return builder.and_(builder.lshr(packed, constant(packed, 4 * field)), constant(packed, 15))
+    return builder.ashr(builder.shl(packed, constant(packed, spare - 8 * field)), constant(packed, spare))
+
+
 @intrinsic
 def store_factors(typing: Any, address: Any, term_stride: Any, tile: TileType) -> Any:
-    """Store, in order, whole numbers to which `ROUNDER` was added. A tile's rows take two bytes a number."""
+    """Store, in order, whole numbers to which `ROUNDER` was added."""
 
     def emit(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
-        for at in range(0, len(vectors), tile.cols):
-            emit_row(builder, builder.add(address, I64(2 * at * LANES)), term_stride, vectors[at : at + tile.cols])
-
-    def emit_row(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
-        whole = bits_of(builder, joined(builder, vectors))
-        high = builder.lshr(builder.add(whole, constant(whole, 128)), constant(whole, 8))  # the low byte is signed
-        for term in [whole, high][: 2 // TERM_BYTES]:
+        for term in terms_of(builder, vectors):
             narrow = builder.trunc(term, retyped(term, ir.IntType(DOT.bits)))
             builder.store(narrow, builder.inttoptr(address, narrow.type.as_pointer()), align=1)
             address = builder.add(address, term_stride)

@@ -17,7 +17,15 @@ from numba.extending import intrinsic
 
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
-from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, SCORE_ERROR, TERM_BYTES, add_products, store_factors
+from numkv.cpu.attention.factors import (
+    DOT,
+    LARGEST_FACTOR,
+    SCORE_ERROR,
+    TERM_BYTES,
+    add_products,
+    field_of,
+    store_factors,
+)
 from numkv.cpu.attention.job import RUN_KEYS, SCORE_PITCH, Run, Side
 from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.compiler.jit import inlined
@@ -32,12 +40,10 @@ from numkv.cpu.simd.tiles import (
     VECTOR,
     Tile,
     TileType,
-    constant,
     emit_prefetch,
     emitter,
     joined,
     load,
-    load_as,
     load_column,
     load_tile,
     shuffle,
@@ -57,14 +63,14 @@ def _span_channels(codec: CodecType) -> int:
 
 
 @intrinsic
-def blank_span(typing: Any, codec: CodecType) -> Any:
+def _blank_span(typing: Any, codec: CodecType) -> Any:
     cols = _span_channels(codec) // LANES
     return TileType(1, cols)(codec), emitter(lambda builder, _: [VECTOR(None)] * cols)
 
 
 @intrinsic
-def in_dot_order(typing: Any, codec: CodecType, span: TileType) -> Any:
-    """A span of a query's channels, in the order in which `add_row` meets their codes."""
+def _in_dot_order(typing: Any, codec: CodecType, span: TileType) -> Any:
+    """A span of a query's channels, in the order in which `_add_row` meets their codes."""
     fields = DOT.bits // codec.conversions.code_bits
     places = [
         (lane * DOT.depth + at) * fields + field
@@ -91,7 +97,7 @@ def round_queries(codec: Codec, queries: Floats, rows: int, dim: int, units: Flo
 
     The second half gets the factors of what those miss, or for each group its unit and the sum of its channels.
     """
-    blank, width = blank_span(codec), GROUP if is_grouped(codec) else dim
+    blank, width = _blank_span(codec), GROUP if is_grouped(codec) else dim
     most, span = largest_factor(width), blank.cols * LANES
     for row in range(rows):
         query = queries + row * dim
@@ -101,7 +107,7 @@ def round_queries(codec: Codec, queries: Floats, rows: int, dim: int, units: Flo
             largest, total = largest_magnitude(spare + first, width), blank
             units[row] = largest / most
             for at in range(first, first + width, span):
-                exact = in_dot_order(codec, load_tile(blank, spare + at, 0)) / largest * most if largest > 0 else blank
+                exact = _in_dot_order(codec, load_tile(blank, spare + at, 0)) / largest * most if largest > 0 else blank
                 store_factors(address_of(query) + 2 * at, span, exact + ROUNDER)
                 if is_grouped(codec):
                     total += rint(exact)
@@ -119,20 +125,14 @@ def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
 
 
 @intrinsic
-def add_row(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
+def _add_row(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
     """sums[r] + the dots of row r of `factors` with a row of an interleaved span."""
     bits = codec.conversions.code_bits
 
-    def fields(builder: Any, staged: Any, at: int) -> Iterator[Any]:
-        packed = load_as(builder, DOT.integers, builder.add(staged, I64(4 * at)))
-        shifts, spare = [constant(packed, shift) for shift in range(0, DOT.bits, bits)], DOT.bits - bits
-        if bits == 4:
-            return (builder.and_(builder.lshr(packed, shift), constant(packed, 15)) for shift in shifts)
-        return (builder.ashr(builder.shl(packed, shift), constant(packed, spare)) for shift in reversed(shifts))
-
     def emit(builder: Any, _: Any, totals: Any, factors: Any, pitch: Any, staged: Any) -> Any:
         def codes() -> Iterator[Any]:
-            return zip(*(fields(builder, staged, n * LANES) for n in range(sums.cols)), strict=True)
+            starts = [builder.add(staged, I64(4 * n * LANES)) for n in range(sums.cols)]
+            return ([field_of(builder, bits, start, field) for start in starts] for field in range(DOT.bits // bits))
 
         return add_products(builder, totals, codes, factors, builder.mul(pitch, I64(4)), _span_channels(codec))
 
@@ -152,7 +152,7 @@ def _prefetch_spans(typing: Any, sums: TileType, address: Any) -> Any:
 @inlined
 def interleave_keys(codec: Codec, keys: Side, run: Run) -> None:
     """Into the tile's `spare`, where they serve all of a head's rows."""
-    rows, groups, span = keys.rows, keys.scaling.groups, blank_span(codec)
+    rows, groups, span = keys.rows, keys.scaling.groups, _blank_span(codec)
     spans, span_stride = rows.dim // (span.chunks * CHUNK), span.chunks * rows.chunk_stride
     token_stride = rows.token_stride
     for key in range(0, run.keys, LANES):
@@ -167,7 +167,7 @@ def interleave_keys(codec: Codec, keys: Side, run: Run) -> None:
 @inlined
 def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats, scores: Floats) -> None:
     """scores[r, j] = queries[r] . keys[j], for blank.rows queries and blank.cols vectors of keys at a time."""
-    dim, span, taken = keys.rows.dim, blank_span(codec), blank.cols * LANES
+    dim, span, taken = keys.rows.dim, _blank_span(codec), blank.cols * LANES
     for key in range(0, run.keys, taken):
         fetched = advance(run.ahead, taken * (dim // CHUNK) * keys.rows.chunk_bytes, run.address)
         sums, factors, kept, staged = blank, address_of(queries), queries + dim // 2, run.tile.spare + key
@@ -176,7 +176,7 @@ def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats
             dots = blank if is_grouped(codec) or blank.cols == 1 else sums  # one chain a row would wait on itself
             for row in range(4):
                 lanes = factors + row * span.cols * LANES * TERM_BYTES // 4
-                dots = add_row(codec, dots, lanes, dim, address_of(staged + row * RUN_KEYS))
+                dots = _add_row(codec, dots, lanes, dim, address_of(staged + row * RUN_KEYS))
             if is_grouped(codec):
                 groups = load_tile(blank, staged + _GROUPS, 0)
                 sums = fma(load_column(blank, kept + 1, dim), zeros_of(groups), sums)

@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO, load_scales
-from numkv.cpu.attention.factors import DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
+from numkv.cpu.attention.factors import CHANNELS, DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
 from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.compiler.jit import helper, inlined
@@ -27,11 +27,9 @@ from numkv.cpu.simd.dots import ROUNDER, from_sums
 from numkv.cpu.simd.gathers import lane_addresses
 from numkv.cpu.simd.lanewise import fma, maximum
 from numkv.cpu.simd.tiles import (
-    CHUNK_VECTORS,
     Tile,
     TileType,
     constant,
-    emit_reorder,
     emitter,
     joined,
     load_as,
@@ -53,8 +51,7 @@ _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
 _DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
-CHANNELS = max(CHUNK, 2 * LANES)  # that are weighed at a time
-_CHUNKS = CHANNELS // CHUNK
+_CHUNKS, _VECTORS = CHANNELS // CHUNK, CHANNELS // LANES
 
 
 def _summed_order(codec: CodecType) -> list[int]:
@@ -65,14 +62,18 @@ def _summed_order(codec: CodecType) -> list[int]:
 
 
 @intrinsic
-def _put_in_order(typing: Any, codec: CodecType, sums: Any) -> Any:
-    order = [*map(_summed_order(codec).index, range(CHANNELS))]
-    return types.none(codec, sums), emitter(lambda builder, _, sums: emit_reorder(builder, sums, order))
+def _in_order(typing: Any, codec: CodecType, sums: TileType) -> Any:
+    def emit(builder: Any, _: Any, vectors: Any) -> Any:
+        channels = joined(builder, vectors)
+        return split(builder, shuffle(builder, channels, channels, [*map(_summed_order(codec).index, range(CHANNELS))]))
+
+    return sums(codec, sums), emitter(emit)
 
 
 @inlined
-def _chunk(floats: Floats) -> Tile:
-    return load_tile(zeros(1, CHUNK_VECTORS), floats, 0)
+def _wide(floats: Floats) -> Tile:
+    """`CHANNELS` of them: a tile's weights go on, as zeros, to a multiple of that."""
+    return load_tile(zeros(1, _VECTORS), floats, 0)
 
 
 @inlined
@@ -88,12 +89,12 @@ def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
     groups = _count_groups(values)
     load_scales(values, values.scaling.groups, tile.table, 0, groups, head, tile.start, tile.stop, widest + SCORE_PITCH)
     for group in range(groups):
-        fill(widest + ((1 + 2 * group) * SCORE_PITCH + count), CHUNK, ZERO)
-    for key in range(0, count, CHUNK):
-        largest = zeros(1, CHUNK_VECTORS)
+        fill(widest + ((1 + 2 * group) * SCORE_PITCH + count), -count % CHANNELS, ZERO)
+    for key in range(0, count, CHANNELS):
+        largest = zeros(1, _VECTORS)
         for group in range(groups):
             steps = widest + ((1 + 2 * group) * SCORE_PITCH + key)
-            step, zero = steps_of(_chunk(steps)), zeros_of(_chunk(steps))
+            step, zero = steps_of(_wide(steps)), zeros_of(_wide(steps))
             store(steps, step)
             store(steps + SCORE_PITCH, fma(step, _MIDDLE_CODE, zero))
             largest = maximum(abs(step), largest)
@@ -102,19 +103,19 @@ def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
 
 @inlined
 def _round_row(values: Side, weights: Floats, count: int, widest: Floats, factors: Floats, group_pitch: int) -> None:
-    blank, grouped = zeros(1, CHUNK_VECTORS), values.scaling.groups.address != 0
+    blank, grouped = zeros(1, _VECTORS), values.scaling.groups.address != 0
     peaks = blank + _LEAST_PEAK
-    for key in range(0, count, CHUNK):
-        peaks = maximum(abs(_chunk(weights + key)) * _chunk(widest + key), peaks)
+    for key in range(0, count, CHANNELS):
+        peaks = maximum(abs(_wide(weights + key)) * _wide(widest + key), peaks)
     peak = max_lanes(peaks)
     factor, unit = np.float32(LARGEST_FACTOR) / peak, peak / np.float32(LARGEST_FACTOR)
     for group in range(_count_groups(values)):
         steps, offsets, totals = widest + (1 + 2 * group) * SCORE_PITCH, blank, blank
-        for key in range(0, count, CHUNK):
-            weight = _chunk(weights + key)
-            rounded = fma(weight * factor, _chunk(steps + key), ROUNDER)
+        for key in range(0, count, CHANNELS):
+            weight = _wide(weights + key)
+            rounded = fma(weight * factor, _wide(steps + key), ROUNDER)
             store_factors(address_of(factors) + key * TERM_BYTES, DECODE_KEYS, rounded)
-            offsets = fma(weight, _chunk(steps + (SCORE_PITCH + key)), offsets)  # NaN if a weight or a step is
+            offsets = fma(weight, _wide(steps + (SCORE_PITCH + key)), offsets)  # NaN if a weight or a step is
             totals += rounded - ROUNDER
         factors[_UNIT], factors[_OFFSET] = (
             unit,
@@ -144,14 +145,14 @@ def round_weights(codec: Codec, values: Side, tile: Sweep) -> None:
 @helper
 def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
     """Turn the integer sums at `tile.vectors` into float32."""
-    dim, rows, grouped = values.rows.dim, tile.heads * tile.rows, _count_groups(values) > 1
+    dim, rows = values.rows.dim, tile.heads * tile.rows
+    group_pitch = rows * WEIGHT_FLOATS if values.scaling.groups.channel_stride else 0
     for row in range(rows):
-        for channel in range(0, dim, CHUNK):
-            factors = tile.scores + ((channel // GROUP * rows if grouped else 0) + row) * WEIGHT_FLOATS
-            sums = tile.vectors + (row * dim + channel)
-            store(sums, fma(from_sums(_chunk(sums)), factors[_UNIT], factors[_OFFSET]))
-    for at in range(0, rows * dim, CHANNELS):
-        _put_in_order(codec, tile.vectors + at)
+        first, sums = tile.scores + row * WEIGHT_FLOATS, tile.vectors + row * dim
+        for channel in range(0, dim, CHANNELS):
+            factors = first + channel // GROUP * group_pitch
+            restored = fma(from_sums(_wide(sums + channel)), factors[_UNIT], factors[_OFFSET])
+            store(sums + channel, _in_order(codec, restored))
 
 
 def _interleaved_bytes(builder: Any, chunks: list[Any]) -> Any:

@@ -32,6 +32,7 @@ from numkv.cpu.simd.tiles import (
 )
 
 _GROUP_CHUNKS = GROUP // CHUNK
+_LEAD = 3 * TILE  # from 2 to 6 tiles is about as quick
 
 
 @inlined
@@ -115,12 +116,14 @@ def _nothing(codec: Codec, side: Side, work: Any) -> None:
 
 
 @inlined
-def _aim_at_upcoming(tile: Sweep, run: Run) -> None:
-    """At the run that has the same place in the next sweep. The very next run of one head would come too soon."""
-    side, head = tile.upcoming.side, tile.upcoming.first_head
+def _aim_far(side: Side, tile: Sweep, run: Run) -> None:
+    """At the run that is `_LEAD` keys on, perhaps in the next sweep. The very next of one head would come too soon."""
+    key, head = tile.start + run.first + _LEAD, tile.first_head
+    if key >= tile.stop:
+        upcoming = tile.upcoming
+        side, key, head = upcoming.side, min(upcoming.start + key - tile.stop, upcoming.stop - 1), upcoming.first_head
     rows = side.rows
-    entry, token = divmod(min(tile.upcoming.start + run.first, tile.upcoming.stop - 1), rows.block_size)
-    prefetch_scales(side.scaling, tile.table[entry], token, head, TILE)
+    entry, token = divmod(key, rows.block_size)
     aim_at(run.ahead, row_address(rows, tile.table[entry], 0, head) + token * (rows.dim // CHUNK) * rows.chunk_bytes)
 
 
@@ -152,7 +155,7 @@ def _sweep_with(
             if token == plane.block_size:
                 entry, token = entry + 1, 0
             if rounded:
-                _aim_at_upcoming(tile, run)
+                _aim_far(side, tile, run)
             else:
                 following = tile.following
                 if done + run.keys < keys:
@@ -166,8 +169,8 @@ def _sweep_with(
                     run.groups = steps_address(side.scaling.groups, block, run.token, head)
                 if fetches_scales and done + run.keys < keys:
                     prefetch_scales(side.scaling, tile.table[entry], token, head, RUN_KEYS)
-                if not rounded and address_of(tile.scales):
-                    prefetch_scales(tile.scales, block, run.token, head, RUN_KEYS)
+                if address_of(tile.scales):
+                    prefetch_scales(tile.scales, block, run.token, head, TILE if rounded else RUN_KEYS)
                 prepare(codec, side, run)
                 for row in range(0, tile.rows, 4):
                     run.ahead.paused = row  # or the first heads would ask for everything, and then memory would idle

@@ -55,7 +55,14 @@ def _emit_next_power(builder: Any, positive: Any) -> Any:
     return floats_of(builder, builder.and_(builder.add(bits, constant(bits, 2**23 - 1)), constant(bits, -(2**23))))
 
 
+def _emit_wider(builder: Any, given: Any, widest: Any) -> Any:
+    first, second = (builder.bitcast(each, ir.VectorType(I16, 2 * LANES)) for each in (given, widest))
+    first = builder.and_(first, constant(first, 0x7FFF))
+    return builder.bitcast(builder.select(builder.icmp_signed(">", first, second), first, second), given.type)
+
+
 _next_power_of_two = lanewise(1, _emit_next_power)
+wider_halves = lanewise(2, _emit_wider)  # of vectors of float16, as bits: the first's magnitude, or the second
 
 
 @inlined

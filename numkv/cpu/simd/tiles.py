@@ -345,7 +345,7 @@ def hadamard(typing: Any, row: TileType) -> Any:
     return row(row), emitter(emit)
 
 
-def emit_reorder(builder: Any, pointer: Any, order: Sequence[int]) -> None:
+def _emit_reorder(builder: Any, pointer: Any, order: Sequence[int]) -> None:
     """The float at `order[i]` goes to place i."""
     at = _vector_at(builder, pointer, 0, len(order))
     floats = builder.load(at, align=1)
@@ -354,7 +354,7 @@ def emit_reorder(builder: Any, pointer: Any, order: Sequence[int]) -> None:
 
 def reordering(order: Sequence[int]) -> Any:
     """A function that reorders the floats at a pointer."""
-    return intrinsic(lambda typing, at: (types.none(at), emitter(functools.partial(emit_reorder, order=order))))
+    return intrinsic(lambda typing, at: (types.none(at), emitter(functools.partial(_emit_reorder, order=order))))
 
 
 def emit_prefetch(builder: Any, address: Any, nbytes: int = 1) -> Any:
