@@ -5,6 +5,8 @@ The public API is what `__all__` lists. Every other module is private and may ch
 
 from numkv import _moved, reference  # noqa: F401
 from numkv.cli.info import show_config
+from numkv.compression.eviction import Eviction
+from numkv.compression.scorers import KeyDiff, Recent
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import (
     BackendUnavailableError,
@@ -45,14 +47,17 @@ __all__ = [
     "DTypeError",
     "DeviceError",
     "DynamicCache",
+    "Eviction",
     "FormatError",
     "InvalidArgumentError",
     "KVCache",
+    "KeyDiff",
     "NumKVError",
     "OutOfBlocksError",
     "OutOfMemoryError",
     "OverlapError",
     "PagedCache",
+    "Recent",
     "ShapeError",
     "SharedLayer",
     "SnapKV",

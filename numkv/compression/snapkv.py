@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from numkv.checks.arrays import check_axes, check_heads_and_channels
+from numkv.checks.arrays import check_axes
 from numkv.checks.scalars import as_floats, as_size
+from numkv.compression.eviction import best
+from numkv.compression.scorers import as_key
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of
+from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, format_of
 from numkv.core.operands import Array
 from numkv.interop.views import as_array, is_on_gpu, on_host
 from numkv.ops.attention import attention_mass
@@ -19,7 +21,7 @@ from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache
 
 _SHARED_OPTIONS = "scale", "softcap", "sliding_window"
-_PER_HEAD_OPTIONS = "alibi_slopes", "sinks"
+PER_HEAD_OPTIONS = "alibi_slopes", "sinks"
 
 
 @dataclass(frozen=True)
@@ -56,19 +58,25 @@ class SnapKV:
         always kept, and among equal scores the earlier token wins. Scores are causal and use no mask; they follow
         the `scale`, `softcap`, `sinks`, `alibi_slopes` and `sliding_window` of `context.options`.
         """
-        query, key = _as_query_and_key(query, key)
-        options = {} if context is None else getattr(context, "options", None)
-        if not isinstance(options, Mapping):
-            raise DTypeError("context", f"context is a {type(context).__name__}, but must have a dict of `options`")
+        query, key, options = _checked(query, key, context)
         length, kv_heads, _ = key.shape
         if length <= self.budget:
             return np.tile(np.arange(length), (kv_heads, 1))
+        older, last = length - self.window, np.arange(length - self.window, length)
+        scores = np.fmax(self._score(query, key, options)[:, :older], -np.inf)
+        return np.array([np.append(np.flatnonzero(best(each, self.budget - self.window)), last) for each in scores])
+
+    def score(self, query: Any, key: Any, context: Any = None) -> np.ndarray:
+        """The pooled attention `[G, L]` by which `select` chooses, for `Eviction`. The last `window` tie for best."""
+        return self._score(*_checked(query, key, context))
+
+    def _score(self, query: Array, key: Array, options: Mapping[str, Any]) -> np.ndarray:
+        if (older := len(key) - self.window) <= 0:
+            return np.zeros((key.shape[1], len(key)))
         if len(query) < self.window:
             raise ShapeError("query", f"query has {len(query)} tokens, but must have the last {self.window}")
-        older = length - self.window
-        mass = _mass_by_head(query[-self.window :], key, options)[..., :older]
-        best = np.argsort(-self._pool(mass), axis=1, kind="stable")[:, : self.budget - self.window]
-        return np.hstack([np.sort(best, axis=1), np.tile(np.arange(older, length), (kv_heads, 1))])
+        pooled = self._pool(_mass_by_head(query[-self.window :], key, options)[..., :older])
+        return np.pad(pooled, ((0, 0), (0, self.window)), constant_values=pooled.max())
 
     def _pool(self, mass: np.ndarray) -> np.ndarray:
         """`[H / G, G, n]` to `[G, n]`. Sums rank as averages do, and no weight is below the padding's 0."""
@@ -78,19 +86,19 @@ class SnapKV:
         return combine(sliding_window_view(padded, 2 * reach + 1, axis=1), axis=2)
 
 
-def _as_query_and_key(query: Any, key: Any) -> tuple[Array, Array]:
-    key = as_array("key", key)
+def _checked(query: Any, key: Any, context: Any) -> tuple[Array, Array, Mapping[str, Any]]:
+    key = as_key(key)
     query = as_array("query", query, key.device)
-    check_axes("key", key, "[tokens, kv_heads, head_dim]", 3)
     check_axes("query", query, "[tokens, heads, head_dim]", 3)
-    format_of("key", key.dtype, TOKEN_FORMATS)
     format_of("query", query.dtype, FLOAT_FORMATS)
     _, kv_heads, dim = key.shape
-    check_heads_and_channels("key", key)
     if not query.shape[1] or query.shape[1] % kv_heads or query.shape[2] != dim:
         wanted = f"a multiple of key's {kv_heads} KV heads, of size {dim}"
         raise ShapeError("query", f"query has shape {query.shape}, but must have {wanted}")
-    return query, key
+    options = {} if context is None else getattr(context, "options", None)
+    if not isinstance(options, Mapping):
+        raise DTypeError("context", f"context is a {type(context).__name__}, but must have a dict of `options`")
+    return query, key, options
 
 
 def _as_one_block(key: Array) -> PagedCache:
@@ -108,17 +116,15 @@ def _mass_by_head(query: Array, key: Array, options: Mapping[str, Any]) -> np.nd
     batch = Batch([[0]], [len(key)], [len(query)], block_size=len(key))
     cache = _as_one_block(key)
     shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
-    per_head = {
-        name: _per_head(name, options[name], heads) for name in _PER_HEAD_OPTIONS if options.get(name) is not None
-    }
+    by_head = {name: per_head(name, options[name], heads) for name in PER_HEAD_OPTIONS if options.get(name) is not None}
     masses = []
     for member in range(group):
-        own = {name: floats[member::group] for name, floats in per_head.items()}
+        own = {name: floats[member::group] for name, floats in by_head.items()}
         masses.append(attention_mass(query[:, member::group], cache, batch, **shared, **own))
     return np.concatenate([on_host(mass) for mass in masses])
 
 
-def _per_head(arg: str, given: Any, heads: int) -> Array:
+def per_head(arg: str, given: Any, heads: int) -> Array:
     floats = as_array(arg, given) if is_on_gpu(given) else as_floats(arg, given)
     if floats.shape != (heads,):
         raise ShapeError(arg, f"{arg} has shape {floats.shape}, but must have ({heads},): one for each query head")

@@ -1,10 +1,11 @@
 """How a model's layers lie in a cache's pool, and how many bytes they take there. Arithmetic only.
 
 Attention layers with the same window and the same kind of head form a *group*. A *block* holds `block_size` tokens of
-every layer of one group, and a *state* the arrays of every recurrent layer. So the pool has a *size class* for each
-group, and one for states.
+every head of one group, a *page* those of a single head, and a *state* the arrays of every recurrent layer. In a format
+that is scaled by channel, a block or page is *exact*, in float16, or *rounded*. The pool has a *size class* for each.
 """
 
+import collections
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,10 +13,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkv.core.errors import DTypeError
-from numkv.core.formats import FLOAT32, GROUP, Format, parse_cache_formats
+from numkv.core.formats import FLOAT16, FLOAT32, GROUP, TILE, Format, parse_cache_formats
 from numkv.models.layers import AttentionLayer, Layer, state_of
+from numkv.paged.tiles import Tiling
 
 _LINE = 64  # where blocks of several sizes share memory, each starts on a cache line
+_LEAST_RECENT = 16
 STATES_IN_A_STEP = 3  # a sequence's state, the one before it, to which it can be truncated, and the next one
 
 
@@ -32,13 +35,14 @@ class Part(NamedTuple):
 
 
 class Head(NamedTuple):
-    """What a KV head stores for a token."""
+    """What a KV head stores for a token, until its block is `rounded` to that format."""
 
     head_dim: int
     value_dim: int
     latent: bool
     key_format: Format
     value_format: Format
+    rounded: Format | None = None
 
     @property
     def parts(self) -> list[Part]:
@@ -59,19 +63,39 @@ class Head(NamedTuple):
             offsets.append(_round_up(offsets[-1] + rows * part.nbytes, following))
         return offsets
 
+    def tiling(self, heads: int, block_size: int) -> Tiling:
+        assert self.rounded is not None
+        return Tiling(self.rounded, heads, block_size, self.head_dim, self.value_dim, self.latent)
+
+    def nbytes(self, heads: int, block_size: int, is_rounded: bool) -> int:
+        return self.tiling(heads, block_size).nbytes if is_rounded else self.offsets(heads * block_size)[-1]
+
 
 class Group(NamedTuple):
-    """`starts` says, by layer, where its parts start in a block."""
+    """`heads` says, by layer, which of a block's heads are its own."""
 
     window: int | None
     head: Head
-    starts: dict[int, int]
+    heads: dict[int, range]
+
+    @property
+    def width(self) -> int:
+        return sum(map(len, self.heads.values()))
+
+
+class Kind(NamedTuple):
+    """What a size class holds."""
+
+    group: int
+    is_page: bool = False
+    is_rounded: bool = False
 
 
 class Layout(NamedTuple):
-    """`sizes` has the bytes of each group's block, and last those of a state, if there are states.
+    """`sizes` has the bytes of each of the `kinds`, and last those of a state, if there are states.
 
-    `state_starts` says, by layer and name, where each array starts in a state.
+    The first kinds are the groups' exact blocks. `state_starts` says, by layer and name, where each array starts in a
+    state.
     """
 
     layers: tuple[Layer, ...]
@@ -79,23 +103,56 @@ class Layout(NamedTuple):
     groups: list[Group]
     state_starts: dict[int, dict[str, int]]
     sizes: list[int]
+    kinds: Sequence[Kind] = ()
 
     @property
-    def unit(self) -> int:
+    def pages(self) -> list[int]:
+        """The size classes that only sequences with unequal heads use."""
+        return [number for number, kind in enumerate(self.kinds) if kind.is_page]
+
+    @property
+    def usual_sizes(self) -> list[int]:
+        return [size for number, size in enumerate(self.sizes) if number not in self.pages]
+
+    @property
+    def grain(self) -> int:
         """The bytes in which the pool counts."""
         return math.gcd(*self.sizes)
 
     @property
+    def alignment(self) -> int:
+        """The pool's size is a multiple of it."""
+        return math.gcd(*self.usual_sizes)
+
+    @property
+    def is_one_group(self) -> bool:
+        return len(self.groups) == 1 and not self.state_starts
+
+    @property
+    def unit(self) -> int:
+        """The bytes in which users count: if all layers are in one group, a block of it, rounded if it can be."""
+        return self.usual_sizes[-1] if self.is_one_group else self.alignment
+
+    @property
     def order(self) -> list[int]:
         """The size classes as they lie in memory. The states, or else the second largest blocks, are at its end."""
-        by_size = sorted(range(len(self.groups)), key=self.sizes.__getitem__)
-        order = by_size[-1:] + by_size[:-1]
-        return [*order, len(self.groups)] if self.state_starts else order
+        count = len(self.sizes) - bool(self.state_starts)
+        by_size = sorted(set(range(count)).difference(self.pages), key=lambda number: (self.sizes[number], number))
+        order = by_size[-1:] + by_size[:-1] + [count] * bool(self.state_starts)
+        last = max(len(order) - 1, 1)
+        return order[:last] + self.pages + order[last:]
 
     @property
     def slack(self) -> int:
         """The bytes that are not counted, since a class between two others may lose them to its alignment."""
-        return sum(self.sizes[number] - self.unit for number in self.order[1:-1])
+        lost = (self.sizes[n] - (self.grain if n in self.pages else self.alignment) for n in self.order[1:-1])
+        return _round_up(sum(lost), self.alignment)
+
+    @property
+    def least(self) -> int:
+        """The bytes of the smallest pool that can take a token."""
+        first = sum(self.sizes[: len(self.groups)]) + (self.sizes[-1] if self.state_starts else 0)
+        return self.slack + _round_up(first, self.unit)
 
 
 def _round_up(count: int, size: int) -> int:
@@ -106,31 +163,53 @@ def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
 
 
+def recent_tokens(rollback: int) -> int:
+    """How many of a sequence's latest tokens are not rounded."""
+    return max(_LEAST_RECENT, rollback)
+
+
 def head_of(layer: AttentionLayer, dtype: Any) -> Head:
-    keys, values = parse_cache_formats(dtype if layer.dtype is None else layer.dtype)
+    keys, values = parse_cache_formats(dtype if layer.dtype is None else layer.dtype, by_channel=True)
     if layer.latent and keys is not values:
         raise DTypeError("dtype", "dtype is a pair, but a latent cache stores its values as keys")
-    return Head(layer.head_dim, layer.value_dim or layer.head_dim, layer.latent, keys, values)
+    formats = (FLOAT16, FLOAT16, keys) if keys.by_channel else (keys, values, None)
+    return Head(layer.head_dim, layer.value_dim or layer.head_dim, layer.latent, *formats)
 
 
-def layout_of(layers: Sequence[Layer], dtype: Any, block_size: int) -> Layout:
-    """For checked `layers`, of which those without a format of their own take `dtype`."""
-    groups: dict[tuple[int | None, Head], Group] = {}
-    sizes: dict[tuple[int | None, Head], int] = {}
+def layout_of(
+    layers: Sequence[Layer], dtype: Any, block_size: int | None = None, *, learns_heads: bool = False
+) -> Layout:
+    """For checked `layers`, of which those without a format of their own take `dtype`.
+
+    A cache that `learns_heads` from its first tokens may find more than were declared.
+    """
+    alike: dict[tuple[int | None, Head], Group] = {}
     state_starts: dict[int, dict[str, int]] = {}
     state_bytes = 0
     for index, layer in enumerate(layers):
         if isinstance(layer, AttentionLayer):
-            kind = window, head = layer.sliding_window, head_of(layer, dtype)
-            groups.setdefault(kind, Group(window, head, {})).starts[index] = start = sizes.get(kind, 0)
-            sizes[kind] = start + head.offsets(layer.num_kv_heads * block_size)[-1]
+            window, head = layer.sliding_window, head_of(layer, dtype)
+            heads = alike.setdefault((window, head), Group(window, head, {})).heads
+            first = next(reversed(heads.values()), range(0)).stop
+            heads[index] = range(first, first + layer.num_kv_heads)
         if state := state_of(layer):
             for name, (shape, item) in state.arrays.items():
                 state_starts.setdefault(index, {})[name] = state_bytes
                 state_bytes += _round_up(math.prod(shape) * item.itemsize, _LINE)
-    every = [*sizes.values(), *([state_bytes] if state_starts else [])]
-    every = [_round_up(size, _LINE) for size in every] if len(every) > 1 else every
-    return Layout(tuple(layers), block_size, list(groups.values()), state_starts, every)
+    groups = list(alike.values())
+    block_size = block_size or (TILE if any(group.head.rounded for group in groups) else 16)
+    kinds = [Kind(number) for number in range(len(groups))]
+    kinds += [Kind(number, is_rounded=True) for number, group in enumerate(groups) if group.head.rounded]
+    line = _LINE if len(kinds) + bool(state_starts) > 1 else 1
+    sizes = [
+        _round_up(groups[number].head.nbytes(groups[number].width, block_size, is_rounded), line)
+        for number, _, is_rounded in kinds
+    ]
+    can_part = [group.window is None and (group.width > 1 or learns_heads) for group in groups]
+    pages = [kind._replace(is_page=True) for kind in kinds if can_part[kind.group]]
+    sizes += [groups[number].head.nbytes(1, block_size, is_rounded) for number, _, is_rounded in pages]
+    sizes += [state_bytes] if state_starts else []
+    return Layout(tuple(layers), block_size, groups, state_starts, sizes, kinds + pages)
 
 
 class Load(NamedTuple):
@@ -151,32 +230,45 @@ class Load(NamedTuple):
 def _counts(layout: Layout, load: Load) -> list[int]:
     """The blocks of each size class at the peak."""
     prefilling = load.sequences if load.prefilling is None else min(load.prefilling, load.sequences)
+    size, recent = layout.block_size, recent_tokens(load.rollback)
 
-    def blocks(window: int | None, in_prompt: bool) -> int:
+    def blocks(kind: Kind, in_prompt: bool) -> int:
+        group, new = layout.groups[kind.group], (load.chunk or load.tokens) if in_prompt else 1
         most = load.tokens if in_prompt or load.kept is None else load.kept
-        if window is not None:  # the first token that is needed may be the last of its block
-            new = (load.chunk or load.tokens) if in_prompt else 1
-            most = window - 1 + load.rollback + new + layout.block_size - 1
-        return blocks_for(min(most, load.tokens), layout.block_size)
+        if group.window is not None:  # the first token that is needed may be the last of its block
+            most = max(group.window - 1 + load.rollback, recent if group.head.rounded else 0) + new + size - 1
+        count = blocks_for(min(most, load.tokens), size)
+        if kind.is_page or group.head.rounded is None:
+            return 0 if kind.is_page else count
+        if kind.is_rounded:
+            return min(count, max((load.tokens - recent) // size - 1, 0))
+        # The first block, the latest ones, and until a longer step commits, those that were the latest before it.
+        latest = blocks_for(recent + size, size)
+        return min(count, 1 + latest + min(latest, blocks_for(new, size)))
 
     counts = [
-        prefilling * blocks(group.window, True) + (load.sequences - prefilling) * blocks(group.window, False)
-        for group in layout.groups
+        prefilling * blocks(kind, True) + (load.sequences - prefilling) * blocks(kind, False) for kind in layout.kinds
     ]
     return [*counts, STATES_IN_A_STEP * load.sequences] if layout.state_starts else counts
 
 
 def pool_bytes(layout: Layout, load: Load) -> int:
     """The `max_bytes` with which a cache holds that load, if its sequences share nothing."""
-    return layout.slack + sum(count * size for count, size in zip(_counts(layout, load), layout.sizes, strict=True))
+    held = sum(count * size for count, size in zip(_counts(layout, load), layout.sizes, strict=True))
+    return layout.slack + _round_up(held, layout.unit) + _spare_unit(layout)
+
+
+def _spare_unit(layout: Layout) -> int:
+    """Where blocks are not whole units, a step's need is rounded up and what is free is rounded down."""
+    return layout.unit if layout.unit > layout.alignment else 0
 
 
 def bytes_by_layer(layout: Layout, load: Load) -> list[tuple[int, int]]:
     """What each layer takes of that for keys and values, and for states. Only padding is left out."""
-    counts, tokens = _counts(layout, load), {}
-    for group, count in zip(layout.groups, counts, strict=False):
-        for index in group.starts:
-            heads = layout.layers[index].num_kv_heads  # type: ignore[union-attr]
-            tokens[index] = count * group.head.offsets(heads * layout.block_size)[-1]
+    counts, tokens = _counts(layout, load), collections.Counter[int]()
+    for kind, count in zip(layout.kinds, counts, strict=False):
+        group = layout.groups[kind.group]
+        for index, heads in group.heads.items():
+            tokens[index] += count * group.head.nbytes(len(heads), layout.block_size, kind.is_rounded)
     states = [counts[-1] * state.nbytes if state else 0 for state in map(state_of, layout.layers)]
-    return [(tokens.get(index, 0), state) for index, state in enumerate(states)]
+    return [(tokens[index], state) for index, state in enumerate(states)]

@@ -99,7 +99,7 @@ class AttentionLayer:
             reason = f"but latent values are among the {self.head_dim} channels of the keys"
             raise ShapeError("value_dim", f"value_dim is {self.value_dim}, {reason}")
         if self.dtype is not None:
-            keys, values = parse_cache_formats(self.dtype)
+            keys, values = parse_cache_formats(self.dtype, by_channel=True)
             if self.latent and keys is not values:
                 raise DTypeError("dtype", f"dtype is {self.dtype!r}, but latent keys and values share one format")
             # By name, so that equal layers hash alike.

@@ -50,14 +50,19 @@ def _check_heads(query: Array, kv_heads: int, dim: int) -> None:
         raise ShapeError("query", f"query has head size {query.shape[-1]}, but the cache's keys have {dim}")
 
 
+def _as_query(query: Any, cache: PagedCache, tokens: int) -> Array:
+    query = as_array("query", query, cache._device)
+    check_axes("query", query, "[tokens, heads, head_dim]", 3)
+    if query.shape[0] != tokens:
+        raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {tokens}")
+    _check_heads(query, cache._geometry.heads, cache._geometry.dim)
+    return query
+
+
 def _as_paged_query(query: Any, cache: PagedCache, batch: Batch) -> Array:
     check_cache("cache", cache)
     check_batch(batch, cache._geometry)
-    query = as_array("query", query, cache._device)
-    check_axes("query", query, "[tokens, heads, head_dim]", 3)
-    if query.shape[0] != batch._tokens:
-        raise ShapeError("query", f"query has {query.shape[0]} tokens, but the batch has {batch._tokens}")
-    _check_heads(query, cache._geometry.heads, cache._geometry.dim)
+    query = _as_query(query, cache, batch._tokens)
     if not batch._sequences._memo or query.size >= _LARGE_QUERY:
         _require_plan(query.size // query.shape[-1], len(batch._widths), batch._max_seq_len)
     return query

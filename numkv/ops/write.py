@@ -221,6 +221,16 @@ def _write(
     return Outcome(record=record, operands=operands, written=written, rule=rule)
 
 
+def convert(tokens: Array, into: Array | None = None) -> Array:
+    """Copy checked tokens `[T, G, D]` of any float dtype into others, by default new ones of float32."""
+    backend = backends[tokens.device]
+    into = backend.empty(tokens.shape, FLOAT32.dtype) if into is None else into
+    if into.size:
+        plane = Plane(into[None], TOKEN_FORMATS[into.dtype])
+        backend.write_kv(tokens, None, plane, plane, Indices(np.arange(len(tokens))))
+    return into
+
+
 def _read_dtype(plane: Plane) -> np.dtype:
     return FLOAT32.dtype if plane.format.quantised else plane.format.dtype
 

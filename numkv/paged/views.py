@@ -1,4 +1,4 @@
-"""Other ways to see a cache's storage, for a manager of sequences. They are only read and attended to."""
+"""Other ways to see a cache's storage, for a manager of sequences."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,10 +7,22 @@ import numpy as np
 
 from numkv.core.memo import Memo
 from numkv.core.operands import Array, Plane
-from numkv.paged.cache import PagedCache
+from numkv.paged.cache import PagedCache, _assemble
+
+
+def some_heads(cache: PagedCache, heads: range) -> PagedCache:
+    """Of a cache in the layout HND, with no static scales."""
+    own = slice(heads.start, heads.stop)
+    keys, values = (
+        each._replace(array=each.array[:, own], dynamic=None if each.dynamic is None else each.dynamic[:, own])
+        for each in cache._storage
+    )
+    geometry = cache._geometry._replace(heads=len(heads))
+    return _assemble(PagedCache, keys, None if cache.latent else values, cache.layout, geometry, cache.value_dim)
 
 
 def _with_planes(cache: PagedCache, keys: Plane, values: Plane) -> PagedCache:
+    """It can be read and attended to, but not written."""
     view = PagedCache.__new__(PagedCache)
     for name in PagedCache.__slots__:
         setattr(view, name, getattr(cache, name))

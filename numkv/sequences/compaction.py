@@ -1,67 +1,61 @@
-"""Keeping some of a sequence's tokens in the layers with full attention, and giving back the blocks of the others."""
+"""Compacting a sequence: each head of its layers with full attention keeps some of its tokens."""
 
 from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.models.footprint import blocks_for
-from numkv.sequences import rows
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import Holding
+from numkv.sequences.record import Record
+from numkv.sequences.rewrite import Job, Kept, Rewrite
+from numkv.sequences.tables import Loose
 
-Kept = Mapping[int, np.ndarray]  # by layer, ascending indices `[G, n]` into the held tokens, with the same n in all
+
+class Choice(NamedTuple):
+    """A layer that `kept` does not name keeps all. Up to `undoable` last tokens that all keep may be truncated."""
+
+    kept: Kept
+    undoable: int = 0
+    loose: Mapping[int, Loose] = {}  # see `Job`
+    again: bool = True
 
 
-def _extent(kept: Kept, block_size: int) -> tuple[int, int, int]:
-    """How many tokens are kept, how many leading blocks stay as they are, and how many others are filled."""
-    count = next(iter(kept.values())).shape[1]
-    unmoved = min(int((each == np.arange(count)).all(axis=0).sum()) for each in kept.values())  # these lead
-    staying = blocks_for(count, block_size) if unmoved == count else unmoved // block_size
-    return count, staying, blocks_for(count, block_size) - staying
+def _whole_tail(indices: np.ndarray, held: int, most: int) -> int:
+    last = indices[len(indices) - min(most, len(indices)) :]
+    return int(np.count_nonzero(last == np.arange(held - len(last), held)))
+
+
+def compacted(manager: Manager, seq: Hashable, record: Record, choice: Choice) -> tuple[dict[str, Any], list[Job]]:
+    """The fields of the record that change, but for its blocks, and the work on those."""
+    held = {layer: manager.held_by_head(record, layer) for layer in manager.full_layers}
+    kept = {layer: choice.kept.get(layer) or list(map(np.arange, counts)) for layer, counts in held.items()}
+    shrinking = {layer for layer, counts in held.items() if list(map(len, kept[layer])) != counts}
+    rotations = {layer: manager.rotations(record, layer) for layer in kept}
+    jobs = []
+    for group in manager.full_groups:
+        loose = {layer: choice.loose[layer] for layer in group.layers if layer in choice.loose} or None
+        if loose or any(layer in shrinking or (shrinking and rotations[layer]) for layer in group.layers):
+            before = record.holdings[group.number]
+            jobs.append(Job(seq, group, before, record.length, record.length, kept, rotations, loose, choice.again))
+    if not shrinking:
+        return {}, jobs
+    tail = min(choice.undoable, record.length - record.compacted_at)
+    for layer, counts in held.items() if tail else ():
+        tail = min(_whole_tail(own, count, tail) for own, count in zip(kept[layer], counts, strict=True))
+    positions = {layer: [own[: len(own) - tail] for own in heads] for layer, heads in kept.items()}
+    for layer, heads in positions.items() if record.compacted_at else ():
+        heads[:] = [known[own] for known, own in zip(manager.positions(record, layer), heads, strict=True)]
+    turn = record.turn
+    if turn is not None:  # Heads part ways, so the tokens are rotated back for good.
+        angles = {layer: each for layer, each in turn.angles.items() if layer not in kept}
+        turn = turn._replace(angles=angles) if angles else None
+    return {"compacted_at": record.length - tail, "positions": positions, "turn": turn}, jobs
 
 
 def keep(manager: Manager, seq: Hashable, kept: Kept) -> None:
-    """`compact`, outside a step that has made room for it."""
-    _, staying, moving = _extent(kept, manager.block_size)
-    lacking, hoped = [0] * len(manager.pool.classes), [0] * len(manager.pool.classes)
-    for group in manager.full_groups:
-        leaving = manager.records[seq].holdings[group.number].blocks[staying:]
-        lacking[group.number] = max(moving - int(np.count_nonzero(group.blocks.holders[leaving] == 1)), 0)
-        hoped[group.number] = moving
-    manager.make_room(lacking, hoped)
-    compact(manager, seq, kept)
-
-
-def compact(manager: Manager, seq: Hashable, kept: Kept) -> None:
-    """The old blocks are released before the new ones are taken.
-
-    So with room to spare they stay cached, and in a full pool the sequence is compacted within them.
-    """
-    record, size = manager.records[seq], manager.block_size
-    count, staying, moving = _extent(kept, size)
-    if count == (held := record.held(manager.full_groups[0].number)):
-        return
-    holdings = list(record.holdings)
-    for group in manager.full_groups:
-        blocks = holdings[group.number].blocks
-        sources = group.slots(blocks, held)
-        group.blocks.release(blocks[staying:])
-        targets = group.blocks.take(moving)
-        if moving:
-            moved = {layer: sources[kept[layer][:, staying * size :]] for layer in group.layers}
-            move_rows(manager, moved, group.slots(targets, count - staying * size))
-        holdings[group.number] = Holding(np.concatenate([blocks[:staying], targets]), record.length - count)
-    manager.journal.put(manager.records, seq, record._replace(holdings=tuple(holdings), compacted_at=record.length))
-
-
-def move_rows(manager: Manager, sources: Mapping[int, np.ndarray], targets: np.ndarray) -> None:
-    """Move each layer's rows from its slots `[G, n]` to the slots `targets`, which may hold some of them.
-
-    What the targets held is saved first: a rollback may hand them back to a sequence or a cached prefix.
-    """
-    for layer, slots in sources.items():
-        cache = manager.memory.caches[layer]
-        written = rows.rows_at(cache, targets)
-        moved = rows.gather(cache, rows.rows_at(cache, slots))
-        manager.journal.note(rows.scatter, cache, written, rows.gather(cache, written))
-        rows.scatter(cache, written, moved)
+    record = manager.records[seq]
+    fields, jobs = compacted(manager, seq, record, Choice(kept))
+    if jobs:
+        chores = Rewrite(manager, jobs).chores
+        manager.journal.put(manager.records, seq, record._replace(**fields))
+        manager.finish(chores)

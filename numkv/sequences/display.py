@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from numkv.paged.cache import PagedCache
+from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.manager import Manager
 from numkv.sequences.record import Record
 
@@ -37,13 +38,14 @@ class Stats:
 
 def stats_of(manager: Manager) -> Stats:
     pool = manager.pool
+    total = pool.capacity // pool.unit
     return Stats(
-        num_blocks=pool.capacity,
-        used_blocks=pool.used,
-        shared_blocks=pool.units([each.shared for each in pool.classes]),
-        free_blocks=pool.available,
-        cached_blocks=pool.units([len(each.cached) for each in pool.classes]),
-        evicted_blocks=pool.units([each.evicted for each in pool.classes]),
+        num_blocks=total,
+        used_blocks=total - pool.free_units,
+        shared_blocks=pool.units(pool.grains([each.shared for each in pool.classes])),
+        free_blocks=pool.free_units,
+        cached_blocks=pool.grains([len(each.cached) for each in pool.classes]) // pool.unit,
+        evicted_blocks=pool.units(pool.grains([each.evicted for each in pool.classes])),
         sequences=len(manager.records),
         held_tokens=sum(record.most_held for record in manager.records.values()),
         prompt_tokens=manager.prompt_tokens,
@@ -66,14 +68,15 @@ def _heads(cache: PagedCache, window: int | None) -> str:
 
 def _overview(manager: Manager) -> list[str]:
     stats, layout, memory = stats_of(manager), manager.layout, manager.memory
-    kinds = collections.Counter(_heads(cache, manager.routes[at][1].window) for at, cache in memory.caches.items())
+    kinds = collections.Counter(
+        _heads(each.rounded or each.exact, manager.routes[at][1].window) for at, each in memory.caches.items()
+    )
     kinds["sharing keys"] = len(manager.routes) - len(memory.caches)
     if layout.state_starts:
         kinds[f"{layout.sizes[-1] / 2**20:,.1f} MiB of state in all"] = len(layout.state_starts)
     shapes = [f"{_counted(count, 'layer')}, {kind}" for kind, count in kinds.items() if count]
     size = f"{memory.nbytes / 2**20:,.1f} MiB on {memory.device}"
-    of_tokens = len(layout.sizes) == 1 and layout.groups
-    unit = _counted(layout.block_size, "token") if of_tokens else _counted(layout.unit, "byte")
+    unit = _counted(layout.block_size, "token") if layout.is_one_group else _counted(layout.unit, "byte")
     return [
         *([f"KVCache: {shapes[0]}, {size}"] if len(shapes) == 1 else [f"KVCache: {size}", *shapes]),
         f"{_counted(stats.num_blocks, 'block')} of {unit}: {stats.used_blocks:,} used "
@@ -85,14 +88,19 @@ def _overview(manager: Manager) -> list[str]:
 
 def _blocks_of(manager: Manager, record: Record) -> list[np.ndarray]:
     """In each size class."""
-    return [each.blocks for each in record.holdings] + [record.recurrence.blocks] * (manager.states is not None)
+    found: list[list[np.ndarray]] = [[NO_BLOCKS] for _ in manager.pool.classes]
+    for group, holdings in zip(manager.groups, record.holdings, strict=True):
+        for kind, blocks in itertools.chain.from_iterable(map(group.pager(holdings).split, holdings)):
+            found[kind.number].append(blocks)
+    found[-1].append(record.recurrence.blocks)
+    return list(map(np.concatenate, found))
 
 
 def _listed(manager: Manager) -> dict[Hashable, str]:
     lines = {}
     for seq, record in itertools.islice(manager.records.items(), _LISTED_SEQUENCES):
         held = f", {record.most_held:,} held" * (record.most_held < record.length)
-        blocks = manager.pool.units(list(map(len, _blocks_of(manager, record))))
+        blocks = manager.pool.units(manager.pool.grains(list(map(len, _blocks_of(manager, record)))))
         lines[seq] = f"{seq!r}: {_counted(record.length, 'token')}{held} in {_counted(blocks, 'block')}"
     return lines
 
@@ -111,11 +119,20 @@ def _square(colour: str, title: str) -> str:
     return f'<span title="{html.escape(title)}" style="{style}"></span>'
 
 
-def _class_map(manager: Manager, number: int, colours: dict[Hashable, str]) -> list[str]:
+def _contents(manager: Manager, number: int) -> str:
+    layout = manager.layout
+    if number == len(layout.kinds):
+        return f"states of layers {list(layout.state_starts)}"
+    group, is_page, is_rounded = layout.kinds[number]
+    what = f"{'rounded ' * is_rounded}keys and values"
+    return f"{what} of {'single heads in ' * is_page}layers {list(layout.groups[group].heads)}"
+
+
+def _class_map(manager: Manager, number: int, classes: int, colours: dict[Hashable, str]) -> list[str]:
     """The first places of a size class's region; of one at the end of the memory, the last."""
     blocks, order = manager.pool.classes[number], manager.layout.order
     every = range(blocks.region.floor, blocks.region.ceiling)
-    shown = (every[::-1] if number in order[1:][-1:] else every)[: _MAPPED_BLOCKS // len(order)]
+    shown = (every[::-1] if number in order[1:][-1:] else every)[: _MAPPED_BLOCKS // classes]
     holders: dict[int, list[Hashable]] = {place: [] for place in shown}
     for seq, record in manager.records.items():
         for place in filter(holders.__contains__, blocks.places[_blocks_of(manager, record)[number]].tolist()):
@@ -127,9 +144,8 @@ def _class_map(manager: Manager, number: int, colours: dict[Hashable, str]) -> l
         kind = "shared" if seqs else kinds.get(place, "empty")
         colour = colours[seqs[0]] if len(seqs) == 1 else _KIND_COLOURS[kind]
         squares.append(_square(colour, f"block {place}: {', '.join(map(repr, seqs)) or kind}"))
-    layers = list(manager.groups[number].layers if number < len(manager.groups) else manager.layout.state_starts)
     return [
-        *[f"{'keys and values' if number < len(manager.groups) else 'states'} of layers {layers}"] * (len(order) > 1),
+        *[_contents(manager, number)] * (classes > 1),
         f'<div style="display:flex;flex-wrap:wrap;gap:2px;max-width:896px;margin:6px 0">{"".join(squares)}</div>',
         *_rest(len(every), len(shown), "block"),
     ]
@@ -139,10 +155,11 @@ def block_map(manager: Manager) -> str:
     """HTML with a square for each of the first blocks. Hovering over one names its holders."""
     colours = dict(zip(manager.records, itertools.cycle(_SEQUENCE_COLOURS)))
     title, *facts = map(html.escape, _overview(manager))
+    shown = [each.number for each in manager.pool.classes if each.occupied or each.number not in manager.layout.pages]
     lines = [
         f"<b>{title}</b>",
         *facts,
-        *(line for number in range(len(manager.pool.classes)) for line in _class_map(manager, number, colours)),
+        *(line for number in shown for line in _class_map(manager, number, len(shown), colours)),
         " &nbsp; ".join(f"{_square(colour, kind)} {kind}" for kind, colour in _KIND_COLOURS.items()),
         *(f"{_square(colours[seq], repr(seq))} {html.escape(line)}" for seq, line in _listed(manager).items()),
         *_rest(len(manager.records), _LISTED_SEQUENCES, "sequence"),

@@ -7,11 +7,13 @@ import numpy as np
 from numkv.checks.arrays import check_apart, check_axes, check_heads_and_channels, check_shape
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_size
-from numkv.compression.policies import Context, as_compression, check_policy, select_from_copies
+from numkv.compression.eviction import Eviction
+from numkv.compression.policies import Compression, Context, Shown, as_compression, check_policy, copy_of
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.formats import BARE_FORMATS, FLOAT_FORMATS, TOKEN_FORMATS, format_of, parse_cache_formats, result_dtype
 from numkv.core.operands import Array
-from numkv.interop.views import as_array
+from numkv.dispatch import backends
+from numkv.interop.views import as_array, on_host
 from numkv.ops.blocks import copy_blocks
 from numkv.ops.write import read_kv, write_kv
 from numkv.paged.cache import PagedCache
@@ -20,16 +22,25 @@ _LEAST_ROOM = 64  # tokens
 
 
 class _Layer(NamedTuple):
-    """`storage` has one block for each sequence. Its first `kept` tokens stand for a compressed `prompt`, if any."""
+    """`storage` has one block for each sequence. Its first `kept` tokens stand for the first `prompt` that it saw.
+
+    A policy that runs again needs the `positions` `[B, G, kept]` of those, and the last `queries`.
+    """
 
     storage: PagedCache
     held: int = 0
     prompt: int = 0
     kept: int = 0
+    positions: np.ndarray | None = None
+    queries: np.ndarray | None = None
 
     @property
     def seen(self) -> int:
         return self.held + self.prompt - self.kept
+
+    def all_positions(self) -> np.ndarray:
+        later = np.tile(np.arange(self.prompt, self.seen), (self.storage.num_blocks, self.storage.num_kv_heads, 1))
+        return later if self.positions is None else np.concatenate([self.positions, later], axis=2)
 
     def views(self) -> tuple[Array, Array]:
         return self.storage.key_cache[:, :, : self.held], self.storage.value_cache[:, :, : self.held]
@@ -40,8 +51,8 @@ class DynamicCache:
 
     `dtype` is `float32`, `float16`, `bfloat16`, a float8 with a scale of 1, or a pair for keys and values. By default
     it is that of a layer's first tokens (float32 for float64), whose device the layer also takes. With `compression`,
-    a policy such as `SnapKV`, the first tokens are the prompt, and are compressed. Use a cache from one thread at a
-    time.
+    a policy such as `SnapKV` or an `Eviction` whose heads stay equal, the first tokens are the prompt, and are
+    compressed. Use a cache from one thread at a time.
 
     >>> cache, token = DynamicCache(dtype="float8_e4m3fn"), np.ones((1, 2, 1, 64), np.float32)
     >>> for _ in range(3):
@@ -54,6 +65,11 @@ class DynamicCache:
         self._dtypes = None if dtype is None else _as_dtypes(dtype)
         if compression is not None:
             check_policy(compression)
+        if isinstance(compression, Eviction) and compression.guaranteed < 1:
+            reason = "a DynamicCache hands out arrays, so its heads must hold equally many tokens: use KVCache"
+            raise InvalidArgumentError(
+                "compression", f"compression has guaranteed={compression.guaranteed}, but {reason}"
+            )
         self._policy = compression
         self._layers: dict[int, _Layer] = {}
 
@@ -62,7 +78,7 @@ class DynamicCache:
 
         The views are what `attention` takes. They keep their values unless tokens are appended after a `truncate`.
         A prompt that is compressed is returned whole, so that it attends to all of itself, and needs its `query`
-        `[B, H, S, D]`, or at least the last `compression.window` tokens of that.
+        `[B, H, S, D]`, or at least the last `compression.window` tokens of that. With `slack`, so do later tokens.
         """
         layer = as_size("layer", layer, least=0)
         before = self._layers.get(layer)
@@ -70,25 +86,47 @@ class DynamicCache:
         if before is None:
             dtypes = self._dtypes or tuple(result_dtype(TOKEN_FORMATS[array.dtype]) for array in (key, value))
             before = _Layer(_allocate(key, value, 1, dtypes))
-        is_prompt = self._policy is not None and not before.seen and key.size > 0
-        indices = self._select(key, value, layer, query) if is_prompt else None
-        after = _appended(before, key, value)
-        self._layers[layer] = after if indices is None or indices.shape[2] == after.held else _compacted(after, indices)
+        is_prompt = not before.seen
+        if (
+            self._policy is None
+            or not key.size
+            or not (is_prompt or (isinstance(self._policy, Eviction) and self._policy.slack is not None))
+        ):
+            self._layers[layer] = after = _appended(before, key, value)
+            return after.views()
+        compression = self._compression(layer)
+        query = _last_queries(query, key, min(compression.window, key.shape[2]))
+        if compression.slack is not None and query is not None:
+            own = np.array(on_host(query))
+            queries = own if before.queries is None else np.concatenate([before.queries.astype(own.dtype), own], axis=2)
+            before = before._replace(queries=queries[:, :, max(queries.shape[2] - compression.window, 0) :])
+            query = backends[key.device].from_host(np.ascontiguousarray(before.queries))
+        after = kept = _appended(before, key, value)
+        spare = compression.budgets[layer] - after.held
+        if compression.is_asked(0 if query is None else query.shape[2], spare, is_prompt):
+            indices = self._select(compression, layer, after, query, *((key, value) if is_prompt else after.views()))
+            kept = after if indices.shape[2] == after.held else _compacted(after, indices)
+        self._layers[layer] = kept
         return after.views()
 
-    def _select(self, key: Array, value: Array, layer: int, query: Any) -> np.ndarray | None:
-        """The tokens to keep, `[B, G, n]`, unless the prompt is kept whole."""
-        tokens, compression = key.shape[2], as_compression(self._policy)
-        query = _last_queries(query, key, compression.wanted_queries(tokens, tokens))
-        if not compression.is_asked(tokens, tokens):
-            return None
-        count = next((other.kept for other in self._layers.values() if other.prompt == tokens), None)
+    def _compression(self, layer: int) -> Compression:
+        budgets = self._policy.budget if isinstance(self._policy, Eviction) else None
+        if isinstance(budgets, tuple) and layer >= len(budgets):
+            raise BoundsError("layer", f"layer is {layer}, but compression has budgets for {len(budgets)} layers")
+        return as_compression(self._policy, len(budgets) if isinstance(budgets, tuple) else layer + 1)
+
+    def _select(
+        self, compression: Compression, layer: int, whole: _Layer, query: Array | None, key: Array, value: Array
+    ) -> np.ndarray:
+        """The tokens to keep, `[B, G, n]`. The policy is shown copies, since it may change them."""
+        count = next((other.kept for other in self._layers.values() if other.prompt == whole.seen), None)
         chosen = []
-        for seq in range(len(key)):
+        for seq, positions in enumerate(whole.all_positions()):
             queries, keys, values = (None if x is None else x[seq].transpose(1, 0, 2) for x in (query, key, value))
-            chosen.append(select_from_copies(self._policy, queries, keys, Context(seq, layer, values, {}), count))
-            count = chosen[-1].shape[1]
-        return np.stack(chosen)
+            shown = Shown(queries, keys, Context(seq, layer, values, {}, positions)).each(copy_of)
+            chosen.append(compression.choose(layer, [shown], 0, count))
+            count = len(chosen[-1][0])
+        return np.array(chosen)
 
     def length(self, layer: int = 0) -> int:
         """The tokens that a layer has seen, which is the next position."""
@@ -110,9 +148,7 @@ class DynamicCache:
         if length < prompt:
             allowed = f"the first {prompt} tokens were compressed: only those added since can be dropped"
             raise BoundsError("length", f"length is {length}, but {allowed}")
-        self._layers = {
-            index: layer._replace(held=layer.held - (layer.seen - length)) for index, layer in self._layers.items()
-        }
+        self._layers = {index: _shortened(layer, layer.seen - length) for index, layer in self._layers.items()}
 
     def reorder(self, batch_indices: Any) -> None:
         """Make sequence i a copy of sequence `batch_indices[i]`. Sequences may be repeated or left out."""
@@ -165,7 +201,7 @@ def _as_tokens(key: Any, value: Any, layer: _Layer | None) -> tuple[Array, Array
 def _last_queries(query: Any, key: Array, count: int) -> Array | None:
     if query is None:
         if count:
-            raise InvalidArgumentError("query", "query must be given with a layer's first tokens, to compress them")
+            raise InvalidArgumentError("query", "query must be given with tokens that may be compressed")
         return None
     query = as_array("query", query, key.device)
     check_axes("query", query, "[sequences, heads, tokens, head_dim]", 4)
@@ -218,11 +254,18 @@ def _compacted(layer: _Layer, indices: np.ndarray) -> _Layer:
     by_head = PagedCache(*(array.reshape(sequences * heads, 1, *array.shape[2:]) for array in arrays), layout="HND")
     slots = indices + np.arange(sequences * heads).reshape(sequences, heads, 1) * storage.block_size
     key, value = (rows.reshape(*indices.shape, rows.shape[2]) for rows in read_kv(by_head, slots.ravel()))
-    empty = _Layer(_allocate(key, value, 1, storage.dtype), prompt=layer.held, kept=kept)
+    positions = np.take_along_axis(layer.all_positions(), indices, axis=2)
+    empty = _Layer(_allocate(key, value, 1, storage.dtype), 0, layer.seen, kept, positions, layer.queries)
     return _appended(empty, key, value)
+
+
+def _shortened(layer: _Layer, removed: int) -> _Layer:
+    queries = layer.queries[:, :, :-removed] if layer.queries is not None and removed else layer.queries
+    return layer._replace(held=layer.held - removed, queries=queries)
 
 
 def _reordered(layer: _Layer, sources: np.ndarray) -> _Layer:
     storage = _allocate(*layer.views(), layer.storage.block_size, layer.storage.dtype, len(sources))
     copy_blocks(layer.storage, sources, np.arange(len(sources)), target=storage)
-    return layer._replace(storage=storage)
+    positions, queries = (None if each is None else each[sources] for each in (layer.positions, layer.queries))
+    return layer._replace(storage=storage, positions=positions, queries=queries)

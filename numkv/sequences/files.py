@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import hashlib
+import io
 import json
 import os
 import secrets
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 
-from numkv.core.errors import BackendUnavailableError, DTypeError, FormatError
+from numkv.core.errors import BackendUnavailableError, DTypeError, FormatError, InvalidArgumentError
+from numkv.core.headroom import require
 from numkv.models.footprint import Layout
 from numkv.sequences import file_format, tensor_file
 from numkv.sequences.manager import Manager
@@ -20,11 +22,17 @@ from numkv.sequences.saved import Saved
 _open_private = functools.partial(os.open, mode=0o600)  # No bytecode, so no interrupt, while a descriptor has no owner.
 
 
-def as_path(given: Any) -> Path:
-    try:
+def as_file(given: Any, use: str) -> Path | BinaryIO:
+    """A path, or a binary file object that is open for this `use`: "read" or "write"."""
+    if isinstance(given, str | bytes | os.PathLike):
         return Path(os.fsdecode(given))
-    except TypeError:
-        raise DTypeError("path", f"path is a {type(given).__name__}, but must be a string or a path") from None
+    if isinstance(given, io.TextIOBase) or not hasattr(given, "readinto" if use == "read" else "write"):
+        wanted = "a string, a path or a binary file object"
+        raise DTypeError("path", f"path is a {type(given).__name__}, but must be {wanted}")
+    is_usable = getattr(given, "readable" if use == "read" else "writable", lambda: True)
+    if getattr(given, "closed", False) or not is_usable():
+        raise InvalidArgumentError("path", f"path is a file object that is not open to {use}")
+    return cast(BinaryIO, given)
 
 
 def _safetensors() -> Any:
@@ -44,10 +52,15 @@ def _checksum(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def write(path: Path, saved: Saved, layout: Layout) -> None:
+def write(path: Path | BinaryIO, saved: Saved, layout: Layout) -> None:
     safetensors, (metadata, tensors) = _safetensors(), file_format.encode(saved, layout)
     metadata["checksum"] = _checksum(metadata, tensors)
-
+    if not isinstance(path, Path):
+        require("the file's bytes", 2 * sum(each.nbytes for each in tensors.values()))  # safetensors would panic
+        rest = memoryview(safetensors.numpy.save(tensors, metadata))
+        while rest:  # An unbuffered file may take only a part.
+            rest = rest[path.write(rest) or len(rest) :]
+        return
     path = Path(os.path.realpath(path))  # a link stays a link
     if path.exists() and not path.is_file():
         raise (IsADirectoryError if path.is_dir() else FileExistsError)(f"{path} exists, but is not a regular file")
@@ -69,7 +82,7 @@ def write(path: Path, saved: Saved, layout: Layout) -> None:
             partial.unlink()
 
 
-def read(path: Path, manager: Manager) -> Saved:
+def read(path: Path | BinaryIO, manager: Manager) -> Saved:
     """It looks only at the manager's settings, so it needs no lock."""
     try:
         with tensor_file.opened(path) as file:
@@ -81,4 +94,4 @@ def read(path: Path, manager: Manager) -> Saved:
             raise FormatError("its checksum is wrong, so it was damaged or altered")
         return file_format.decode(header, tensors, manager)
     except FormatError as error:
-        raise FormatError(f"{path} cannot be loaded: {error}") from None
+        raise FormatError(f"{path if isinstance(path, Path) else 'the file'} cannot be loaded: {error}") from None

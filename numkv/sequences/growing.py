@@ -5,101 +5,148 @@ their sizes and its device from the first tokens that it is given.
 """
 
 import contextlib
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from numkv.checks.arrays import check_axes, check_heads_and_channels
 from numkv.checks.scalars import as_integer, as_size
-from numkv.core.errors import BoundsError, InvalidArgumentError, OutOfMemoryError
+from numkv.core.backend import HOST
+from numkv.core.errors import BoundsError, InvalidArgumentError, OutOfMemoryError, ShapeError
 from numkv.core.formats import FLOAT32, FLOAT_FORMATS, format_of, result_dtype
-from numkv.core.operands import Indices
+from numkv.core.operands import Array
+from numkv.dispatch import backends
 from numkv.interop.views import as_array
-from numkv.models.footprint import Layout, blocks_for, layout_of
+from numkv.models.footprint import Head, Kind, Layout, layout_of
 from numkv.models.layers import Layer, as_layers
 from numkv.ops.attention import paged_attention
-from numkv.ops.blocks import _stored_arrays
-from numkv.ops.write import read_kv, write_kv
-from numkv.paged.cache import PagedCache
-from numkv.sequences import rows
+from numkv.sequences.arguments import as_step_tokens, as_trees, compression_for
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import digest_of_salt
-from numkv.sequences.compaction import compact
 from numkv.sequences.groups import Group
-from numkv.sequences.kvcache import KVCache, _as_step_tokens, compression_for
-from numkv.sequences.manager import Manager, Reservation
-from numkv.sequences.memory import LAYOUT
-from numkv.sequences.record import TOKEN_BYTES, Holding
-from numkv.sequences.step import Step, batch_of
+from numkv.sequences.kvcache import KVCache
+from numkv.sequences.manager import Manager
+from numkv.sequences.memory import BYTE, Caches, copy_places
+from numkv.sequences.step import Step
+from numkv.sequences.tables import read
 
 T = TypeVar("T")
 
 
-def _like(cache: PagedCache, blocks: int) -> PagedCache:
-    shape = blocks, cache.block_size, cache.num_kv_heads, cache.head_dim
-    options = {name: getattr(cache, name) for name in ("dtype", "layout", "value_dim", "latent", "device")}
-    return PagedCache.allocate(*shape, **options)
-
-
-def _copy(source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray) -> None:
-    if len(sources):
-        source._backend.copy_blocks(_stored_arrays(source), _stored_arrays(target), Indices(sources), Indices(targets))
-
-
-def _whole_tail(selections: Iterable[np.ndarray], length: int) -> int:
-    """How many of the last tokens every head keeps."""
-    return min(int((each == np.arange(length - each.shape[1], length)).all(axis=0).sum()) for each in selections)
-
-
 class _Arrays:
-    """A `Memory`. A layer has at least the places of its group's region, or none while it awaits its first tokens."""
+    """A `Memory`. A layer has at least the places of its group's regions, or none while it awaits its first tokens.
+
+    A group's pages are in one array, which goes by the name of its first layer.
+    """
 
     def __init__(self, layout: Layout, dtype: Any) -> None:
-        self._layout, self._dtype = layout, dtype
-        self.caches = {layer: self._allocate(layer, 0) for group in layout.groups for layer in group.starts}
+        self._layout, self._dtype, self.device = layout, dtype, HOST
+        self._ceilings = dict.fromkeys(layout.kinds, 0)
+        self._shapes = {layer: (each.head, len(own)) for each in layout.groups for layer, own in each.heads.items()}
+        self._bytes: dict[tuple[Kind, int], Array] = {}  # by kind and layer, a row for each place
+        self.unlearnt = set(self._shapes)
+        self.__setstate__({})
 
-    def _allocate(self, layer: int, blocks: int, **learnt: Any) -> PagedCache:
-        declared: Any = self._layout.layers[layer]
-        sizes = {name: getattr(declared, name) for name in ("num_kv_heads", "head_dim", "value_dim", "latent")}
-        dtype = declared.dtype or self._dtype
-        options: dict[str, Any] = sizes | {"dtype": FLOAT32.name} | learnt | ({} if dtype is None else {"dtype": dtype})
-        return PagedCache.allocate(blocks, self._layout.block_size, layout=LAYOUT, **options)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name not in ("caches", "pages", "_heads")}
 
-    def learn(self, layer: int, blocks: int, key: Any, value: Any) -> None:
-        given = {"key": as_array("key", key)}
-        if not self.caches[layer].latent:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.caches: dict[int, Caches] = {}
+        self.pages: dict[int, Caches] = {}
+        self._heads: dict[int, dict[int, range]] = {}
+        for kind in self._layout.kinds:
+            for layer in self._layers(kind) if not kind.is_rounded else ():
+                self._show(kind, layer)
+
+    def _layers(self, kind: Kind) -> list[int]:
+        return list(self._layout.groups[kind.group].heads)[: 1 if kind.is_page else None]
+
+    def _show(self, kind: Kind, layer: int) -> None:
+        """Renew the views of a layer's blocks or pages."""
+        head, heads = self._shapes[layer]
+        own = [kind._replace(is_rounded=False), kind._replace(is_rounded=True)]
+        exact, rounded = (
+            None
+            if each not in self._ceilings
+            else self._bytes[each, layer]
+            if (each, layer) in self._bytes
+            else self._zeros(each, layer, 0)
+            for each in own
+        )
+        view = Caches.of(head, 1 if kind.is_page else heads, self._layout.block_size, exact, rounded)
+        (self.pages if kind.is_page else self.caches)[kind.group if kind.is_page else layer] = view
+        self._heads.pop(kind.group, None)
+
+    def _zeros(self, kind: Kind, layer: int, places: int) -> Array:
+        head, heads = self._shapes[layer]
+        size = head.nbytes(1 if kind.is_page else heads, self._layout.block_size, kind.is_rounded)
+        return backends[self.device].zeros((places, size), BYTE)
+
+    def forget(self) -> None:
+        """No sequence has a token, so the next ones may have other shapes."""
+        self._bytes, self.unlearnt = {}, set(self._shapes)
+
+    def learn(self, layer: int, group: int, key: Any, value: Any) -> None:
+        head, _ = self._shapes[layer]
+        given = {"key": as_array("key", key, self.device if len(self.unlearnt) < len(self._shapes) else None)}
+        if not head.latent:
             given["value"] = as_array("value", value, given["key"].device)
         for arg, array in given.items():
             check_axes(arg, array, "[tokens, kv_heads, head_dim]", 3)
             check_heads_and_channels(arg, array)
-        formats = [result_dtype(format_of(arg, array.dtype, FLOAT_FORMATS)) for arg, array in given.items()]
+        formats = [
+            FLOAT_FORMATS[result_dtype(format_of(arg, each.dtype, FLOAT_FORMATS))] for arg, each in given.items()
+        ]
         _, heads, dim = given["key"].shape
-        learnt = {"num_kv_heads": heads, "head_dim": dim, "dtype": (formats[0], formats[-1])}
-        learnt |= {"value_dim": given["value"].shape[2]} if "value" in given else {}
-        self.caches[layer] = self._allocate(layer, blocks, device=given["key"].device, **learnt)
+        head = head._replace(head_dim=dim, value_dim=given["value"].shape[2] if "value" in given else head.value_dim)
+        if self._dtype is None and self._layout.layers[layer].dtype is None:  # type: ignore[union-attr]
+            head = Head(*head[:3], formats[0], formats[-1])
+        if head.value_dim > dim and head.latent:
+            raise ShapeError("key", f"key has {dim} channels, but latent values are the first {head.value_dim}")
+        self._shapes[layer], self.device = (head, heads), given["key"].device
+        for kind, ceiling in self._ceilings.items():
+            if kind.group == group and layer in self._layers(kind):
+                self._bytes[kind, layer] = self._zeros(kind, layer, ceiling)
+                self._show(kind, layer)
 
     @property
     def nbytes(self) -> int:
-        return sum(cache.nbytes for cache in self.caches.values())
+        return sum(each.nbytes for each in self._bytes.values())
 
-    @property
-    def device(self) -> str:
-        return next(iter(self.caches.values())).device
+    def bytes_of(self, number: int) -> int:
+        """Of one block in a size class."""
+        return sum(each.shape[1] for (kind, _), each in self._bytes.items() if kind == self._layout.kinds[number])
+
+    def heads(self, group: int) -> dict[int, range]:
+        if group not in self._heads:
+            first, layers = 0, self._layout.groups[group].heads
+            self._heads[group] = {at: range(first, first := first + self._shapes[at][1]) for at in layers}
+        return self._heads[group]
+
+    def spans(self, group: int) -> list[Caches]:
+        return [self.caches[layer] for layer in self._layout.groups[group].heads]
 
     def copy(self, number: int, sources: np.ndarray, targets: np.ndarray) -> None:
-        for layer in self._layout.groups[number].starts:
-            _copy(self.caches[layer], self.caches[layer], sources, targets)
+        for layer in self._layers(kind := self._layout.kinds[number]):
+            copy_places(self._bytes[kind, layer], self._bytes[kind, layer], sources, targets)
 
-    def resize(self, number: int, blocks: int, filled: int) -> None:
+    def resize(self, number: int, places: int, filled: int) -> None:
         """Keeping what is in the first `filled` places."""
-        for layer in self._layout.groups[number].starts:
-            if self.caches[layer].num_blocks not in (0, blocks):
-                resized = _like(self.caches[layer], blocks)
-                _copy(self.caches[layer], resized, np.arange(filled), np.arange(filled))
-                self.caches[layer] = resized
+        kind = self._layout.kinds[number]
+        if kind.is_page and len({self._shapes[layer][0] for layer in self._layout.groups[kind.group].heads}) > 1:
+            reason = "its layers differ in head size or dtype, though they were not declared to"
+            raise InvalidArgumentError("compression", f"compression cannot leave heads unequal: {reason}")
+        for layer in self._layers(kind):
+            if (kind, layer) in self._bytes:
+                if len(before := self._bytes[kind, layer]) != places:
+                    resized = self._zeros(kind, layer, places)
+                    copy_places(before, resized, np.arange(filled), np.arange(filled))
+                    self._bytes[kind, layer] = resized
+                self._show(kind, layer)
+        self._ceilings[kind] = places
 
     def state(self, layer: int, place: int | None) -> NoReturn:
         raise InvalidArgumentError("layer", "layer has no state: a growing cache keeps none")
@@ -110,7 +157,7 @@ class _GrowingPool(BlockPool):
 
     def __init__(self, layout: Layout, arrays: _Arrays) -> None:
         self._arrays, self.sequences = arrays, 0
-        super().__init__([size // layout.unit for size in layout.sizes], (), 2**62, 0, Journal(), arrays.copy)
+        super().__init__([size // layout.grain for size in layout.sizes], (), 2**62, 0, Journal(), arrays.copy)
 
     def _divide(self, demands: list[int]) -> None:
         for number, (each, demand) in enumerate(zip(self.classes, demands, strict=True)):
@@ -139,6 +186,7 @@ class _GrowingPool(BlockPool):
 
 
 class _GrowingManager(Manager):
+    IS_FRUGAL = True
     pool: _GrowingPool
     memory: _Arrays
 
@@ -155,8 +203,8 @@ class _GrowingManager(Manager):
 class GrowingStep(Step):
     """A step that can also be opened and ended by hand, since an adapter sees one layer at a time.
 
-    The first step of a group of layers may hold far more than it will leave: a prompt that is compressed, or longer
-    than a window. Each such layer is then *slimmed* to what stays as soon as it has attended, so only one is whole.
+    A step may have far more tokens than it will leave: a prompt that is compressed, or longer than a window. Those are
+    staged, so only one layer is whole at a time.
     """
 
     _manager: _GrowingManager
@@ -172,15 +220,9 @@ class GrowingStep(Step):
         type(self).__exit__(self, InvalidArgumentError)
 
     def _open(self, is_abandoned: Callable[[], bool]) -> None:
+        if not any(each.length for each in self._manager.records.values()):
+            self._manager.memory.forget()
         super()._open(is_abandoned)
-        reservation, manager = self._check_entered(), self._manager
-        self._slimmed: dict[int, PagedCache] = {}
-        self._slimming: list[Group] = []
-        for group, taken in zip(manager.groups, reservation.taken, strict=True):
-            if len(taken) == group.blocks.held > 0 and not any(each.record.length for each in reservation.appends):
-                passes = any(group.passed(Holding(), each.length - manager.rollback) for each in reservation.appends)
-                selects = group.window is None and self._selector is not None and self._selector.selections
-                self._slimming += [group] if passes or selects else []
 
     def _restrict(self, group: Group, options: dict[str, Any]) -> None:
         """A window may be wider than the layer's, to see all the step's tokens. A mask must hide what may be gone."""
@@ -190,18 +232,16 @@ class GrowingStep(Step):
     def _learn(self, layer: Any, key: Any, value: Any) -> None:
         self._check_open()
         layer, source, group = self._route(layer)
-        if layer == source and layer in self._unattended and not self._caches[layer].num_blocks:
-            self._manager.memory.learn(layer, group.blocks.region.ceiling, key, value)
+        if layer in self._unattended and layer in self._manager.memory.unlearnt:
+            self._manager.memory.learn(source, group.number, key, value)
 
     def attend(self, layer: int, query: Any, key: Any = None, value: Any = None, **options: Any) -> Any:
         with self._journal.lock:
-            if type(layer) is not int or layer not in self._caches or not self._caches[layer]._geometry.blocks:
-                self._learn(layer, key, value)
+            if not (unlearnt := self._manager.memory.unlearnt):
+                return super().attend(layer, query, key, value, **options)
+            self._learn(layer, key, value)
             result = super().attend(layer, query, key, value, **options)
-            if self._slimming:
-                _, source, group = self._route(layer)
-                if group in self._slimming and all(source != each for each, _ in self._unattended.values()):
-                    self._slim(source, group)
+            unlearnt.discard(self._route(layer)[0])
             return result
 
     def write(self, layer: int, key: Any, value: Any = None) -> None:
@@ -213,25 +253,16 @@ class GrowingStep(Step):
                 raise InvalidArgumentError("layer", f"layer is {layer}, but this step has no keys to write there")
             if self._selector is not None and group.window is None:
                 raise InvalidArgumentError("compression", f"compression needs the queries of layer {layer}")
-            write_kv(key, value, self._caches[layer], self._batches[group.number])
+            self._write(layer, group, key, value)
+            self._manager.memory.unlearnt.discard(layer)
             del self._unattended[layer]
-
-    def _written(self, layer: Any) -> tuple[int, Group]:
-        source, group = super()._written(layer)
-        if source in self._slimmed:
-            reason = f"the prompt's keys in layer {source} are gone: declare the layers that share them"
-            raise InvalidArgumentError("layer", f"layer is {layer}, but {reason}")
-        return source, group
 
     def read(self, layer: int, seq: Hashable) -> tuple[Any, Any]:
         """`KVCache.read` with the step's tokens, once the layer has them."""
         with self._journal.lock:
-            (source, group), reservation = self._written(layer), self._check_open()
-            if not self._manager.has(seq) or seq not in reservation.holdings:
-                raise InvalidArgumentError("seq", f"seq is {seq!r}, but the step has no such sequence")
-            blocks, dropped = reservation.holdings[seq][group.number]
-            length = self._manager.records[seq].length + len(self._tokens[seq]) // TOKEN_BYTES
-            return read_kv(self._caches[source], group.slots(blocks, length - dropped))
+            source, group = self._written(layer)
+            tables = self._runs(group).tables(source, number := self._number(seq))
+            return read(tables, 0, tables[0].held, None, self._manager.rotations(self._appends[number].record, source))
 
     def attend_stored(self, layer: int, query: Any, query_lens: Sequence[int] | None = None, **options: Any) -> Any:
         """Attend to keys that are written, with each sequence's last `query_lens` queries. It may be repeated.
@@ -240,73 +271,16 @@ class GrowingStep(Step):
         """
         with self._journal.lock:
             source, group = self._written(layer)
-            batch = self._batches[group.number]
-            if query_lens is not None and (counts := [as_size("query_lens", n, 0) for n in query_lens]) != self._counts:
-                if len(counts) != len(self._counts) or any(map(int.__gt__, counts, self._counts)):
-                    raise BoundsError("query_lens", f"query_lens is {counts}, but the step adds {self._counts} tokens")
-                batch = batch_of(self._check_open(), group, counts)
+            counts = self._counts if query_lens is None else [as_size("query_lens", n, 0) for n in query_lens]
+            if len(counts) != len(self._counts) or any(map(int.__gt__, counts, self._counts)):
+                raise BoundsError("query_lens", f"query_lens is {counts}, but the step adds {self._counts} tokens")
             self._restrict(group, options)
-            result = paged_attention(query, self._caches[source], batch, **options)
+            if counts == self._counts and (batch := self._batches[group.number]) is not None:
+                result = paged_attention(query, self._caches[source].both, batch, **options)
+            else:
+                result = self._runs(group).attend(source, query, options, counts)
             self._unattended.pop(layer, None)
             return result
-
-    def _staying(self, layer: int, group: Group) -> list[np.ndarray]:
-        """For each sequence, the indices `[G or 1, n]` of the tokens that the layer will hold."""
-        selections = self._selector.selections if self._selector is not None and group.window is None else {}
-        return [
-            selections[each.seq][layer]
-            if each.seq in selections
-            else np.arange(
-                group.passed(Holding(), each.length - self._manager.rollback) * group.block_size, each.length
-            )[None]
-            for each in self._check_open().appends
-        ]
-
-    def _slim(self, layer: int, group: Group) -> None:
-        """The sequences' blocks will be the first places of the new array, in order."""
-        whole, size, staying = self._caches[layer], group.block_size, self._staying(layer, group)
-        *starts, blocks = itertools.accumulate((blocks_for(each.shape[1], size) for each in staying), initial=0)
-        slim, reservation = _like(whole, self._manager.pool.with_headroom(blocks)), self._check_open()
-        for append, indices, start in zip(reservation.appends, staying, starts, strict=True):
-            slots = group.slots(reservation.holdings[append.seq][group.number].blocks, append.length)[indices]
-            targets = rows.rows_at(slim, start * size + np.arange(indices.shape[1]))
-            rows.scatter(slim, targets, rows.gather(whole, rows.rows_at(whole, slots)))
-        self._slimmed[layer] = slim
-        self._caches[layer] = _like(whole, 0)
-
-    def _commit(self) -> None:
-        if not self._slimming:
-            super()._commit()
-            return
-        reservation, manager, selector = self._check_complete(), self._manager, self._selector
-        holdings = {seq: list(each) for seq, each in reservation.holdings.items()}
-        for group in self._slimming:
-            for layer in set(group.layers).difference(self._slimmed):
-                self._slim(layer, group)
-            self._adopt(group, reservation, holdings)
-        slim = reservation._replace(holdings={seq: tuple(each) for seq, each in holdings.items()})
-        manager.commit(slim, self._masked, {} if selector is None else selector.queries())
-        for seq, kept in () if selector is None else selector.selections.items():
-            if manager.full_groups[0] not in self._slimming:
-                compact(manager, seq, kept)
-            elif (record := manager.records[seq]).held(manager.full_groups[0].number) < record.length:
-                fixed = record.length - _whole_tail(kept.values(), record.length)
-                self._journal.put(manager.records, seq, record._replace(compacted_at=fixed))
-
-    def _adopt(self, group: Group, reservation: Reservation, holdings: dict[Hashable, list[Holding]]) -> None:
-        """Change a group's whole arrays and their blocks for the slimmed ones."""
-        counts = [each.shape[1] for each in self._staying(group.layers[0], group)]
-        group.blocks.release(reservation.taken[group.number])
-        group.blocks.move_to(0, 0)
-        group.blocks.move_to(0, min(self._slimmed[layer].num_blocks for layer in group.layers))
-        for append, count in zip(reservation.appends, counts, strict=True):
-            blocks = group.blocks.take(blocks_for(count, group.block_size))
-            holdings[append.seq][group.number] = Holding(blocks, append.length - count)
-        for layer in group.layers:
-            self._journal.put(self._caches, layer, self._slimmed[layer])
-        self._journal.assign(
-            self, "_slimmed", {at: each for at, each in self._slimmed.items() if at not in group.layers}
-        )
 
 
 class GrowingCache(KVCache):
@@ -317,6 +291,7 @@ class GrowingCache(KVCache):
     """
 
     __reduce__ = object.__reduce__
+    _manager: _GrowingManager
 
     def __init__(
         self,
@@ -327,9 +302,8 @@ class GrowingCache(KVCache):
         compression: Any = None,
         block_size: int = 32,
     ) -> None:
-        layout = layout_of(
-            as_layers(layers), FLOAT32.name if dtype is None else dtype, as_size("block_size", block_size)
-        )
+        declared, block_size = FLOAT32.name if dtype is None else dtype, as_size("block_size", block_size)
+        layout = layout_of(as_layers(layers), declared, block_size, learns_heads=True)
         if layout.state_starts:
             raise InvalidArgumentError("layers", "layers has a state, but a growing cache keeps none")
         arrays, rollback = _Arrays(layout, dtype), as_size("rollback", rollback, least=0)
@@ -347,8 +321,7 @@ class GrowingCache(KVCache):
 
     @property
     def used_bytes(self) -> int:
-        caches, routes = self._manager.memory.caches, self._manager.routes
-        return sum(routes[at][1].blocks.held * each.nbytes // max(each.num_blocks, 1) for at, each in caches.items())
+        return sum(each.held * self._manager.memory.bytes_of(each.number) for each in self._manager.pool.classes)
 
     @property
     def rollback(self) -> int:
@@ -366,11 +339,12 @@ class GrowingCache(KVCache):
         self._atomically(self._manager.add, seq, b"", digest_of_salt(None), as_size("prompt_length", prompt_length, 0))
 
     def compacted_at(self, seq: Hashable) -> int:
-        """How far back `truncate` can go, or 0. A prompt that came in one step can lose the end that all heads kept."""
+        """How far back `truncate` can go, or 0. The end that all heads kept can still go."""
         return self._atomically(self._manager.get, seq).compacted_at
 
-    def step(self, tokens: Mapping[Any, Any]) -> GrowingStep:
-        return GrowingStep(self._manager, _as_step_tokens(tokens))
+    def step(self, tokens: Mapping[Any, Any], parents: Mapping[Any, Any] | None = None) -> GrowingStep:
+        checked = as_step_tokens(tokens)
+        return GrowingStep(self._manager, checked, {} if parents is None else as_trees(parents, checked, self._manager))
 
     def select(self, sources: Sequence[Hashable]) -> None:
         """Make sequence i a fork of `sources[i]`, and end all others, as one change."""

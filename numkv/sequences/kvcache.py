@@ -1,22 +1,22 @@
 """The cache that manages its own blocks: its public methods, and the checks of their arguments."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from numkv.checks.indices import describe_range
 from numkv.checks.scalars import INT64_MAX, as_flag, as_integer, as_size
-from numkv.compression.policies import Compression, as_compression, as_kept
 from numkv.core.backend import HOST
-from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, NumKVError, ShapeError
+from numkv.core.errors import BoundsError, InvalidArgumentError, NumKVError
 from numkv.core.formats import parse_cache_formats
 from numkv.core.headroom import require_for_later
 from numkv.dispatch import parse_device
 from numkv.models.config import layers_of
 from numkv.models.footprint import Layout, layout_of
 from numkv.models.layers import AttentionLayer, Layer, as_layers
-from numkv.ops.write import read_kv
-from numkv.sequences import compaction, display, files, saved
+from numkv.sequences import compaction, display, dropping, files, loading, saved, tables
+from numkv.sequences.arguments import NO_FULL_LAYER, as_kept_by_layer, as_step_tokens, as_trees, compression_for
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import digest_of_salt
@@ -25,7 +25,6 @@ from numkv.sequences.memory import Arena
 from numkv.sequences.record import TOKEN, TOKEN_BYTES, as_tokens
 from numkv.sequences.step import Step, as_layer, refuse_layer
 
-_NO_FULL_LAYER = "no layer has full attention, and a sliding_window has no meaning after compaction"
 _LAYER_BYTES = 2**14  # the objects that describe it
 
 
@@ -35,9 +34,10 @@ class KVCache:
     The constructor is for a model whose layers are all alike; `from_layers` and `from_config` take any other.
 
     Give either `num_blocks` or `max_bytes`, which covers all layers and their scales. `dtype`, `value_dim`, `latent`
-    and `device` are `PagedCache.allocate`'s. `sliding_window` is the widest window of any layer; blocks that leave it
-    are released, but for `rollback` tokens, by which a sequence can then be truncated. `compression` is a policy such
-    as `SnapKV`, applied to each sequence when its prompt is complete.
+    and `device` are `PagedCache.allocate`'s, and `dtype` may also be "int8_channel" or "int4_channel". `block_size` is
+    32 for those, and otherwise 16. `sliding_window` is the widest window of any layer; blocks that leave it are
+    released, but for `rollback` tokens, by which a sequence can then be truncated. `compression` is a policy such as
+    `SnapKV` or `Eviction`, which chooses the tokens that each sequence keeps.
 
     A sequence's id is any hashable value. Every method may be called from any thread.
 
@@ -59,7 +59,7 @@ class KVCache:
         *,
         num_blocks: int | None = None,
         max_bytes: int | None = None,
-        block_size: int = 16,
+        block_size: int | None = None,
         dtype: Any = "float16",
         value_dim: int | None = None,
         latent: bool = False,
@@ -76,9 +76,16 @@ class KVCache:
         if (num_blocks is None) == (max_bytes is None):
             raise InvalidArgumentError("num_blocks", "num_blocks or max_bytes must be given, and not both")
         require_for_later("the cache", num_layers * _LAYER_BYTES)
-        layout = layout_of([layer] * num_layers, dtype, as_size("block_size", block_size))
-        if max_bytes is None and (max_bytes := as_size("num_blocks", num_blocks) * layout.unit) > INT64_MAX:
-            raise BoundsError("num_blocks", f"num_blocks is {num_blocks}, and the cache's size would overflow 64 bits")
+        layout = layout_of([layer] * num_layers, dtype, _as_block_size(block_size))
+        if max_bytes is None:
+            max_bytes = as_size("num_blocks", num_blocks) * layout.unit + layout.slack
+            if max_bytes > INT64_MAX:
+                raise BoundsError(
+                    "num_blocks", f"num_blocks is {num_blocks}, and the cache's size would overflow 64 bits"
+                )
+            if max_bytes < layout.least:
+                least = -((layout.slack - layout.least) // layout.unit)
+                raise BoundsError("num_blocks", f"num_blocks is {num_blocks}, but a first token takes {least}")
         self._allocate(layout, max_bytes, device, rollback, prefix_caching, compression)
 
     @classmethod
@@ -97,15 +104,15 @@ class KVCache:
         """A cache for a list of `AttentionLayer`, `SharedLayer`, `StateLayer` and None, which keeps nothing.
 
         All of them draw on the one budget `max_bytes`, and none has a fixed share. A layer with a window holds that
-        window and `rollback` tokens more. `dtype` is the format of the layers that name none. `block_size` is 16 by
-        default. `compression` applies to the layers with full attention.
+        window and `rollback` tokens more. `dtype` is the format of the layers that name none. `compression`
+        applies to the layers with full attention.
 
         >>> layers = [AttentionLayer(2, 64, sliding_window=128), StateLayer(conv=((256, 3), "float32")), SharedLayer(0)]
         >>> KVCache.from_layers(layers, max_bytes=2**20).num_layers
         3
         """
-        parse_cache_formats(dtype)  # even if no layer takes it
-        layout = layout_of(as_layers(layers), dtype, 16 if block_size is None else as_size("block_size", block_size))
+        parse_cache_formats(dtype, by_channel=True)  # even if no layer takes it
+        layout = layout_of(as_layers(layers), dtype, _as_block_size(block_size))
         cache = cls.__new__(cls)
         cache._allocate(layout, max_bytes, device, rollback, prefix_caching, compression)
         return cache
@@ -140,14 +147,16 @@ class KVCache:
     ) -> None:
         rollback, prefix_caching = as_size("rollback", rollback, least=0), as_flag("prefix_caching", prefix_caching)
         compression, device = compression_for(layout, policy), parse_device(device)
-        if (max_bytes := as_size("max_bytes", max_bytes)) < (least := layout.slack + sum(layout.sizes)):
-            what = "one block" if len(layout.sizes) == 1 else "one block of each kind"
-            raise BoundsError("max_bytes", f"max_bytes is {max_bytes}, but {what} takes {least}")
-        unit = layout.unit
-        nbytes, slack = max_bytes // unit * unit, layout.slack // unit
-        require_for_later("the cache", nbytes * (device == HOST) + len(layout.layers) * _LAYER_BYTES)
-        memory, sizes = Arena(layout, nbytes, device), [size // unit for size in layout.sizes]
-        pool = BlockPool(sizes, layout.order, nbytes // unit - slack, slack, Journal(), memory.copy)
+        if (max_bytes := as_size("max_bytes", max_bytes)) < layout.least:
+            what = "one block" if layout.is_one_group else "one block of each kind"
+            raise BoundsError("max_bytes", f"max_bytes is {max_bytes}, but {what} takes {layout.least}")
+        grain, usable = layout.grain, (max_bytes - layout.slack) // layout.unit * layout.unit
+        require_for_later("the cache", (usable + layout.slack) * (device == HOST) + len(layout.layers) * _LAYER_BYTES)
+        memory, sizes = Arena(layout, usable + layout.slack, device), [size // grain for size in layout.sizes]
+        room = usable // grain, layout.slack // grain
+        pool = BlockPool(
+            sizes, layout.order, *room, Journal(), memory.copy, rare=layout.pages, unit=layout.unit // grain
+        )
         self._manager = Manager(layout, memory, pool, rollback, prefix_caching, compression)
         self._atomically = self._manager.atomically
 
@@ -160,6 +169,12 @@ class KVCache:
         prompt = as_tokens("prompt_ids", prompt_ids)
         return self._atomically(self._manager.add, seq, prompt, digest_of_salt(salt), len(prompt) // TOKEN_BYTES)
 
+    def match(self, prompt_ids: Any, salt: Any = None) -> int:
+        """What `add` would return. It changes nothing, not even the order in which cached blocks are evicted."""
+        prompt, manager = as_tokens("prompt_ids", prompt_ids), self._manager
+        record = manager.new_record(prompt, digest_of_salt(salt), len(prompt) // TOKEN_BYTES)
+        return manager.look(manager.find_hit, record).length
+
     def next_chunk(self, seq: Hashable, most: int) -> list[int]:
         """The prompt's next tokens to step, at most `most` of them; none once it is complete.
 
@@ -169,44 +184,82 @@ class KVCache:
         chunk = self._atomically(self._manager.next_chunk, seq, as_size("most", most))
         return np.frombuffer(chunk, TOKEN).tolist()
 
-    def step(self, tokens: Mapping[Any, Any]) -> Step:
+    def step(self, tokens: Mapping[Any, Any], parents: Mapping[Any, Any] | None = None) -> Step:
         """A transaction, for a `with` statement, that appends `tokens[seq]` to each sequence; packed in that order.
 
         Entering it reserves every block that it needs, or raises `OutOfBlocksError`. Unless the `with` block ends
         normally, with every layer attended and every state given, every sequence stays as it was.
-        """
-        return Step(self._manager, _as_step_tokens(tokens))
 
-    def blocks_needed(self, tokens: Mapping[Any, Any]) -> int:
-        """The blocks that entering `step(tokens)` would take now. It succeeds if that many are free."""
-        return self._manager.look(self._manager.blocks_needed, _as_step_tokens(tokens))
+        `parents[seq]` makes a sequence's tokens a tree: each has an earlier index, or -1 for the sequence's end. A
+        token then sees the committed tokens and its ancestors, and `Step.accept` says which path stays.
+        """
+        checked = as_step_tokens(tokens)
+        return Step(self._manager, checked, {} if parents is None else as_trees(parents, checked, self._manager))
+
+    def blocks_needed(self, tokens: Mapping[Any, Any], parents: Mapping[Any, Any] | None = None) -> int:
+        """The blocks that entering `step(tokens, parents)` would take now. It succeeds if that many are free."""
+        manager, checked = self._manager, as_step_tokens(tokens)
+        return manager.look(
+            manager.blocks_needed, checked, {} if parents is None else as_trees(parents, checked, manager)
+        )
 
     def length(self, seq: Hashable) -> int:
         """The tokens that the sequence has seen, which is its next position."""
         return self._manager.look(self._manager.get, seq).length
 
+    def tokens(self, seq: Hashable) -> np.ndarray:
+        """A copy of the tokens that the sequence has seen, as int64."""
+        record = self._manager.look(self._manager.get, seq)
+        return np.frombuffer(record.tokens_between(0, record.length), TOKEN).astype(np.int64)
+
     def held(self, seq: Hashable, layer: int | None = None) -> int:
-        """The tokens that a layer stores, or the most that any does.
+        """The most tokens that any head of a layer stores, or of any layer.
 
         They are fewer than were seen after compaction, or once blocks have left a window.
         """
-        record = self._manager.look(self._manager.get, seq)
+        manager = self._manager
+        record = manager.look(manager.get, seq)
         if layer is None:
             return record.most_held
-        layer = as_layer(layer, self._manager)
-        return record.held(self._manager.routes[layer][1].number) if layer in self._manager.memory.caches else 0
+        layer = as_layer(layer, manager)
+        return max(manager.held_by_head(record, layer)) if layer in manager.memory.caches else 0
 
-    def read(self, seq: Hashable, layer: int) -> tuple[Any, Any]:
-        """Copies of the keys `[held, G, D]` and values `[held, G, Dv]`, in the layer's dtype; float32 if quantised."""
-        return self._atomically(self._read, seq, as_layer(layer, self._manager))
+    def _with_keys(self, given: Any) -> int:
+        if (layer := as_layer(given, self._manager)) not in self._manager.memory.caches:
+            raise refuse_layer(layer, self._manager, "which stores no keys")
+        return layer
 
-    def _read(self, seq: Hashable, layer: int) -> tuple[Any, Any]:
+    def positions(self, seq: Hashable, layer: int) -> list[np.ndarray]:
+        """For each KV head of a layer, the ascending positions of the tokens that it holds."""
+        return self._manager.positions(self._manager.look(self._manager.get, seq), self._with_keys(layer))
+
+    def read(
+        self, seq: Hashable, layer: int, start: int = 0, stop: int | None = None, *, head: int | None = None
+    ) -> tuple[Any, Any]:
+        """Copies of the keys `[n, G, D]` and values `[n, G, Dv]`, in the layer's dtype; float32 if it is quantised.
+
+        `start` and `stop` count the held tokens. With `head`, which is needed where heads hold unequally many, they
+        are `[n, D]` and `[n, Dv]`.
+        """
+        start, stop = as_integer("start", start), None if stop is None else as_integer("stop", stop)
+        head = None if head is None else as_integer("head", head)
+        return self._atomically(self._read, seq, self._with_keys(layer), start, stop, head)
+
+    def _read(self, seq: Hashable, layer: int, start: int, stop: int | None, head: int | None) -> tuple[Any, Any]:
         manager, record = self._manager, self._manager.get(seq)
-        if layer not in manager.memory.caches:
-            raise refuse_layer(layer, manager, "which stores no keys")
-        _, group = manager.routes[layer]
-        slots = group.slots(record.holdings[group.number].blocks, record.held(group.number))
-        return read_kv(manager.memory.caches[layer], slots)
+        counts = manager.held_by_head(record, layer)
+        if head is None and len(set(counts)) > 1:
+            raise InvalidArgumentError("head", f"head must be given: those of layer {layer} hold {counts} tokens")
+        if head is not None and not 0 <= head < len(counts):
+            raise BoundsError("head", f"head is {head}, but {describe_range('the layer', 'KV heads', len(counts))}")
+        held = counts[head or 0]
+        if not 0 <= (stop := held if stop is None else stop) <= held:
+            raise BoundsError("stop", f"stop is {stop}, but must be from 0 to the {held} tokens held")
+        if not 0 <= start <= stop:
+            raise BoundsError("start", f"start is {start}, but must be from 0 to {stop}")
+        own = manager.tables(layer, record.holdings[manager.routes[layer][1].number], record.length)
+        key, value = tables.read(own, start, stop, head, manager.rotations(record, layer))
+        return (key, value) if head is None else (key[:, 0], value[:, 0])
 
     def fork(self, seq: Hashable, new_seq: Hashable) -> None:
         """Start `new_seq` as a copy of `seq`. They share their blocks, and one is copied when it is first written."""
@@ -220,37 +273,57 @@ class KVCache:
         self._atomically(self._manager.truncate, seq, as_integer("length", length))
 
     def keep(self, seq: Hashable, indices: Any) -> None:
-        """Keep only the held tokens `indices` `[layers, G, n]`, ascending in `read` order, and free the other blocks.
+        """Keep only the held tokens `indices[layer][head]`, which ascend in `read` order, and free the other blocks.
 
-        Only layers with full attention are compacted: where there are others, give a list with None for each of them.
-        It works in a full pool, unless the tokens must move out of blocks that other sequences hold too.
+        It is an array `[layers, G, n]`, or lists whose lengths may differ. None leaves a layer alone, and must stand
+        for each that has no full attention. It works in a full pool, unless tokens must leave blocks that are shared.
         """
         self._atomically(self._keep, seq, indices)
 
     def _keep(self, seq: Hashable, indices: Any) -> None:
         manager, record = self._manager, self._manager.get_idle(seq)
         if not manager.full_groups:
-            raise InvalidArgumentError("seq", f"seq {seq!r} cannot be compacted: {_NO_FULL_LAYER}")
-        if manager.compression is not None and manager.compression.wanted_queries(record.length, record.prompt_end):
-            reason = "the policy needs the last tokens of its unfinished prompt"
-            raise InvalidArgumentError("seq", f"seq {seq!r} cannot be compacted yet: {reason}")
-        compaction.keep(manager, seq, _as_kept(indices, manager, record.held(manager.full_groups[0].number)))
+            raise InvalidArgumentError("seq", f"seq {seq!r} cannot be compacted: {NO_FULL_LAYER}")
+        manager.check_policy_can_spare(seq, record, "be compacted")
+        compaction.keep(manager, seq, as_kept_by_layer(indices, manager, record))
+
+    def drop(self, seq: Hashable, start: int, stop: int, *, rope: Any, interleaved: bool = False) -> None:
+        """Forget the positions from `start` up to `stop`, and move the later tokens down, so that a chat can go on.
+
+        Their keys are rotated back by the distance. `rope` is `(cos, sin)` as `apply_rope` takes them, a list with
+        such a pair or None for each layer, or None for no rotation. A latent layer's last channels are rotated.
+        """
+        bounds = as_integer("start", start), as_integer("stop", stop)
+        self._atomically(dropping.drop, self._manager, seq, *bounds, rope, as_flag("interleaved", interleaved))
 
     def free(self, seq: Hashable) -> None:
         """End a sequence. Its full blocks can still be found as a prefix, until the pool needs them."""
         self._atomically(self._manager.free, seq)
 
+    def clear_prefixes(self) -> None:
+        """Forget the cached blocks and states that no sequence holds."""
+        self._atomically(self._manager.clear_prefixes)
+
     def save(self, seq: Hashable, path: Any) -> None:
-        """Write a sequence to a safetensors file, losslessly. `path` is replaced whole or not at all."""
-        files.write(files.as_path(path), self._atomically(saved.copy_out, self._manager, seq), self._manager.layout)
+        """Write a sequence, losslessly, as a safetensors file. `path` is replaced whole or not at all.
+
+        It may also be a binary file object, such as `io.BytesIO`, which is written from its position on.
+        """
+        files.write(
+            files.as_file(path, "write"), self._atomically(saved.copy_out, self._manager, seq), self._manager.layout
+        )
 
     def load(self, new_seq: Hashable, path: Any) -> None:
         """Start `new_seq` from a file that a cache of these layers and formats saved, with any block size and device.
 
-        A file that is damaged or does not fit is a `FormatError`; one that only lacks free blocks, `OutOfBlocksError`.
+        `path` may be a binary file object, which is read from its position on. Leading blocks that the pool already
+        has are shared. A file that is damaged or does not fit is a `FormatError`; one that only lacks free blocks,
+        `OutOfBlocksError`.
         """
         self._atomically(self._manager.check_new, new_seq, "new_seq")
-        self._atomically(saved.copy_in, self._manager, new_seq, files.read(files.as_path(path), self._manager))
+        self._atomically(
+            loading.copy_in, self._manager, new_seq, files.read(files.as_file(path, "read"), self._manager)
+        )
 
     def stats(self) -> display.Stats:
         """Use, sharing and the prefix hit rate, as attributes."""
@@ -259,17 +332,17 @@ class KVCache:
     @property
     def free_blocks(self) -> int:
         """The blocks that no live sequence or open step holds, cached prefixes included."""
-        return self._atomically(getattr, self._manager.pool, "available")
+        return self._atomically(getattr, self._manager.pool, "free_units")
 
     @property
     def num_blocks(self) -> int:
-        """Where layers differ, this and every other count of blocks is in units of `nbytes // num_blocks` bytes."""
-        return self._manager.pool.capacity
+        """Where layers differ, every count of blocks is in units of about `nbytes / num_blocks` bytes."""
+        return self._manager.pool.capacity // self._manager.pool.unit
 
     @property
     def used_bytes(self) -> int:
         """What live sequences and the open step hold. A block that they share counts once."""
-        return self._atomically(getattr, self._manager.pool, "used") * self._manager.layout.unit
+        return self._atomically(getattr, self._manager.pool, "used") * self._manager.layout.grain
 
     @property
     def nbytes(self) -> int:
@@ -289,7 +362,7 @@ class KVCache:
         return len(self._manager.layout.layers)
 
     def _common(self, name: str) -> Any:
-        values = [getattr(cache, name) for cache in self._manager.memory.caches.values()]
+        values = [getattr(each.rounded or each.exact, name) for each in self._manager.memory.caches.values()]
         return values[0] if len(set(map(str, values))) == 1 else None
 
     @property
@@ -309,6 +382,30 @@ class KVCache:
     def device(self) -> str:
         return self._manager.memory.device
 
+    @property
+    def rollback(self) -> int:
+        return self._manager.rollback
+
+    @property
+    def prefix_caching(self) -> bool:
+        return self._manager.prefix_caching
+
+    @property
+    def compression(self) -> Any:
+        """The policy, or None."""
+        return self._manager.compression and self._manager.compression.policy
+
+    def __len__(self) -> int:
+        """The live sequences."""
+        return self._atomically(lambda: len(self._manager.records))
+
+    def __iter__(self) -> Iterator[Hashable]:
+        """Their ids, the oldest first. The cache may be changed meanwhile."""
+        return iter(self._atomically(lambda: list(self._manager.records)))
+
+    def __bool__(self) -> bool:
+        return True
+
     def __contains__(self, seq: Hashable) -> bool:
         return self._atomically(self._manager.has, seq)
 
@@ -325,44 +422,5 @@ class KVCache:
         return self._atomically(display.block_map, self._manager)
 
 
-def compression_for(layout: Layout, policy: Any) -> Compression | None:
-    compression = None if policy is None else as_compression(policy)
-    if compression is not None and all(group.window is not None for group in layout.groups):
-        raise InvalidArgumentError("compression", f"compression has nothing to compress: {_NO_FULL_LAYER}")
-    return compression
-
-
-def _as_kept(given: Any, manager: Manager, held: int) -> compaction.Kept:
-    heads = {layer: manager.memory.caches[layer].num_kv_heads for layer in manager.full_layers}
-    layers, (first, *others) = len(manager.layout.layers), set(heads.values())
-    if len(heads) == layers and not others:
-        return dict(enumerate(as_kept("indices", given, {"layers": layers, "KV heads": first}, held)))
-    if not isinstance(given, list | tuple):
-        raise DTypeError("indices", f"indices is a {type(given).__name__}, but must be a list: the layers differ")
-    if len(given) != layers:
-        raise ShapeError("indices", f"indices has {len(given)} entries, but must have {layers}, one for each layer")
-    kept = {}
-    for layer, each in enumerate(given):
-        if (each is None) == (layer in heads):
-            wanted = "[KV heads, tokens kept]" if each is None else "None, since only full attention is compacted"
-            raise InvalidArgumentError("indices", f"indices[{layer}] must be {wanted}")
-        if each is not None:
-            try:
-                kept[layer] = as_kept(f"indices[{layer}]", each, {"KV heads": heads[layer]}, held)
-            except InvalidArgumentError as error:
-                raise type(error)("indices", error.reason) from None
-    if len(counts := {each.shape[1] for each in kept.values()}) > 1:
-        raise ShapeError("indices", f"indices keeps {sorted(counts)} tokens, but all must keep equally many tokens")
-    return kept
-
-
-def _as_step_tokens(given: Any) -> dict[Hashable, bytes]:
-    if type(given) is not dict and not isinstance(given, Mapping):
-        raise DTypeError("tokens", f"tokens is a {type(given).__name__}, but must map sequence ids to their tokens")
-    checked = {}
-    for seq, tokens in given.items():
-        try:
-            checked[seq] = as_tokens("tokens", tokens)
-        except InvalidArgumentError as error:  # named only now, since an id's repr may be slow
-            raise type(error)("tokens", error.reason.replace("tokens", f"tokens[{seq!r}]", 1)) from None
-    return checked
+def _as_block_size(given: Any) -> int | None:
+    return None if given is None else as_size("block_size", given)

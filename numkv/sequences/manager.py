@@ -2,41 +2,39 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from numkv.compression.policies import Compression
-from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError
-from numkv.models.footprint import Layout
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
+from numkv.core.operands import UNBOUNDED
+from numkv.models.footprint import Layout, recent_tokens
 from numkv.models.layers import SharedLayer
-from numkv.sequences.allocation import Allocation, Append, Need, as_append, plan_allocation
+from numkv.sequences import outliers
+from numkv.sequences.allocation import Allocation, Append, Planner, as_append
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
-from numkv.sequences.blocks.size_class import NO_BLOCKS
+from numkv.sequences.blocks.size_class import SizeClass
 from numkv.sequences.groups import Group
 from numkv.sequences.history import History
-from numkv.sequences.hits import chunk_end, longest_hit
+from numkv.sequences.hits import Hit, chunk_end, longest_hit
 from numkv.sequences.memory import Memory
-from numkv.sequences.record import TOKEN_BYTES, Holding, Record, Recurrence
+from numkv.sequences.record import TOKEN_BYTES, Holding, Holdings, Record, Recurrence
+from numkv.sequences.reservation import Reservation
 from numkv.sequences.states import States
+from numkv.sequences.tables import Rotation, Table
+from numkv.sequences.trees import Tree
 
 T = TypeVar("T")
+Tokens = Mapping[Hashable, bytes]
+Trees = Mapping[Hashable, Tree]
 _MOST_SEEN = 2**16
 
 
-class Reservation(NamedTuple):
-    """What the open step holds. Records change only when it commits."""
-
-    appends: list[Append]
-    holdings: dict[Hashable, tuple[Holding, ...]]  # with room for the new tokens
-    taken: list[np.ndarray]  # for each size class; the states are in the order of the appends
-    unwanted: list[tuple[Group, np.ndarray]]  # after the commit: spare blocks, and last ones that were copied
-    needs: list[Need]
-    is_abandoned: Callable[[], bool]
-
-
 class Manager:
+    IS_FRUGAL = False  # see `Planner`
+
     def __init__(
         self,
         layout: Layout,
@@ -49,10 +47,11 @@ class Manager:
         self.layout, self.memory, self.pool, self.journal = layout, memory, pool, pool.journal
         self.block_size, self.rollback = layout.block_size, rollback
         self.prefix_caching, self.compression = prefix_caching, compression
-        self.groups = [Group(n, each, pool.classes[n], self.block_size) for n, each in enumerate(layout.groups)]
+        self.groups = [Group(number, layout, pool) for number in range(len(layout.groups))]
         self.full_groups = [group for group in self.groups if group.window is None]
         self.full_layers = sorted(layer for group in self.full_groups for layer in group.layers)
-        self.states = States(len(self.groups), pool.classes[-1], self.block_size) if layout.state_starts else None
+        self.states = States(pool.classes[-1], self.block_size) if layout.state_starts else None
+        self.planner = Planner(self.groups, pool, memory, compression, self.IS_FRUGAL)
         # For each layer that attends: the layer whose keys it reads, and that one's group.
         self.routes = {layer: (layer, group) for group in self.groups for layer in group.layers}
         shared = {index: each.source for index, each in enumerate(layout.layers) if isinstance(each, SharedLayer)}
@@ -60,21 +59,36 @@ class Manager:
         self.records: dict[Hashable, Record] = {}
         self.open: Reservation | None = None
         self.prompt_tokens = self.hit_tokens = 0
+        self.has_warned = not any(map(outliers.can_hide, layout.groups))
         self._has_windows = len(self.full_groups) < len(self.groups)
+        self._rounds = any(group.is_rounded for group in self.groups)
+        self._chores: Sequence[Callable[[], None]] = ()
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # a hint for `next_chunk`, where no layer attends
 
     def atomically(self, change: Callable[..., T], *args: object) -> T:
         return self.journal.run(self._after_tidying, change, args)
 
     def _after_tidying(self, change: Callable[..., T], args: tuple[object, ...]) -> T:
+        if self._chores:
+            self.finish(self._chores)
         if self.open is not None and self.open.is_abandoned():
             self.tidy()
         return change(*args)
 
+    def finish(self, chores: Sequence[Callable[[], None]]) -> None:
+        """Commit the running change, and then do these in turn. After an interrupt, the next change does the rest."""
+        self.journal.assign(self, "_chores", chores)
+        self.journal.settle()
+        while self._chores:
+            self._chores[0]()
+            self.journal.assign(self, "_chores", self._chores[1:])
+            self.journal.settle()
+
     def look(self, query: Callable[..., T], *args: object) -> T:
         """`atomically`, for what changes nothing."""
         with self.journal.lock:
-            return query(*args) if self.open is None and self.journal.is_idle else self.atomically(query, *args)
+            is_tidy = self.open is None and not self._chores and self.journal.is_idle
+            return query(*args) if is_tidy else self.atomically(query, *args)
 
     def tidy(self) -> None:
         """Give back the blocks of a step that will never commit."""
@@ -82,16 +96,37 @@ class Manager:
             for blocks, taken in zip(self.pool.classes, self.open.taken, strict=True):
                 blocks.release(taken)
             self.journal.assign(self, "open", None)
+            self.journal.assign(self.pool, "promised", 0)
             self.journal.settle()
 
-    def make_room(self, counts: Sequence[int], hoped: Sequence[int] | None = None) -> None:
-        """`BlockPool.make_room`. The open step has handed out views of its states, so those cannot move."""
-        fixed = None
-        if self.states is not None and self.open is not None and self.open.appends:
-            current = [each.record.recurrence.current for each in self.open.appends]
-            blocks = [*self.open.taken[-1].tolist(), *(block for block in current if block is not None)]
-            fixed = int(self.states.blocks.places[blocks].min())
-        self.pool.make_room(counts, hoped, fixed)
+    @property
+    def fixed_states(self) -> int | None:
+        """The open step has handed out views of its states, so none can move from this place on."""
+        if self.states is None or self.open is None or not self.open.appends:
+            return None
+        current = [each.record.recurrence.current for each in self.open.appends]
+        blocks = [*self.open.taken[-1].tolist(), *(block for block in current if block is not None)]
+        return int(self.states.blocks.places[blocks].min())
+
+    def make_room(
+        self,
+        counts: Sequence[int],
+        hoped: Sequence[int] | None = None,
+        sparing: Sequence[tuple[SizeClass, np.ndarray]] = (),
+    ) -> None:
+        """`BlockPool.make_room`. It evicts none of the blocks in `sparing`, which the caller will hold."""
+        if sparing:
+            with_cached = list(counts)
+            for kind, blocks in sparing:
+                with_cached[kind.number] += int(np.count_nonzero(kind.holders[blocks] == 0))
+            self.pool.require(with_cached, self.fixed_states)
+            for kind, blocks in sparing:
+                kind.refresh(blocks)
+        self.pool.make_room(counts, hoped, self.fixed_states)
+
+    @property
+    def recent(self) -> int:
+        return recent_tokens(self.rollback)
 
     # ---- Looking up
 
@@ -118,45 +153,98 @@ class Manager:
         if self.has(seq, arg):
             raise InvalidArgumentError(arg, f"{arg} is {seq!r}, but the cache already has that sequence")
 
+    def check_policy_can_spare(self, seq: Hashable, record: Record, action: str) -> None:
+        if self.compression is not None and self.compression.prompt_queries(record.length, record.prompt_end):
+            reason = "the policy needs the last tokens of its unfinished prompt"
+            raise InvalidArgumentError("seq", f"seq {seq!r} cannot {action} yet: {reason}")
+
+    def of_layer(self, layer: int, holdings: Holdings) -> Holdings:
+        """Those of its group's tables that a layer with keys has."""
+        if len(holdings) == 1:
+            return holdings
+        heads = self.memory.heads(self.routes[layer][1].number)[layer]
+        return holdings[heads.start : heads.stop]
+
+    def held_by_head(self, record: Record, layer: int) -> list[int]:
+        own = self.of_layer(layer, record.holdings[self.routes[layer][1].number])
+        return [record.length - each.dropped for each in own] * (self.memory.caches[layer].heads // len(own))
+
+    def tables(self, layer: int, holdings: Holdings, length: int) -> list[Table]:
+        """Where a layer's tokens are now. `holdings` are those of its group."""
+        _, group = self.routes[layer]
+        caches = self.memory.caches[layer] if len(holdings) == 1 else self.memory.pages[group.number]
+        return [
+            Table(caches, group.pager(holdings).places(each), length - each.dropped, each.rounded)
+            for each in self.of_layer(layer, holdings)
+        ]
+
+    def rotations(self, record: Record, layer: int) -> list[Rotation]:
+        """Those that bring a layer's stored keys to their positions."""
+        if record.turn is None or layer not in record.turn.angles:
+            return []
+        start = record.turn.start if self.routes[layer][1].window is None else 0
+        return [Rotation(start, UNBOUNDED, -record.turn.angles[layer], record.turn.interleaved)]
+
+    def positions(self, record: Record, layer: int) -> list[np.ndarray]:
+        """Of each head's tokens; -1 where a file did not have them."""
+        held = self.held_by_head(record, layer)
+        if not record.compacted_at or self.routes[layer][1].window is not None:
+            return [np.arange(record.length - count, record.length) for count in held]
+        later = np.arange(record.compacted_at, record.length)
+        known = record.positions[layer] if record.positions else [np.full(count - len(later), -1) for count in held]
+        return [np.concatenate([each, later]) for each in known]
+
     # ---- Sequences
 
     def hold(self, record: Record) -> None:
-        for group, holding in zip(self.groups, record.holdings, strict=True):
-            group.blocks.hold(holding.blocks)
+        for group, holdings in zip(self.groups, record.holdings, strict=True):
+            group.hold(holdings)
         if self.states is not None:
             self.states.share(record.recurrence)
 
     def release(self, record: Record) -> None:
-        for group, holding in zip(self.groups, record.holdings, strict=True):
-            group.blocks.release(holding.blocks)
+        for group, holdings in zip(self.groups, record.holdings, strict=True):
+            group.release(holdings)
         if self.states is not None:
             self.states.blocks.release(record.recurrence.blocks)
 
+    def new_record(self, prompt: bytes, salt: bytes, prompt_end: int) -> Record:
+        holdings = ((Holding(),),) * len(self.groups)
+        return Record(History().extended(prompt), History(tail=salt), 0, holdings, prompt_end=prompt_end, started=False)
+
     def add(self, seq: Hashable, prompt: bytes, salt: bytes, prompt_end: int) -> int:
         self.check_new(seq, "seq")
-        holdings = (Holding(),) * len(self.groups)
-        record = Record(History().extended(prompt), History(tail=salt), 0, holdings, prompt_end=prompt_end)
+        length = self._take_hit(seq, self.new_record(prompt, salt, prompt_end)).length
         self.journal.assign(self, "prompt_tokens", self.prompt_tokens + prompt_end)
-        return self._take_hit(seq, record._replace(started=False)).length
+        return length
+
+    @property
+    def _computed(self) -> int:
+        """The tokens that a hit leaves: for the logits, for a policy's queries, and to have the latest ones exact."""
+        return max(1, 0 if self.compression is None else self.compression.window, self.recent * self._rounds)
+
+    def find_hit(self, record: Record) -> Hit:
+        """For a sequence that has not stepped."""
+        tokens = record.tokens_between(0, max(record.prompt_end - self._computed, 0) * self.prefix_caching)
+        pinned = {} if self.open is None else self.open.pinned
+        return longest_hit(
+            record.digest_after(0), tokens, self.block_size, self.groups, self.states, pinned, self._seen
+        )
 
     def _take_hit(self, seq: Hashable, record: Record) -> Record:
         """Move a sequence that has not stepped to the longest prefix that is cached."""
-        if self.prefix_caching:
-            computed = max(0 if self.compression is None else self.compression.window, 1)
-            salt, tokens = record.digest_after(0), record.tokens_between(0, max(record.prompt_end - computed, 0))
-            pinned = [()] * len(self.groups) if self.open is None else [need.pinned for need in self.open.needs]
-            hit = longest_hit(salt, tokens, self.block_size, self.groups, self.states, pinned, self._seen)
-            record = before = record._replace(parts_at=hit.attended)
-            if hit.length > before.length:
-                record = record._replace(
-                    digests=History().extended(salt + hit.digests),
-                    length=hit.length,
-                    holdings=hit.holdings,
-                    recurrence=Recurrence(hit.state, provisional=hit.key),  # which holding it makes lasting
-                )
-                self.hold(record)
-                self.release(before)
-                self.journal.assign(self, "hit_tokens", self.hit_tokens + hit.length - before.length)
+        hit = self.find_hit(record)
+        record = before = record._replace(parts_at=hit.attended)
+        if hit.length > before.length:
+            record = record._replace(
+                digests=History().extended(record.digest_after(0) + hit.digests),
+                length=hit.length,
+                holdings=hit.holdings,
+                recurrence=Recurrence(hit.state, provisional=hit.key),  # which holding it makes lasting
+            )
+            self.hold(record)
+            self.release(before)
+            self.journal.assign(self, "hit_tokens", self.hit_tokens + hit.length - before.length)
         self.journal.put(self.records, seq, record)
         return record
 
@@ -164,8 +252,15 @@ class Manager:
         record = self.get_idle(seq)
         if not record.started:
             record = self._take_hit(seq, record)
-        end = chunk_end(record, most, self.block_size, self.prefix_caching and self.states is not None)
-        return record.tokens_between(record.length, end)
+        keeps_states = self.prefix_caching and self.states is not None
+        return record.tokens_between(
+            record.length, chunk_end(record, most, self.block_size, keeps_states, self._computed)
+        )
+
+    def clear_prefixes(self) -> None:
+        for kind in self.pool.classes:
+            kind.clear()
+        self.journal.assign(self, "_seen", OrderedDict())
 
     def fork(self, seq: Hashable, new_seq: Hashable) -> None:
         record = self.get_idle(seq)
@@ -182,15 +277,17 @@ class Manager:
         self._check_truncation(record, length)
         if not (removed := record.length - length):
             return
+        is_plain = record.masked_from is None or record.masked_from >= length
         record = record._replace(
             tokens=record.tokens.cut(length * TOKEN_BYTES),
             digests=record.digests.cut((1 + length // self.block_size) * DIGEST_BYTES),
             length=length,
             holdings=tuple(group.cut(each, length) for group, each in zip(self.groups, record.holdings, strict=True)),
             recurrence=record.recurrence if self.states is None else self.states.rewind(record, length),
-            masked_from=None if record.masked_from is None or record.masked_from >= length else record.masked_from,
+            masked_from=None if is_plain else record.masked_from,
             queries=tuple(queries[:-removed] for queries in record.queries),
             started=True,
+            turn=None if is_plain or not record.turn else record.turn._replace(start=min(record.turn.start, length)),
         )
         self.journal.put(self.records, seq, record)
 
@@ -213,19 +310,20 @@ class Manager:
         if self.prefix_caching and not record.compacted_at:
             servable = record.length if record.masked_from is None else record.masked_from
             if servable // self.block_size > record.offered:
-                record = self._publish(record, servable, in_prompt)
+                record = self._publish(self._offer(record, servable, in_prompt))
+            elif self._rounds:
+                self._publish(record)
         if self._has_windows:
             earliest = record.length - self.rollback
             holdings = [group.slide(each, earliest) for group, each in zip(self.groups, record.holdings, strict=True)]
             record = record._replace(holdings=tuple(holdings))
         self.journal.put(self.records, seq, record)
 
-    def _publish(self, record: Record, servable: int, in_prompt: bool) -> Record:
+    def _offer(self, record: Record, servable: int, in_prompt: bool) -> Record:
+        """Give the full blocks their keys, and keep the state if it is at the end of one."""
         size, first = self.block_size, record.offered
         tokens = record.tokens_between(first * size, servable)
         keys, digests = zip(*chain(record.digest_after(first), tokens, size * TOKEN_BYTES), strict=True)
-        for group, holding in zip(self.groups, record.holdings, strict=True):
-            group.publish(holding, first, keys)
         if self.states is not None and record.length == (first + len(keys)) * size:
             record = record._replace(recurrence=self.states.publish(record.recurrence, keys[-1], in_prompt))
         if not self.groups:
@@ -234,90 +332,79 @@ class Manager:
                 self._seen.popitem(last=False)
         return record._replace(digests=record.digests.extended(b"".join(digests)))
 
+    def _publish(self, record: Record) -> Record:
+        for group, [holding] in zip(self.groups, record.holdings, strict=True):
+            for number, block in group.unpublished(holding, record.offered):
+                group.serving(number).publish(record.key_of(number, self.block_size), block)
+        return record
+
     # ---- Steps
 
-    def appends(self, tokens: Mapping[Hashable, bytes]) -> list[Append]:
-        return [as_append(seq, self.get(seq, "tokens"), new) for seq, new in tokens.items()]
+    def appends(self, tokens: Tokens, trees: Trees) -> list[Append]:
+        return [as_append(seq, self.get(seq, "tokens"), new, trees.get(seq)) for seq, new in tokens.items()]
 
-    def check_step(self, tokens: Mapping[Hashable, bytes]) -> list[Append]:
+    def check_step(self, tokens: Tokens, trees: Trees) -> list[Append]:
         if self.open is not None:
             raise InvalidArgumentError("tokens", "another step is open, but a cache runs one step at a time")
-        return self.appends(tokens)
+        return self.appends(tokens, trees)
 
-    def recheck_step(self, tokens: Mapping[Hashable, bytes], appends: list[Append]) -> list[Append]:
+    def recheck_step(self, tokens: Tokens, trees: Trees, appends: list[Append]) -> list[Append]:
         """`check_step`, which gave `appends` a moment ago."""
         for each in appends:
             if self.records.get(each.seq) is not each.record:
-                return self.check_step(tokens)
-        return appends if self.open is None else self.check_step(tokens)
+                return self.check_step(tokens, trees)
+        return appends if self.open is None else self.check_step(tokens, trees)
 
-    def blocks_needed(self, tokens: Mapping[Hashable, bytes]) -> int:
-        return self.pool.units(plan_allocation(self.appends(tokens), self.groups, self.pool, self.compression).counts)
+    def blocks_needed(self, tokens: Tokens, trees: Trees) -> int:
+        return self.planner.units(self.planner.plan(self.appends(tokens, trees), self.rollback, bool(self.states)))
 
     def reserve(self, appends: list[Append], is_abandoned: Callable[[], bool]) -> Reservation:
-        plan = plan_allocation(appends, self.groups, self.pool, self.compression)
-        holdings = {each.seq: each.record.holdings for each in appends}
-        reservation = Reservation(appends, holdings, [NO_BLOCKS] * len(plan.counts), [], plan.needs, is_abandoned)
-        if any(plan.counts) or plan.reclaimed:
+        plan = self.planner.plan(appends, self.rollback, self.states is not None)
+        reservation = Reservation(appends, plan, is_abandoned)
+        if plan.growths or plan.promised or self.states is not None:
             self._take_blocks(plan, reservation)
         self.journal.assign(self, "open", reservation)
         return reservation
 
     def _take_blocks(self, plan: Allocation, reservation: Reservation) -> None:
-        hoped = None
-        if any(need.moving for need in plan.needs):  # so that a compressed prompt's blocks can stay cached
-            hoped = [count + need.moving for count, need in zip(plan.counts, plan.needs, strict=False)]
-            hoped += plan.counts[len(hoped) :]
-        self.make_room(plan.counts, hoped)
-        reservation.taken[:] = [each.take(count) for each, count in zip(self.pool.classes, plan.counts, strict=True)]
-        for group, block in plan.reclaimed:
-            group.blocks.index.forget(block)
-        for group, need, fresh in zip(self.groups, plan.needs, reservation.taken, strict=False):
-            if len(fresh):
-                self._extend(group, need, fresh, reservation)
+        if (needed := self.planner.units(plan)) > (free := self.pool.free_units):
+            raise OutOfBlocksError(needed, free)
+        self.make_room(plan.counts)
+        reservation.taken = [each.take(count) for each, count in zip(self.pool.classes, plan.counts, strict=True)]
+        self.journal.assign(self.pool, "promised", plan.promised)
+        for kind, block in plan.reclaimed:
+            kind.index.forget(block)
+        reservation.deal(plan.growths, self.memory)
 
-    def _extend(self, group: Group, need: Need, fresh: np.ndarray, reservation: Reservation) -> None:
-        """Deal out one group's `fresh` blocks."""
-        outgrown, copies, dealt = [], [], 0
-        for writer, (append, growth) in enumerate(zip(reservation.appends, need.growth, strict=True)):
-            if count := growth + (writer in need.copying):
-                holdings = list(reservation.holdings[append.seq])
-                blocks, dropped = holdings[group.number]
-                if writer in need.copying:
-                    outgrown.append(blocks[-1])
-                    copies.append(fresh[dealt])
-                    blocks = blocks[:-1]
-                holdings[group.number] = Holding(np.concatenate([blocks, fresh[dealt : dealt + count]]), dropped)
-                reservation.holdings[append.seq], dealt = tuple(holdings), dealt + count
-        if copies:
-            self.memory.copy(group.number, group.blocks.places[outgrown], group.blocks.places[copies])
-        if outgrown or need.spare:
-            reservation.unwanted.append((group, np.concatenate([np.array(outgrown, np.int64), fresh[dealt:]])))
-
-    def commit(
-        self, reservation: Reservation, masked: bool, queries: Mapping[Hashable, tuple[np.ndarray, ...]]
-    ) -> None:
-        for group, blocks in reservation.unwanted:
-            group.blocks.release(blocks)
-        if self.states is not None:
-            oldest = [each.record.recurrence.previous for each in reservation.appends]
-            self.states.blocks.release(np.array([block for block in oldest if block is not None], np.int64))
-        for number, (seq, before, unknown, added) in enumerate(reservation.appends):
+    def stepped(self, reservation: Reservation, masked: Mapping[Hashable, object]) -> list[Record]:
+        """What each sequence's record becomes. This changes nothing but the step's own blocks."""
+        if reservation.ripening:
+            reservation.ripen(self.memory)
+        records = []
+        for number, (seq, before, unknown, added, _) in enumerate(reservation.appends):
             length, recurrence = before.length + added, before.recurrence
             if self.states is not None:
                 state = reservation.taken[-1].item(number)
                 recurrence = Recurrence(state, recurrence.current, before.length, recurrence.provisional)
-            record = Record(
-                before.tokens.extended(unknown),
-                before.digests,
-                length,
-                reservation.holdings[seq],
-                recurrence,
-                compacted_at=before.compacted_at,
-                masked_from=before.length if masked and before.masked_from is None else before.masked_from,
-                prompt_end=before.prompt_end if length < before.prompt_end else 0,
-                queries=queries.get(seq, ()),
-                parts_at=before.parts_at,
-            )
-            self.store(seq, record, length <= before.prompt_end)
+            masked_from = before.masked_from
+            if masked and masked_from is None and added and seq in masked:
+                masked_from = before.length
+            prompt_end = before.prompt_end if length < before.prompt_end else 0
+            tokens, holdings = before.tokens.extended(unknown), reservation.holdings[seq]
+            records.append(
+                Record(
+                    tokens, before.digests, length, holdings, recurrence, before.compacted_at, masked_from, prompt_end,
+                    (), True, before.parts_at, before.positions, before.turn,
+                )
+            )  # fmt: skip
+        return records
+
+    def commit(self, reservation: Reservation, records: list[Record]) -> None:
+        for kind, blocks in reservation.unwanted:
+            kind.release(blocks)
+        if self.states is not None:
+            oldest = [each.record.recurrence.previous for each in reservation.appends]
+            self.states.blocks.release(np.array([block for block in oldest if block is not None], np.int64))
+        for append, record in zip(reservation.appends, records, strict=True):
+            self.store(append.seq, record, record.length <= append.record.prompt_end)
         self.journal.assign(self, "open", None)

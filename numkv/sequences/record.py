@@ -1,5 +1,6 @@
 """What is known of one sequence. A record is immutable, so a fork shares it and a change replaces it whole."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,27 @@ TOKEN_BYTES = TOKEN.itemsize
 
 
 class Holding(NamedTuple):
-    """A sequence's blocks in one group of layers. Nobody writes to the array."""
+    """A block table. Nobody writes to the array."""
 
     blocks: np.ndarray = NO_BLOCKS
     dropped: int = 0  # tokens seen but not stored: they left the window, or were compacted away
+    rounded: range = range(1, 1)  # the entries that are rounded blocks; a sequence's first block never is
+
+
+Holdings = tuple[Holding, ...]  # in one group: a table of blocks, or if heads are unequal, one of pages for each head
+Positions = Mapping[int, Sequence[np.ndarray]]  # by layer and head
+
+
+class Turn(NamedTuple):
+    """After a `drop`, quantised keys are not rotated back, which would round them again each time.
+
+    They are ahead of their positions by their layer's `angles`, and new keys and queries are turned to match. With full
+    attention, the keys before position `start` are not.
+    """
+
+    start: int
+    angles: Mapping[int, np.ndarray]
+    interleaved: bool
 
 
 class Recurrence(NamedTuple):
@@ -39,21 +57,20 @@ class Record(NamedTuple):
     tokens: History  # those seen, and then the rest of the prompt
     digests: History  # the salt's, and one for each full block that was offered to the prefix index
     length: int
-    holdings: tuple[Holding, ...]  # for each group
+    holdings: tuple[Holdings, ...]  # for each group
     recurrence: Recurrence = Recurrence()
-    compacted_at: int = 0  # the length at the last compaction, if there was one
+    compacted_at: int = 0  # if it was compacted, the position from which every head holds every token
     masked_from: int | None = None  # the first token whose keys and values do not follow from the tokens alone
     prompt_end: int = 0  # the prompt's length, until a step reaches it
     queries: tuple[np.ndarray, ...] = ()  # for each layer with full attention, the last ones that a policy will want
     started: bool = True  # False until its first step, while it may take a longer hit
     parts_at: int = 0  # where its prompt parts from the longest prefix that the attention layers had cached
-
-    def held(self, group: int) -> int:
-        return self.length - self.holdings[group].dropped
+    positions: Positions | None = None  # of the tokens held before `compacted_at`; older files do not have them
+    turn: Turn | None = None
 
     @property
     def most_held(self) -> int:
-        return self.length - min((each.dropped for each in self.holdings), default=self.length)
+        return self.length - min((each.dropped for group in self.holdings for each in group), default=self.length)
 
     @property
     def offered(self) -> int:
@@ -61,6 +78,10 @@ class Record(NamedTuple):
 
     def digest_after(self, blocks: int) -> bytes:
         return self.digests.read(blocks * DIGEST_BYTES, (blocks + 1) * DIGEST_BYTES)
+
+    def key_of(self, block: int, block_size: int) -> bytes:
+        """That of a block which was offered."""
+        return self.digest_after(block) + self.tokens_between(block * block_size, (block + 1) * block_size)
 
     def tokens_between(self, start: int, stop: int) -> bytes:
         return self.tokens.read(start * TOKEN_BYTES, stop * TOKEN_BYTES)

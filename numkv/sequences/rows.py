@@ -1,17 +1,23 @@
-"""Moving a layer's rows bit for bit, scales included: the kernel of compaction, saving and loading."""
+"""Moving stored tokens: bit for bit with their scales, or between exact and rounded blocks.
+
+A *row* is what one head stores for one token.
+"""
 
 import numpy as np
 
 from numkv.core.formats import BOOL
-from numkv.core.operands import Array, Indices, Plane
+from numkv.core.operands import Array, Indices, Plane, block_slots
 from numkv.dispatch import backends
 from numkv.ops.blocks import _stored_arrays
+from numkv.ops.write import read_kv, write_kv
 from numkv.paged.cache import PagedCache
+from numkv.paged.tiles import write_tiles
 
 BYTE = BOOL.dtype  # every back end copies it unchanged
+_ROUNDED_AT_ONCE = 2**22  # channels
 
 
-def _parts(cache: PagedCache) -> list[Array]:
+def parts_of(cache: PagedCache) -> list[Array]:
     """The keys, the values and their scales, as bytes. All of a block's rows are tokens of a single head."""
     shape = cache.num_blocks, cache.num_kv_heads * cache.block_size, 1
     return [part.transpose(0, 2, 1, 3).reshape(*shape, part.shape[3]).view(BYTE) for part in _stored_arrays(cache)]
@@ -23,25 +29,45 @@ def _in_pairs(arrays: list[Array]) -> list[tuple[Array, Array]]:
 
 
 def rows_at(cache: PagedCache, slots: np.ndarray) -> np.ndarray:
-    """The numbers `[G, n]` of the rows at `slots`, which are `[G, n]`, or `[n]` if all heads have the same."""
+    """The numbers `[n, G]` of the rows at `slots`."""
     heads, size = cache.num_kv_heads, cache.block_size
-    blocks, offsets = np.divmod(slots, size)
-    return (blocks * heads + np.arange(heads)[:, None]) * size + offsets
+    return (slots + slots // size * ((heads - 1) * size))[:, None] + np.arange(0, heads * size, size)
 
 
-def gather(cache: PagedCache, rows: np.ndarray) -> list[Array]:
+def gather(cache: PagedCache, rows: np.ndarray, into: list[Array] | None = None) -> list[Array]:
     """For each part, a copy `[rows, 1, bytes]`."""
-    parts, numbers = _parts(cache), Indices(rows.ravel())
-    copies = [cache._backend.empty((rows.size, *part.shape[2:]), BYTE) for part in parts]
-    for (first, second), into in zip(_in_pairs(parts), _in_pairs(copies), strict=True) if rows.size else ():
-        cache._backend.read_kv(Plane(first, BOOL), Plane(second, BOOL), numbers, *into)
+    parts, numbers = parts_of(cache), Indices(rows.ravel())
+    copies = into or [cache._backend.empty((rows.size, *part.shape[2:]), BYTE) for part in parts]
+    for (first, second), pair in zip(_in_pairs(parts), _in_pairs(copies), strict=True) if rows.size else ():
+        cache._backend.read_kv(Plane(first, BOOL), Plane(second, BOOL), numbers, *pair)
     return copies
 
 
 def scatter(cache: PagedCache, rows: np.ndarray, copies: list[Array]) -> None:
+    """A negative row is skipped."""
     numbers = Indices(rows.ravel())
-    for into, pair in zip(_in_pairs(_parts(cache)), _in_pairs(copies), strict=True) if rows.size else ():
+    for into, pair in zip(_in_pairs(parts_of(cache)), _in_pairs(copies), strict=True) if rows.size else ():
         cache._backend.scatter(*pair, *into, numbers)
+
+
+def copy_blocks(source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray) -> None:
+    if len(sources):
+        source._backend.copy_blocks(_stored_arrays(source), _stored_arrays(target), Indices(sources), Indices(targets))
+
+
+def convert_blocks(
+    source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray, *, again: bool = False
+) -> None:
+    """Round exact blocks, or turn rounded ones into exact ones."""
+    size = source.block_size
+    at_once = max(_ROUNDED_AT_ONCE // (size * source.num_kv_heads * source.head_dim), 1)
+    for first in range(0, len(sources), at_once):
+        key, value = read_kv(source, block_slots(Indices(sources[first : first + at_once]), size))
+        value, blocks = None if source.latent else value, targets[first : first + at_once]
+        if target._keys.format.by_channel:
+            write_tiles(key, value, target, blocks, again=again)
+        else:
+            write_kv(key, value, target, block_slots(Indices(blocks), size))
 
 
 def copy_whole(source: Array, target: Array) -> None:

@@ -1,4 +1,4 @@
-"""A sequence outside the pool: copying it out, and into a cache with any block size."""
+"""A sequence outside the pool: its record, and what its tables hold as bytes."""
 
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -6,105 +6,134 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.core.headroom import require
-from numkv.dispatch import backends
+from numkv.core.operands import Indices
 from numkv.interop.views import on_host
-from numkv.models.footprint import Layout, blocks_for
+from numkv.models.footprint import Head, Layout, blocks_for
+from numkv.ops.blocks import _stored_arrays
 from numkv.sequences import rows
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import Holding, Record, Recurrence
+from numkv.sequences.record import Holdings, Record, Recurrence
+from numkv.sequences.tables import Table
 
 State = dict[tuple[int, str], np.ndarray]  # by layer and name, an array's bytes
+Parts = dict[str, np.ndarray]  # by name, what a table holds of one layer: `[rows, heads, bytes]`
+ROUNDED = "rounded_"  # before the names of the parts of rounded blocks
 
 
 class Saved(NamedTuple):
-    """A record without blocks, and what those held, as bytes on the host.
+    """A record whose tables have no entries, and by layer and table, what those held, as bytes on the host.
 
-    `parts` has, by layer and name, rows `[held, G, bytes]`. A state that is None is zeros, or is not held.
+    A state that is None is zeros, or is not held. `block_size` matters only to rounded blocks.
     """
 
     record: Record
-    parts: dict[tuple[int, str], np.ndarray]
-    states: tuple[State | None, State | None] = None, None  # the current one, and the previous one
+    parts: dict[int, list[Parts]]
+    states: tuple[State | None, State | None]  # the current one, and the previous one
+    block_size: int
 
 
 def is_uniform(layout: Layout) -> bool:
     """Whether the constructor could have made such layers."""
-    heads = {getattr(layer, "num_kv_heads", None) for layer in layout.layers}
-    return len(layout.sizes) == len(layout.groups) == len(heads) == 1
+    return layout.is_one_group and len({getattr(layer, "num_kv_heads", None) for layer in layout.layers}) == 1
 
 
-def part_shapes(layout: Layout, record: Record) -> dict[tuple[int, str], tuple[int, int, int]]:
-    return {
-        (layer, part.name): (record.held(number), layout.layers[layer].num_kv_heads, part.nbytes)  # type: ignore[union-attr]
-        for number, group in enumerate(layout.groups)
-        for layer in group.starts
-        for part in group.head.parts
-    }
+def _shapes(head: Head, heads: int, held: int, rounded: range, size: int) -> dict[str, tuple[int, int, int]]:
+    """Exact tokens go by themselves, and rounded ones in whole blocks."""
+    exact = held - len(range(rounded.start * size, min(rounded.stop * size, held)))
+    shapes = {part.name: (exact, heads, part.nbytes) for part in head.parts}
+    for name, ((_, count, items), dtype) in head.tiling(heads, size).parts.items() if head.rounded else ():
+        shapes[ROUNDED + name] = len(rounded) * count, heads, items * dtype.itemsize
+    return shapes
 
 
-def blocks_of(layout: Layout, record: Record) -> list[int]:
-    """What a saved sequence takes in each size class."""
-    counts = [blocks_for(record.held(number), layout.block_size) for number in range(len(layout.groups))]
-    states = bool(record.length) + bool(record.recurrence.previous_length)
-    return [*counts, states] if layout.state_starts else counts
+def part_shapes(layout: Layout, record: Record, size: int) -> dict[int, list[dict[str, tuple[int, int, int]]]]:
+    """Those of `Saved.parts`."""
+    shapes = {}
+    for group, holdings in zip(layout.groups, record.holdings, strict=True):
+        for layer, heads in group.heads.items():
+            own, width = (holdings, len(heads)) if len(holdings) == 1 else (holdings[heads.start : heads.stop], 1)
+            shapes[layer] = [
+                _shapes(group.head, width, record.length - each.dropped, each.rounded, size) for each in own
+            ]
+    return shapes
 
 
-def _as_bytes(array: np.ndarray) -> np.ndarray:
-    return array.reshape(-1).view(np.uint8)
+def _exact_rows(table: Table, start: int) -> np.ndarray:
+    exact = table.caches.exact
+    slots = [table.slots(first, last) for cache, first, last in table.stretches(start, table.held) if cache is exact]
+    return rows.rows_at(exact, np.concatenate([NO_BLOCKS, *slots]))
+
+
+def parts_of(table: Table) -> Parts:
+    caches = table.caches
+    copies, backend = rows.gather(caches.exact, _exact_rows(table, 0)), caches.exact._backend
+    if caches.rounded is not None:
+        places, stored = table.places[table.rounded.start : table.rounded.stop], _stored_arrays(caches.rounded)
+        copies += (blocks := [backend.empty((len(places), *each.shape[1:]), each.dtype) for each in stored])
+        if len(places):
+            backend.copy_blocks(stored, blocks, Indices(places), Indices(np.arange(len(places))))
+    shapes = _shapes(caches.head, caches.heads, table.held, table.rounded, table.block_size)
+    return {name: on_host(copy).view(np.uint8).reshape(shapes[name]) for name, copy in zip(shapes, copies, strict=True)}
+
+
+def fill(table: Table, parts: Parts, first: int = 0) -> None:
+    """Its blocks from the `first` on."""
+    caches, targets = table.caches, _exact_rows(table, first * table.block_size)
+    backend = caches.exact._backend
+    if len(targets):
+        own = (parts[part.name][-len(targets) :] for part in caches.head.parts)
+        rows.scatter(
+            caches.exact,
+            targets,
+            [backend.from_host(each.view(rows.BYTE).reshape(-1, 1, each.shape[2])) for each in own],
+        )
+    places = table.places[max(table.rounded.start, first) : table.rounded.stop]
+    if caches.rounded is not None and len(places):
+        stored, own = _stored_arrays(caches.rounded), (each for name, each in parts.items() if name.startswith(ROUNDED))
+        blocks = [
+            part.view(to.dtype).reshape(-1, *to.shape[1:])[-len(places) :] for part, to in zip(own, stored, strict=True)
+        ]
+        backend.copy_blocks(
+            list(map(backend.from_host, blocks)), stored, Indices(np.arange(len(places))), Indices(places)
+        )
+
+
+def blocks_of(manager: Manager, record: Record, shared: list[Holdings] | None = None) -> list[int]:
+    """What a sequence takes in each size class, beside the leading entries that are `shared`."""
+    counts = [0] * len(manager.pool.classes)
+    for group, holdings in zip(manager.groups, record.holdings, strict=True):
+        for number, (_, dropped, rounded) in enumerate(holdings):
+            first = len(shared[group.number][number].blocks) if shared else 0
+            for kind, count in group.pager(holdings).counts(
+                blocks_for(record.length - dropped, group.block_size), rounded, first
+            ):
+                counts[kind.number] += count
+    if manager.states is not None:
+        counts[-1] = bool(record.length) + bool(record.recurrence.previous_length)
+    return counts
 
 
 def copy_out(manager: Manager, seq: Hashable) -> Saved:
     record, layout, memory = manager.get(seq), manager.layout, manager.memory
-    require(f"a copy of sequence {seq!r}", manager.pool.units(blocks_of(layout, record)) * layout.unit)
-    parts, shapes = {}, part_shapes(layout, record)
-    for group, holding, described in zip(manager.groups, record.holdings, layout.groups, strict=True):
-        slots = group.slots(holding.blocks, record.held(group.number))
-        for layer in group.layers:
-            copies = rows.gather(memory.caches[layer], rows.rows_at(memory.caches[layer], slots).T)
-            for part, copy in zip(described.head.parts, copies, strict=True):
-                parts[layer, part.name] = on_host(copy).view(np.uint8).reshape(shapes[layer, part.name])
+    holdings = tuple(tuple(each._replace(blocks=NO_BLOCKS) for each in own) for own in record.holdings)
+    require(f"a copy of sequence {seq!r}", manager.pool.grains(blocks_of(manager, record)) * layout.grain)
+    parts = {
+        layer: list(map(parts_of, manager.tables(layer, own, record.length)))
+        for group, own in zip(manager.groups, record.holdings, strict=True)
+        for layer in group.layers
+    }
 
     def state(block: int | None) -> State | None:
         if block is None:
             return None
         place = manager.pool.classes[-1].places.item(block)
         return {
-            (layer, name): _as_bytes(on_host(array)).copy()
+            (layer, name): on_host(array).reshape(-1).view(np.uint8).copy()
             for layer in layout.state_starts
             for name, array in memory.state(layer, place).items()
         }
 
     current, previous, previous_length, _ = record.recurrence
-    holdings = tuple(Holding(NO_BLOCKS, each.dropped) for each in record.holdings)
     record = record._replace(holdings=holdings, recurrence=Recurrence(previous_length=previous_length))
-    return Saved(record, parts, (state(current), state(previous)))
-
-
-def copy_in(manager: Manager, seq: Hashable, saved: Saved) -> None:
-    manager.check_new(seq, "new_seq")
-    record, layout, backend = saved.record, manager.layout, backends[manager.memory.device]
-    manager.make_room(counts := blocks_of(layout, record))
-    holdings = []
-    for group, count, described in zip(manager.groups, counts, layout.groups, strict=False):
-        holdings.append(Holding(group.blocks.take(count), record.holdings[group.number].dropped))
-        slots = group.slots(holdings[-1].blocks, record.held(group.number))
-        for layer in group.layers if count else ():
-            cache, parts = (
-                manager.memory.caches[layer],
-                [saved.parts[layer, part.name] for part in described.head.parts],
-            )
-            copies = [backend.from_host(part.view(rows.BYTE).reshape(-1, 1, part.shape[2])) for part in parts]
-            rows.scatter(cache, rows.rows_at(cache, slots).T, copies)
-    current, previous = (None if state is None else _state_block(manager, state) for state in saved.states)
-    recurrence = Recurrence(current, previous, record.recurrence.previous_length)
-    manager.store(seq, record._replace(holdings=tuple(holdings), recurrence=recurrence), in_prompt=True)
-
-
-def _state_block(manager: Manager, state: State) -> int:
-    blocks, backend = manager.pool.classes[-1], backends[manager.memory.device]
-    block = blocks.take(1).item()
-    for layer in manager.layout.state_starts:
-        for name, array in manager.memory.state(layer, blocks.places.item(block)).items():
-            rows.copy_whole(backend.from_host(state[layer, name]), array.reshape(-1).view(np.uint8))
-    return int(block)
+    return Saved(record, parts, (state(current), state(previous)), manager.block_size)

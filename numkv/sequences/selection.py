@@ -1,85 +1,137 @@
-"""Showing a policy each prompt's last queries, whichever steps they come in, and collecting what it keeps."""
+"""Showing a policy each sequence's last queries, whichever steps they come in, and collecting what it keeps."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkv.compression.policies import Compression, Context, check_selection
+from numkv.compression.policies import Compression, Context, Shown
 from numkv.core.errors import ShapeError
-from numkv.core.formats import FLOAT_FORMATS, format_of
-from numkv.interop.views import as_array, on_host
-from numkv.ops.attention import _as_paged_query, attention_mass
-from numkv.ops.scoring import check_scoring
-from numkv.ops.write import read_kv
-from numkv.paged.batch import Batch
+from numkv.core.operands import UNBOUNDED
+from numkv.interop.views import on_host
 from numkv.sequences.allocation import Append
-from numkv.sequences.manager import Manager, Reservation
+from numkv.sequences.compaction import Choice
+from numkv.sequences.manager import Manager
+from numkv.sequences.masks import own_part
+from numkv.sequences.record import Record
+from numkv.sequences.reservation import Reservation
+from numkv.sequences.runs import Runs, scoring_options
+from numkv.sequences.tables import Loose, Table, by_head, read, take_out
 
-_DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
+
+class Outcome(NamedTuple):
+    seq: Hashable
+    queries: tuple[np.ndarray, ...]  # to remember for a later step
+    choice: Choice | None
+
+
+class _Watched:
+    """What each layer has left of one sequence. One that is observed again, after a failure, replaces its entries."""
+
+    def __init__(self, rows: slice) -> None:
+        self.rows = rows
+        self.queries: dict[int, np.ndarray] = {}
+        self.options: dict[int, dict[str, Any]] = {}  # of a tree, whose policy must wait for the accepted path
+        self.kept: dict[int, list[np.ndarray]] = {}
+        self.loose: dict[int, Loose] = {}
 
 
 class Selector:
-    """One step's work for a policy. A layer that is observed again, after a failure, replaces what it had left.
-
-    `selections` has, by sequence and layer, the indices to keep. Only layers with full attention take part.
-    """
+    """One step's work for a policy. Only layers with full attention take part."""
 
     def __init__(self, compression: Compression, manager: Manager, reservation: Reservation) -> None:
-        self._policy, self._manager, self._holdings = compression.policy, manager, reservation.holdings
-        self.watched: list[tuple[Append, slice, int]] = []
-        self.selections: dict[Hashable, dict[int, np.ndarray]] = {}
-        self._queries: dict[Hashable, dict[int, np.ndarray]] = {}
-        start, group = 0, manager.full_groups[0].number
-        for append in reservation.appends:
-            wanted = compression.wanted_queries(append.length, append.record.prompt_end)
-            if append.is_compressed(compression, group) if append.completes_prompt else wanted:
-                self.watched.append((append, slice(start, start + append.added), wanted))
-                (self.selections if append.completes_prompt else self._queries)[append.seq] = {}
-            start += append.added
+        self._compression, self._manager, self._reservation = compression, manager, reservation
+        self.watched: dict[int, _Watched] = {}
+        self._evicting, start = set(), 0
+        for number, append in enumerate(reservation.appends):
+            rows = slice(start, start := start + append.added)
+            if manager.planner.evicts(append):
+                self._evicting.add(number)
+            if (
+                number in self._evicting
+                or self._remembered(append, False)
+                or (append.tree and append.record.prompt_end)
+            ):
+                self.watched[number] = _Watched(rows)
 
-    def observe(self, layer: int, query: Any, batch: Batch, options: dict[str, Any]) -> None:
+    def _remembered(self, append: Append, evicts: bool) -> int:
+        """How many of the last queries a later step may need."""
+        compression = self._compression
+        wanted = 0 if append.completes_prompt else compression.prompt_queries(append.length, append.record.prompt_end)
+        if compression.slack is None or not compression.window:
+            return wanted
+        spare = -1 if evicts else self._manager.planner.spare_tokens(append.record) - append.added + compression.slack
+        return max(wanted, min(compression.window - 1 - spare, compression.window))
+
+    def _last(self, append: Append, layer: int, own: np.ndarray, count: int) -> np.ndarray:
+        """Up to `count` last queries, from the step's `own` and those before."""
+        if len(own) >= count or not append.record.queries:
+            return own[max(len(own) - count, 0) :]
+        earlier = append.record.queries[self._manager.full_layers.index(layer)][len(own) - count :]
+        if earlier.shape[1] != own.shape[1]:
+            raise ShapeError("query", f"query has {own.shape[1]} heads, but the prompt began with {earlier.shape[1]}")
+        return np.concatenate([earlier.astype(own.dtype), own])
+
+    def observe(self, layer: int, query: Any, runs: Runs, options: dict[str, Any]) -> None:
         """The layer's keys are written. `query` and the `options` of `paged_attention` are not yet checked."""
-        query = _as_paged_query(query, self._manager.memory.caches[layer], batch)
-        format_of("query", query.dtype, FLOAT_FORMATS)
-        options = {name: given for name, given in options.items() if name not in ("out", "return_lse")}
-        check_scoring(query, batch.max_seq_len, **(_DEFAULT_SCORING | options))
-        for append, rows, wanted in self.watched:
-            last = np.array(on_host(query[max(rows.start, rows.stop - wanted) : rows.stop]))
-            if len(last) < wanted:
-                earlier = append.record.queries[self._manager.full_layers.index(layer)]
-                last = _joined(earlier[len(last) - wanted :], last)
-            if append.completes_prompt:
-                self._select(append, layer, last, rows, options)
-            else:
-                self._queries[append.seq][layer] = last.astype(np.float32, copy=False)
+        query, _ = runs.check(layer, query, options := scoring_options(options))
+        window, manager = self._compression.window, self._manager
+        for number, watched in self.watched.items():
+            append, rows = self._reservation.appends[number], watched.rows
+            if append.tree is not None:
+                watched.queries[layer] = np.array(on_host(query[rows]))
+                watched.options[layer] = {name: given for name, given in options.items() if name != "mask"}
+                continue
+            own = np.array(on_host(query[max(rows.start, rows.stop - window) : rows.stop]))
+            watched.queries[layer] = last = self._last(append, layer, own, window)
+            if number in self._evicting:
+                tables, record = runs.tables(layer, number), append.record._replace(length=append.length)
+                mask = {} if options.get("mask") is None else {"mask": own_part(options["mask"], rows, tables[0].held)}
+                self._select(watched, append.seq, record, layer, tables, last, options | mask)
+                if manager.IS_FRUGAL and (append.seq, manager.routes[layer][1]) in self._reservation.staged:
+                    watched.loose[layer] = take_out(tables, watched.kept[layer], manager.rotations(record, layer))
 
-    def _select(self, append: Append, layer: int, query: np.ndarray, rows: slice, options: dict[str, Any]) -> None:
-        cache, (_, group) = self._manager.memory.caches[layer], self._manager.routes[layer]
-        held = append.held(group.number)
-        key, value = read_kv(cache, group.slots(self._holdings[append.seq][group.number].blocks, held))
-        context = Context(append.seq, layer, value, _own_options(options, rows, held))
-        selection = self._policy.select(cache._backend.from_host(query), key, context)
-        chosen = self.selections[append.seq]
-        count = next((indices.shape[1] for other, indices in chosen.items() if other != layer), None)
-        chosen[layer] = check_selection(selection, cache.num_kv_heads, held, count)
+    def _select(
+        self,
+        watched: _Watched,
+        seq: Hashable,
+        record: Record,
+        layer: int,
+        tables: list[Table],
+        query: np.ndarray,
+        options: dict[str, Any],
+    ) -> None:
+        manager, held = self._manager, [table.held for table, _ in by_head(tables)]
+        if sum(held) <= len(held) * self._compression.budgets[layer]:
+            watched.kept[layer] = list(map(np.arange, held))
+            return
+        positions, rotations = manager.positions(record, layer), manager.rotations(record, layer)
+        query = tables[0].caches.exact._backend.from_host(query.copy())
 
-    def queries(self) -> dict[Hashable, tuple[np.ndarray, ...]]:
-        """By sequence, those to remember for a later step."""
-        return {seq: tuple(map(each.__getitem__, self._manager.full_layers)) for seq, each in self._queries.items()}
+        def shown(head: int | None) -> Shown:
+            key, value = read(tables, 0, held[head or 0], head, rotations)
+            own = np.array(positions if head is None else [positions[head]])
+            return Shown(query, key, Context(seq, layer, value, dict(options), own)).of_head(head, len(held))
 
+        is_equal = all(len(holdings) == 1 for holdings in record.holdings)
+        count = next((len(own[0]) for other, own in watched.kept.items() if other != layer and is_equal), None)
+        each = map(shown, [None] if len(set(held)) == 1 else range(len(held)))
+        watched.kept[layer] = self._compression.choose(layer, each, manager.rollback, count)
 
-def _joined(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-    if earlier.shape[1] != later.shape[1]:
-        raise ShapeError("query", f"query has {later.shape[1]} heads, but the prompt began with {earlier.shape[1]}")
-    return np.concatenate([earlier.astype(later.dtype), later])
-
-
-def _own_options(options: dict[str, Any], rows: slice, held: int) -> dict[str, Any]:
-    """With a mask cut down to one sequence's queries and keys."""
-    own = dict(options)
-    if own.get("mask") is not None:
-        mask = as_array("mask", own["mask"])
-        mask = mask[(None,) * (3 - mask.ndim)]
-        own["mask"] = mask[rows if len(mask) > 1 else slice(None), :, :held]
-    return own
+    def outcomes(self, records: list[Record], accepted: Mapping[Hashable, np.ndarray]) -> dict[int, Outcome]:
+        """By the number of each sequence, given the `records` that the step leaves."""
+        manager, compression, outcomes = self._manager, self._compression, {}
+        undoable = UNBOUNDED if manager.IS_FRUGAL else 0 if compression.slack is None else manager.rollback
+        for number, watched in self.watched.items():
+            append, record = self._reservation.appends[number], records[number]
+            evicts, queries = number in self._evicting and manager.planner.evicts(append), dict(watched.queries)
+            for layer, options in watched.options.items():
+                queries[layer] = self._last(append, layer, queries[layer][accepted[append.seq]], compression.window)
+                if evicts:
+                    tables = manager.tables(layer, record.holdings[manager.routes[layer][1].number], record.length)
+                    self._select(watched, append.seq, record, layer, tables, queries[layer], options)
+            count = self._remembered(append, evicts)
+            remembered = tuple(queries[layer][-count:].astype(np.float32) for layer in manager.full_layers if count > 0)
+            choice = Choice(watched.kept, undoable, watched.loose, again=compression.slack is not None)
+            outcomes[number] = Outcome(append.seq, remembered, choice if evicts else None)
+        return outcomes

@@ -14,8 +14,8 @@ from numkv.sequences.record import Record, Recurrence
 
 
 class States:
-    def __init__(self, number: int, blocks: SizeClass, block_size: int) -> None:
-        self.number, self.blocks, self._block_size = number, blocks, block_size
+    def __init__(self, blocks: SizeClass, block_size: int) -> None:
+        self.blocks, self._block_size = blocks, block_size
 
     def publish(self, recurrence: Recurrence, key: bytes, in_prompt: bool) -> Recurrence:
         """Keep the current state as a prefix. One reached while generating takes the place of the last such one."""
@@ -40,8 +40,7 @@ class States:
         blocks, rest = divmod(length, self._block_size)
         if rest or not 0 < blocks <= record.offered:
             return None
-        tokens = record.tokens_between(length - self._block_size, length)
-        return self.blocks.index.find(record.digest_after(blocks - 1) + tokens)
+        return self.blocks.index.find(record.key_of(blocks - 1, self._block_size))
 
     def has(self, record: Record, length: int) -> bool:
         return length in (0, record.length, record.recurrence.previous_length) or self._kept(record, length) is not None

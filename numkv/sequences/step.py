@@ -10,16 +10,23 @@ import numpy as np
 from numkv.checks.arrays import check_apart
 from numkv.checks.indices import describe_range
 from numkv.checks.scalars import as_integer
+from numkv.compression.policies import read_only
 from numkv.core.errors import BoundsError, InvalidArgumentError
 from numkv.core.operands import Array
 from numkv.interop.views import as_array
 from numkv.ops.attention import attention_mass, paged_attention
 from numkv.ops.write import write_kv
 from numkv.paged.batch import Batch, Once
-from numkv.sequences.blocks.size_class import NO_BLOCKS
-from numkv.sequences.compaction import compact
+from numkv.sequences import outliers
+from numkv.sequences.allocation import as_append
+from numkv.sequences.compaction import compacted
 from numkv.sequences.groups import Group
-from numkv.sequences.manager import Manager, Reservation
+from numkv.sequences.manager import Manager, Tokens, Trees
+from numkv.sequences.masks import changed_by
+from numkv.sequences.record import TOKEN, Record
+from numkv.sequences.reservation import Reservation
+from numkv.sequences.rewrite import Rewrite
+from numkv.sequences.runs import Runs, plain_batch
 from numkv.sequences.selection import Selector
 
 Arrays = dict[str, Array]
@@ -59,18 +66,6 @@ def _is_abandoned(step_ref: "weakref.ref[Step]", keeper: Callable[[], Any], fork
     return step is None or step._ended or keeper() is None or step._journal.forks != forks
 
 
-def batch_of(reservation: Reservation, group: Group, queries: list[int]) -> Batch:
-    """Its positions count held tokens. Windows and ALiBi depend only on distances, which releasing blocks keeps."""
-    tables, widths, lengths = [], [], []
-    for (_, record, _, added), holdings in zip(reservation.appends, reservation.holdings.values(), strict=True):
-        blocks, dropped = holdings[group.number]
-        tables.append(blocks)
-        widths.append(len(blocks))
-        lengths.append(record.length + added - dropped)
-    places = group.blocks.places[tables[0] if len(tables) == 1 else np.concatenate([NO_BLOCKS, *tables])]
-    return Batch._trusted(places, widths, lengths, queries, group.block_size)
-
-
 def _check_out(out: Any, device: str, **written: Any) -> None:
     """`paged_attention` checks `out` against the other arguments, but never sees these."""
     arrays = {arg: as_array(arg, given, device) for arg, given in written.items() if given is not None}
@@ -83,12 +78,14 @@ class Step:
     _positions: np.ndarray | None = None
     _reservation: Reservation | None = None
     _selector: Selector | None = None
-    _entered = _ended = _masked = False
+    _entered = _ended = _checks_keys = False
 
-    def __init__(self, manager: Manager, tokens: dict[Hashable, bytes]) -> None:
-        self._appends = manager.look(manager.check_step, tokens)
-        self._manager, self._tokens, self._journal = manager, tokens, manager.journal
+    def __init__(self, manager: Manager, tokens: Tokens, trees: Trees) -> None:
+        self._appends = manager.look(manager.check_step, tokens, trees)
+        self._manager, self._tokens, self._trees, self._journal = manager, tokens, trees, manager.journal
         self._caches, self._unattended = manager.memory.caches, manager.routes.copy()
+        self._masked: dict[Hashable, None] = {}
+        self._accepted: dict[Hashable, np.ndarray] = {}
         self._exit: Callable[[], Any] = type(None)
         self._states: dict[tuple[int, Hashable], tuple[Arrays, Arrays]] = {}
 
@@ -108,8 +105,8 @@ class Step:
 
     def _open(self, is_abandoned: Callable[[], bool]) -> None:
         manager = self._manager
-        self._appends = appends = manager.recheck_step(self._tokens, self._appends)
-        self._reservation = reservation = manager.reserve(appends, is_abandoned)
+        self._appends = appends = manager.recheck_step(self._tokens, self._trees, self._appends)
+        self._reservation = reservation = manager.reserve(appends[:], is_abandoned)
         self._counts = [each.added for each in appends]
         self._find_blocks(reservation)
         if (
@@ -117,14 +114,29 @@ class Step:
             and (selector := Selector(manager.compression, manager, reservation)).watched
         ):
             self._selector = selector
-        if manager.states is not None:
-            self._numbers = {seq: number for number, seq in enumerate(reservation.holdings)}
+        self._checks_keys = not manager.has_warned and any(each.record.prompt_end for each in appends)
         self._entered = True
 
     def _find_blocks(self, reservation: Reservation) -> None:
         """Again after blocks have moved, as they may to make room for a sequence that is loaded meanwhile."""
-        self._batches = [batch_of(reservation, group, self._counts) for group in self._manager.groups]
+        groups = self._manager.groups
+        self._batches: list[Batch | None] = [plain_batch(reservation, group, self._counts) for group in groups]
+        self._runs_by_group: dict[Group, Runs] = {}
         self._moves = self._manager.pool.moves
+
+    def _runs(self, group: Group) -> Runs:
+        if group not in self._runs_by_group:
+            self._runs_by_group[group] = Runs(self._manager, self._check_entered(), group)
+        return self._runs_by_group[group]
+
+    @Once
+    def _numbers(self) -> dict[Hashable, int]:
+        return {seq: number for number, seq in enumerate(self._tokens)}
+
+    def _number(self, seq: Hashable) -> int:
+        if not self._manager.has(seq) or (number := self._numbers.get(seq)) is None:
+            raise InvalidArgumentError("seq", f"seq is {seq!r}, but the step has no such sequence")
+        return number
 
     @_WatchedExit
     def __exit__(self, error_type: type[BaseException] | None, *details: object) -> None:
@@ -133,7 +145,7 @@ class Step:
                 if error_type is None:
                     self._manager.atomically(self._commit)
             finally:
-                self._ended = True
+                self._ended, self._selector, self._runs_by_group = True, None, {}
                 if self._manager.open is self._reservation:
                     self._manager.atomically(self._manager.tidy)
                 for _, after in self._states.values():
@@ -142,10 +154,30 @@ class Step:
                             array.flags.writeable = False
 
     def _commit(self) -> None:
-        reservation, selector = self._check_complete(), self._selector
-        self._manager.commit(reservation, self._masked, {} if selector is None else selector.queries())
-        for seq, kept in () if selector is None else selector.selections.items():
-            compact(self._manager, seq, kept)
+        manager, reservation = self._manager, self._check_complete()
+        for seq, path in self._accepted.items():
+            number, tokens = self._numbers[seq], np.frombuffer(self._tokens[seq], TOKEN)[path].tobytes()
+            append = as_append(seq, self._appends[number].record, tokens)
+            reservation.accept(number, append, path, manager.groups, manager.memory, manager.recent)
+        records = manager.stepped(reservation, self._masked)
+        if self._selector is None:
+            manager.commit(reservation, records)
+        else:
+            self._commit_with_policy(reservation, records, self._selector)
+
+    def _commit_with_policy(self, reservation: Reservation, records: list[Record], selector: Selector) -> None:
+        manager, changes, jobs = self._manager, {}, []
+        for number, (seq, queries, choice) in selector.outcomes(records, self._accepted).items():
+            records[number] = records[number]._replace(queries=queries)
+            if choice is not None:
+                changes[seq], own = compacted(manager, seq, records[number], choice)
+                jobs += own
+        self._journal.assign(manager.pool, "promised", 0)
+        chores = Rewrite(manager, jobs, is_reserved=True).chores if jobs else []
+        manager.commit(reservation, records)
+        for seq, fields in changes.items():  # only now, so that the whole prompt has been offered as a prefix
+            self._journal.put(manager.records, seq, manager.records[seq]._replace(**fields))
+        manager.finish(chores)
 
     def _check_complete(self) -> Reservation:
         reservation, recurrent = self._check_open(), self._manager.layout.state_starts
@@ -157,6 +189,9 @@ class Step:
             raise InvalidArgumentError(
                 "layer", f"layer {layer} got no new state for {seq!r}, so the step does not count"
             )
+        if len(self._accepted) < len(self._trees):
+            seq = next(seq for seq in self._trees if seq not in self._accepted)
+            raise InvalidArgumentError("parents", f"the tree of {seq!r} got no accept, so the step does not count")
         return reservation
 
     def _check_entered(self) -> Reservation:
@@ -176,12 +211,16 @@ class Step:
 
     @property
     def positions(self) -> np.ndarray:
-        """`[T]`: each token's position, which counts all the tokens that its sequence has seen, held or not."""
+        """`[T]`: each token's position, which counts all the tokens that its sequence has seen, held or not.
+
+        In a tree they go by depth.
+        """
         if self._positions is None:
-            positions = np.array([each.record.length for each in self._check_entered().appends], np.int64)
-            if (tokens := sum(self._counts)) > len(positions):
-                counts = np.array(self._counts)
-                positions = (positions - (counts.cumsum() - counts)).repeat(counts) + np.arange(tokens)
+            self._check_entered()
+            positions = np.array([each.record.length for each in self._appends], np.int64)
+            if sum(self._counts) > len(positions):
+                depths = [np.arange(each.added) if each.tree is None else each.tree.depths for each in self._appends]
+                positions = positions.repeat(self._counts) + np.concatenate(depths)
             positions.flags.writeable = False
             self._positions = positions
         return self._positions.view()
@@ -205,6 +244,8 @@ class Step:
 
     def _restrict(self, group: Group, options: dict[str, Any]) -> None:
         """Apply the layer's window, and refuse options that need tokens or distances which are gone."""
+        if self._trees and options.get("alibi_slopes") is not None:
+            raise InvalidArgumentError("alibi_slopes", "alibi_slopes is given, but the step has a tree of tokens")
         if group.window is not None:
             if (window := options.get("sliding_window")) is None:
                 options["sliding_window"] = group.window
@@ -214,7 +255,7 @@ class Step:
             return
         for arg in "sliding_window", "alibi_slopes":
             if options.get(arg) is not None and self._compacted:
-                reason = f"sequence {self._compacted[0]!r} was compacted, and its keys' positions are not kept"
+                reason = f"sequence {self._compacted[0]!r} was compacted, so its keys are no longer evenly spaced"
                 raise InvalidArgumentError(arg, f"{arg} is given, but {reason}")
 
     def _check_shared(self, layer: int, source: int, key: Any, value: Any) -> None:
@@ -246,24 +287,39 @@ class Step:
                 if layer not in self._unattended:
                     raise InvalidArgumentError("layer", f"layer is {layer}, but this step has already written it")
             source, group = self._unattended[layer]
-            cache, batch = self._caches[source], self._batches[group.number]
+            caches, batch = self._caches[source], self._batches[group.number]
             if options or group.window is not None:
                 self._restrict(group, options)
                 if options.get("out") is not None:
-                    _check_out(options["out"], cache.device, key=key, value=value)
+                    _check_out(options["out"], caches.exact.device, key=key, value=value)
             if source != layer:
                 self._check_shared(layer, source, key, value)
+            elif batch is None or self._checks_keys:
+                self._write(layer, group, key, value)
             else:
-                write_kv(key, value, cache, batch)  # to slots that nothing else reads until the step commits
-                if self._selector is not None and group.window is None:
-                    self._selector.observe(layer, query, batch, options)  # first: its failure must leave `out` alone
-            if options:
-                result = paged_attention(query, cache, batch, **options)
-                self._masked |= options.get("mask") is not None or not options.get("causal", True)
+                write_kv(key, value, caches.exact, batch)  # to slots that nothing else reads until the step commits
+            if self._selector is not None and group.window is None and source == layer:
+                self._selector.observe(layer, query, self._runs(group), options)  # its failure must leave `out` alone
+            if batch is None:
+                result = self._runs(group).attend(source, query, options)
+            elif options:
+                result = paged_attention(query, caches.both, batch, **options)
             else:
-                result = paged_attention(query, cache, batch)
+                result = paged_attention(query, caches.both, batch)
+            if options and (options.get("mask") is not None or not options.get("causal", True)):
+                self._masked |= changed_by(options, self._appends, group, self._masked)
             del self._unattended[layer]
             return result
+
+    def _write(self, layer: int, group: Group, key: Any, value: Any) -> None:
+        manager, caches, batch = self._manager, self._caches[layer], self._batches[group.number]
+        if batch is None:
+            self._runs(group).write(layer, key, value)
+        else:
+            write_kv(key, value, caches.exact, batch)
+        if self._checks_keys and (warning := outliers.advice(key, layer, caches, self._appends)):
+            manager.has_warned, self._checks_keys = True, False
+            outliers.warn(warning)
 
     def _written(self, layer: Any) -> tuple[int, Group]:
         """The layer whose keys this one reads, which must have stored them, and its group."""
@@ -278,7 +334,24 @@ class Step:
         with self._journal.lock:
             source, group = self._written(layer)
             self._restrict(group, options)
-            return attention_mass(query, self._caches[source], self._batches[group.number], **options)
+            if (batch := self._batches[group.number]) is None:
+                return self._runs(group).attention_mass(source, query, options)
+            return attention_mass(query, self._caches[source].both, batch, **options)
+
+    def accept(self, seq: Hashable, last: int | None) -> None:
+        """Of a tree, keep only its token `last` and that one's ancestors; for None, no token. Each tree needs one call.
+
+        Once the step has ended, the sequence is as if only that path had been stepped.
+        """
+        with self._journal.lock:
+            self._check_open()
+            append = self._appends[self._number(seq)]
+            if append.tree is None or seq in self._accepted:
+                reason = "the step has no parents for it" if append.tree is None else "its path has been accepted"
+                raise InvalidArgumentError("seq", f"seq is {seq!r}, but {reason}")
+            if last is not None and not 0 <= (last := as_integer("last", last)) < append.added:
+                raise BoundsError("last", f"last is {last}, but {describe_range('the tree', 'tokens', append.added)}")
+            self._accepted[seq] = append.tree.path(last)
 
     def state(self, layer: int, seq: Hashable) -> tuple[dict[str, Any], dict[str, Any]]:
         """A recurrent layer's arrays for one sequence, by name: `(before, after)`.
@@ -291,13 +364,12 @@ class Step:
             reservation, manager = self._check_open(), self._manager
             if (layer := as_layer(layer, manager)) not in manager.layout.state_starts or manager.states is None:
                 raise refuse_layer(layer, manager, "which has no state")
-            if not manager.has(seq) or (number := self._numbers.get(seq)) is None:
-                raise InvalidArgumentError("seq", f"seq is {seq!r}, but the step has no such sequence")
+            number = self._number(seq)
             if (layer, seq) not in self._states:
                 places, current = manager.states.blocks.places, reservation.appends[number].record.recurrence.current
                 before = manager.memory.state(layer, None if current is None else places.item(current))
                 after = manager.memory.state(layer, places.item(reservation.taken[-1][number]))
-                self._states[layer, seq] = {name: _read_only(array) for name, array in before.items()}, after
+                self._states[layer, seq] = {name: read_only(array) for name, array in before.items()}, after
             before, after = self._states[layer, seq]
             return before.copy(), after.copy()
 
@@ -305,10 +377,3 @@ class Step:
         state = "closed" if self._ended else "open" if self._entered else "not entered"
         layers = f"{len(self._manager.routes) - len(self._unattended)} of {len(self._manager.routes)} layers attended"
         return f"<Step: {len(self._tokens)} sequences, {layers}, {state}>"
-
-
-def _read_only(array: Array) -> Array:
-    if type(array) is not np.ndarray:
-        return np.broadcast_to(array, array.shape)
-    array.flags.writeable = False
-    return array

@@ -42,7 +42,7 @@ def test_compression_equals_dropping_the_same_tokens_from_a_stock_cache():
     cache, inputs = NumKVCache(ours.config, compression=policy), prompts(*lengths)
     actual = generate(ours, inputs, cache, max_new_tokens=3)
     assert (cache.get_seq_length(), cache.held()) == (302, [14, 9, 14])
-    assert cache.nbytes == 2 * 2 * 2 * 6 * 32 * 16 * 4
+    assert cache.nbytes == 2 * 2 * 2 * 4 * 32 * 16 * 4
     for seq, length in enumerate(lengths):
         ids, expected = actual.sequences[seq : seq + 1, 300 - length : -1], transformers.DynamicCache()
         wanted = [logits(stock, ids[:, :length], expected)[0, -1:]]

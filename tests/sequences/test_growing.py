@@ -85,7 +85,7 @@ def test_beams_share_their_blocks():
         kv.select(sources)
         histories = [[*histories[source], beam] for beam, source in enumerate(sources)]
         advance(kv, dict(enumerate(histories)), WINDOWED)
-        assert kv._manager.full_groups[0].blocks.held <= 30 // BLOCK + 3 * 2
+        assert kv._manager.full_groups[0].blocks.exact.held <= 30 // BLOCK + 3 * 2
     before = snapshot(kv)
     with pytest.raises(BoundsError, match="window was released"):
         kv.truncate_all({0: 33, 1: 20})
@@ -106,7 +106,7 @@ def test_prompts_are_compressed(first):
     advance(kv, prompts, WINDOWED)
     for seq, prompt in prompts.items():
         assert_holds(kv, seq, marks(prompt), WINDOWED, Evens().kept(WINDOWED, marks(prompt)) if seq != 1 else None)
-    least = 30 if first else 30 - Evens.window
+    least = 30 - Evens.window
     assert (kv.compacted_at(0), kv.compacted_at(1)) == (least, 0)
     with pytest.raises(BoundsError, match=f"compacted at {least}"):
         kv.truncate(0, least - 1)
@@ -145,13 +145,22 @@ def test_a_first_step_that_fails_leaves_nothing():
     step = kv.step({0: TOKENS[:30]}).open()
     for index in range(6):
         run_layer(kv, step, index, {0: marks(TOKENS[:30])}, {}, WINDOWED)
-    with pytest.raises(InvalidArgumentError, match="are gone"):
-        step.read(1, 0)
     with pytest.raises(InvalidArgumentError, match="layer 6 was not attended"):
         step.commit()
     assert (kv.length(0), kv.nbytes) == (0, 0)
     advance(kv, {0: TOKENS[:30]}, WINDOWED)
     assert_holds(kv, 0, marks(TOKENS[:30]), WINDOWED, Evens().kept(WINDOWED, marks(TOKENS[:30])))
+
+
+def test_staged_keys_are_gone_once_the_next_layer_is_written():
+    kv, rows = GrowingCache([AttentionLayer(1, 8, sliding_window=4)] * 2, block_size=4), np.ones((30, 1, 8), "f4")
+    kv.begin(0)
+    with kv.step({0: TOKENS[:30]}) as step:
+        for layer in 0, 1:
+            step.write(layer, rows, rows)
+            assert len(step.read(layer, 0)[0]) == 30
+        with pytest.raises(InvalidArgumentError, match="are gone"):
+            step.read(0, 0)
 
 
 def test_a_step_by_hand_writes_reads_and_attends_with_its_last_queries():

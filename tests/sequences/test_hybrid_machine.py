@@ -142,7 +142,9 @@ class Machine(stateful.RuleBasedStateMachine):
                 assert kv.free_blocks == free - needed
                 assert step.positions.tolist() == [p for e in after.values() for p in range(e.previous, len(e.tokens))]
                 for index in range(len(self.layers) - (kind == "skips")):
-                    outputs[index] = run_layer(kv, step, index, marked, last, causal=not is_masked)
+                    outputs[index] = run_layer(
+                        kv, step, index, marked, last, mask=np.full(1, -0.5) if is_masked else None
+                    )
                     if kind == "loads meanwhile" and self.saved and not interrupt and index == len(self.layers) // 2:
                         self.load_and_free()
                 if kind == "raises":

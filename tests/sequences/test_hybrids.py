@@ -58,7 +58,7 @@ def test_a_cache_tells_its_layers_and_what_each_holds():
     prefill(kv, "a", TOKENS[:18])
     assert (kv.layers, kv.num_layers, kv.num_kv_heads, kv.head_dim, kv.dtype) == (HYBRID, 9, None, DIM, None)
     assert [kv.held("a", layer) for layer in (*range(9), None)] == [6, 18, 0, 18, 0, 6, 0, 0, 18, 18]
-    assert kv.used_bytes == (kv.num_blocks - kv.free_blocks) * (kv.nbytes // kv.num_blocks)
+    assert kv.used_bytes == (kv.num_blocks - kv.free_blocks) * kv._manager.layout.unit
     assert repr(kv).splitlines()[:8] == [
         "KVCache: 0.1 MiB on cpu",
         "  1 layer, 2 KV heads of 16, float32, a window of 5",
@@ -343,12 +343,11 @@ class TestCompaction:
         prefill(kv, "a", TOKENS[:22])
         good = [Evens().indices(at, HYBRID[at].num_kv_heads, 22) if at in (1, 3, 8) else None for at in range(9)]
         for indices, error, message in [
-            (np.zeros((9, 2, 1), int), DTypeError, "must be a list"),
+            (np.zeros((9, 2, 1)), DTypeError, "float64"),
             (good[:8], ShapeError, "must have 9"),
             ([[[0], [0]], *good[1:]], InvalidArgumentError, "indices[0] must be None"),
-            ([None, None, *good[2:]], InvalidArgumentError, "indices[1] must be [KV heads"),
-            ([None, [[22]], *good[2:]], BoundsError, "indices[1][0, 0] is 22"),
-            ([None, [[2]], *good[2:]], ShapeError, "equally many"),
+            ([None, [[22]], *good[2:]], BoundsError, "indices[1, 0, 0] is 22"),
+            ([None, [[2], [2]], *good[2:]], ShapeError, "must have 1, one for each KV head"),
         ]:
             with pytest.raises(error, match=re.escape(message)) as caught:
                 kv.keep("a", indices)

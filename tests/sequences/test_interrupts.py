@@ -20,7 +20,7 @@ from support.sequences import (
     assert_accounted,
     assert_holds,
     attend,
-    failing_after_rows_moved,
+    failing_compaction,
     hit_of,
     interrupted,
     make_cache,
@@ -60,7 +60,7 @@ def failing_step(kv):
 
 
 def failing_keep(kv):
-    with contextlib.suppress(MemoryError), failing_after_rows_moved(kv, MemoryError):
+    with contextlib.suppress(MemoryError), failing_compaction(MemoryError):
         OPERATIONS["keep"](kv, None)
 
 
@@ -126,7 +126,7 @@ MIXED = [AttentionLayer(2, DIM), AttentionLayer(1, DIM, sliding_window=5), hybri
 
 
 def crowded_hybrid():
-    kv = hybrids.make_cache(MIXED, 11_000)
+    kv = hybrids.make_cache(MIXED, 11_500)
     hybrids.prefill(kv, "old", CACHED, most=4)
     kv.free("old")
     hybrids.prefill(kv, "a", TOKENS[:5])

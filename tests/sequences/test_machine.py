@@ -20,7 +20,7 @@ from support.sequences import (
     assert_holds,
     attend,
     dense_attention,
-    failing_after_rows_moved,
+    failing_compaction,
     inputs,
     kept,
     make_cache,
@@ -127,7 +127,7 @@ class Machine(stateful.RuleBasedStateMachine):
                 seen = [range(len(self.expected[seq].tokens), len(each.tokens)) for seq, each in after.items()]
                 assert step.positions.tolist() == list(itertools.chain(*seen))
                 for layer in range(kind == "skips", LAYERS):
-                    mask = np.ones(1, bool) if kind == "masked" else None
+                    mask = np.full(1, -0.5) if kind == "masked" else None
                     outputs.append(attend(self.kv, step, layer, list(itertools.chain(*marked.values())), mask=mask))
                 if kind == "raises":
                     raise numkv.NumKVError
@@ -202,7 +202,7 @@ class Machine(stateful.RuleBasedStateMachine):
         refusal = numkv.OutOfBlocksError if self.kv.stats().shared_blocks else None
         if self.policy and each.prompt_end and len(each.tokens) > max(each.prompt_end - WINDOW, 0):
             refusal = numkv.InvalidArgumentError
-        with failing_after_rows_moved(self.kv, KeyboardInterrupt) if late else contextlib.nullcontext():
+        with failing_compaction(KeyboardInterrupt) if late else contextlib.nullcontext():
             done = succeeds(self.kv, lambda: self.kv.keep(seq, indices), None, refusal)
         if done:
             each.keep(indices)
@@ -237,8 +237,9 @@ class Machine(stateful.RuleBasedStateMachine):
     @stateful.invariant()
     def every_block_that_can_be_found_holds_its_prefix(self):
         [group] = self.kv._manager.groups
-        keys = group.blocks.index.keys
-        found = numkv.read_kv(self.kv._manager.memory.caches[1], group.slots(list(keys), SIZE * len(keys)))
+        keys = group.blocks.exact.index.keys
+        slots = group.blocks.exact.places[list(keys)][:, None] * SIZE + np.arange(SIZE)
+        found = numkv.read_kv(self.kv._manager.memory.caches[1].exact, slots.ravel())
         expected = stored(self.kv, [mark for key in keys.values() for mark in self.marks_by_key[key]], 1)
         assert found[0].tobytes() == expected[0].tobytes()
 

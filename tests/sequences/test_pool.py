@@ -50,9 +50,9 @@ def test_whatever_is_free_can_be_taken_in_any_size_and_no_block_loses_its_conten
             journal.run(lambda blocks=blocks, block=block: blocks.release(block))
         counts, free = [0] * len(sizes), capacity - sum(blocks.size for blocks, _ in held)
         for number in draw(st.permutations(range(len(sizes)))):
-            most = max(free - pool.units(counts), 0) // sizes[number]
+            most = max(free - pool.grains(counts), 0) // sizes[number]
             counts[number] = draw(st.sampled_from([0, most // 2, most, most, most + 1]))
-        if pool.units(counts) > free:
+        if pool.grains(counts) > free:
             with pytest.raises(OutOfBlocksError):
                 journal.run(lambda counts=counts: take(counts))
         else:

@@ -102,13 +102,13 @@ class TestPrefixes:
             kv.free("d")
         assert (hit_of(kv, [9] * 13), kv.stats().cached_blocks) == (12, 5)
 
-    @pytest.mark.parametrize("options", [{"mask": np.ones((), bool)}, {"causal": False}], ids=["mask", "not causal"])
+    @pytest.mark.parametrize("options", [{"mask": np.arange(9) > 0}, {"causal": False}], ids=["mask", "not causal"])
     def test_masked_tokens_and_all_that_follow_are_never_served(self, options):
         kv, tokens = make_cache(), list(range(17))
         start(kv, "a", tokens[:7])
-        with kv.step({"a": [7]}) as step:
-            attend(kv, step, 0, [1], **options)
-            attend(kv, step, 1, [1])
+        with kv.step({"a": [7, 8]}) as step:
+            attend(kv, step, 0, [1, 2], **options)
+            attend(kv, step, 1, [1, 2])
         kv.fork("a", "b")
         advance(kv, {"a": tokens, "b": tokens})
         assert hit_of(kv, tokens) == 4

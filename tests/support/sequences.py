@@ -11,7 +11,7 @@ import numpy as np
 
 import numkv
 from numkv.dispatch import backends
-from numkv.sequences import compaction
+from numkv.sequences import display, rewrite
 
 LAYERS, KV_HEADS, HEADS, DIM, BLOCK = 2, 2, 4, 16, 4
 FORMATS = {
@@ -74,14 +74,14 @@ def rows(marked, layer, kind, heads=KV_HEADS, dim=DIM):
 
 
 def inputs(kv, marked, layer):
-    first = kv._manager.memory.caches[0]
+    first = kv._manager.memory.caches[0].exact
     value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
     return rows(marked, layer, "q", HEADS), rows(marked, layer, "k"), value
 
 
 def stored(kv, marked, layer):
     """What `read` must give for these marks: their rows, after one trip through the cache's format."""
-    first = kv._manager.memory.caches[0]
+    first = kv._manager.memory.caches[0].exact
     options = {"dtype": first.dtype, "value_dim": first.value_dim, "latent": first.latent, "device": "cpu"}
     cache, slots = numkv.PagedCache.allocate(len(marked), 1, KV_HEADS, DIM, **options), np.arange(len(marked))
     value = None if first.latent else rows(marked, layer, "v", dim=first.value_dim)
@@ -147,17 +147,27 @@ def states_of(kv, record):
     ]
 
 
+def read_all(kv, seq, layer):
+    if len({len(each) for each in kv.positions(seq, layer)}) == 1:
+        return kv.read(seq, layer)
+    return [array for head in range(len(kv.positions(seq, layer))) for array in kv.read(seq, layer, head=head)]
+
+
 def snapshot(kv):
     """All that a caller can see of the live sequences."""
     free = kv.free_blocks
     return free, {
         seq: (
             record._replace(
-                holdings=[holding.dropped for holding in record.holdings],
+                holdings=[[holding[1:] for holding in own] for own in record.holdings],
+                positions=record.positions
+                and {at: [each.tolist() for each in own] for at, own in record.positions.items()},
+                turn=record.turn
+                and (record.turn.start, {at: each.tolist() for at, each in record.turn.angles.items()}),
                 recurrence=record.recurrence.previous_length,
                 queries=[queries.tobytes() for queries in record.queries],
             ),
-            [on_host(array).tobytes() for layer in kv._manager.memory.caches for array in kv.read(seq, layer)],
+            [on_host(array).tobytes() for layer in kv._manager.memory.caches for array in read_all(kv, seq, layer)],
             states_of(kv, record),
         )
         for seq, record in kv._manager.records.items()
@@ -215,18 +225,18 @@ def succeeds(kv, call, interrupt, refusal=None):
 
 
 @contextlib.contextmanager
-def failing_after_rows_moved(kv, error):
-    """The failure of a compaction that leaves the most to undo."""
+def failing_compaction(error):
+    """The last moment at which it can fail: room is made, and the first tokens have been taken out."""
 
-    def move_and_fail(*args):
-        move_rows(*args)
+    def take_and_fail(*args):
+        take_out(*args)
         raise error
 
-    move_rows, compaction.move_rows = compaction.move_rows, move_and_fail
+    take_out, rewrite.take_out = rewrite.take_out, take_and_fail
     try:
         yield
     finally:
-        compaction.move_rows = move_rows
+        rewrite.take_out = take_out
 
 
 def _assert_hands_out(region, numbers):
@@ -239,10 +249,14 @@ def assert_accounted(kv):
     """With no step open, every block has as many holders as sequences use it, and a place that no other overlaps."""
     stats, manager = kv.stats(), kv._manager
     pool, records, used, shared = manager.pool, manager.records.values(), 0, 0
+    by_class = [display._blocks_of(manager, record) for record in records]
     assert manager.open is None
+    assert not pool.promised
+    for record in records:
+        for blocks, dropped, _ in (holding for own in record.holdings for holding in own):
+            assert len(blocks) == -(-(record.length - dropped) // kv.block_size)
     for number, blocks in enumerate(pool.classes):
-        is_group, index = number < len(manager.groups), blocks.index
-        tables = [(record.holdings[number] if is_group else record.recurrence).blocks for record in records]
+        index, tables = blocks.index, [own[number] for own in by_class]
         users = collections.Counter(block for table in tables for block in table.tolist())
         assert {block: count for block, count in enumerate(blocks.holders.tolist()) if count} == users
         occupied = sorted([*users, *blocks.cached])
@@ -254,11 +268,8 @@ def assert_accounted(kv):
             block: key for key, first in index._first.items() for block in (first, *index._others.get(key, ()))
         }
         assert {*index._others, *index._provisional} <= set(index._first)
-        assert not is_group or [len(table) for table in tables] == [
-            -(-record.held(number) // kv.block_size) for record in records
-        ]
         used, shared = used + len(users) * blocks.size, shared + sum(n > 1 for n in users.values()) * blocks.size
-    assert (stats.free_blocks, stats.shared_blocks) == (kv.num_blocks - used, shared)
+    assert (stats.free_blocks, stats.shared_blocks) == (kv.num_blocks - pool.units(used), pool.units(shared))
     if type(kv) is numkv.KVCache:
         edges = [
             pool.start_of(number) + place * pool.classes[number].size
@@ -266,4 +277,4 @@ def assert_accounted(kv):
             for place in (pool.classes[number].region.floor, pool.classes[number].region.ceiling)
         ]
         assert edges == sorted(edges)
-        assert edges[-1] * manager.layout.unit <= kv.nbytes
+        assert edges[-1] * manager.layout.grain <= kv.nbytes

@@ -39,7 +39,7 @@ class NumKVCache(Cache):
         layers, state_counts = described(config, compression is not None)
         if dtype is not None:
             dtype = [*map(_format_name, dtype)] if isinstance(dtype, tuple | list) else _format_name(dtype)
-            parse_cache_formats(dtype)
+            parse_cache_formats(dtype, by_channel=True)
         options = {"dtype": dtype, "compression": compression, "rollback": as_size("rollback", rollback, least=0)}
         depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
         self.__setstate__({"_store": Store(layers, state_counts, depth, **options)})

@@ -15,13 +15,13 @@ NO_BLOCKS = np.zeros(0, np.int64)
 
 
 class SizeClass:
-    """Blocks of `size` units. One is *held* by sequences or a step, or *cached* if only the prefix index knows it.
+    """Blocks of `size` grains. One is *held* by sequences or a step, or *cached* if only the prefix index knows it.
 
     A block keeps its number for life. Its *place* in memory, which is one of its class's `region`, may change.
     """
 
-    def __init__(self, size: int, journal: Journal, clock: list[int], *, at_end: bool = False) -> None:
-        self.size = size
+    def __init__(self, number: int, size: int, journal: Journal, clock: list[int], *, at_end: bool = False) -> None:
+        self.number, self.size = number, size
         self.region = Region(journal, grows_down=at_end)
         self.index = PrefixIndex(journal)
         self.holders = np.zeros(0, np.int64)  # by block
@@ -100,6 +100,17 @@ class SizeClass:
         if block in self.cached:
             self._journal.remove(self.cached, block)
             self._empty([block])
+
+    def refresh(self, blocks: np.ndarray) -> None:
+        """Make those of them that are cached the last to be evicted."""
+        self.hold(cached := blocks[self.holders[blocks] == 0])
+        self.release(cached)
+
+    def clear(self) -> None:
+        """Forget the cached blocks. That does not count as eviction."""
+        evicted = self.evicted
+        self.evict(len(self.cached))
+        self._journal.assign(self, "evicted", evicted)
 
     def ages(self) -> Iterator[int]:
         """When each cached block was released, in the order of eviction."""

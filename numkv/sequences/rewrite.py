@@ -1,0 +1,195 @@
+"""Keeping some of a sequence's tokens, and giving back the blocks of the others.
+
+Tokens move within the memory that they leave, so this cannot be undone. Instead, all that can fail is done first, and
+the rest is left to the manager as chores, which it finishes even after an interrupt.
+"""
+
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from numkv.core.headroom import require
+from numkv.models.footprint import Head, blocks_for
+from numkv.paged.cache import PagedCache
+from numkv.sequences.groups import Group, leading
+from numkv.sequences.manager import Manager
+from numkv.sequences.memory import Caches
+from numkv.sequences.record import Holding, Holdings
+from numkv.sequences.tables import Loose, Rotation, put_back, room_for, take_out
+
+Kept = Mapping[int, Sequence[np.ndarray]]  # by layer and head, ascending indices of held tokens
+
+
+class Job(NamedTuple):
+    """One sequence in one group: `before` holds `length` tokens, less those dropped, and there will be `new_length`.
+
+    `loose` has the kept tokens of every layer, if a step took them out of its staging. For `again`, see `write_tiles`.
+    """
+
+    seq: Hashable
+    group: Group
+    before: Holdings
+    length: int
+    new_length: int
+    kept: Kept
+    rotations: Mapping[int, Sequence[Rotation]]
+    loose: Mapping[int, Loose] | None = None
+    again: bool = True
+
+
+class _Target(NamedTuple):
+    """A new table: its tokens, its leading entries that stay as they are, and those that are rounded."""
+
+    held: int
+    staying: int
+    rounded: range
+
+
+def _unmoved(job: Job, layer: int, indices: np.ndarray) -> int:
+    """Indices ascend, so those that equal their own place come first."""
+    low, high = 0, len(indices)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if indices.item(middle) == middle else (low, middle)
+    return min([low, *(each.start for each in job.rotations.get(layer, ()))])
+
+
+def _targets(job: Job, recent: int) -> list[_Target]:
+    group, size = job.group, job.group.block_size
+    heads = [(len(own), _unmoved(job, layer, own)) for layer in group.layers for own in job.kept[layer]]
+    if len(job.before) == 1 and len({held for held, _ in heads}) == 1:
+        heads = [min(heads)]
+    can_stay = len(heads) == len(job.before) and job.loose is None
+    targets = []
+    for number, (held, unmoved) in enumerate(heads):
+        staying = can_stay * (blocks_for(held, size) if unmoved == held else unmoved // size)
+        old = job.before[number if can_stay else 0].rounded
+        first = old.start if staying else int(group.window is None or held == job.new_length)
+        staying = min(staying, old.stop) if group.is_rounded and not recent else staying
+        stop = old.stop if staying > old.stop else max(group.ripe(first, held, recent).stop, staying)
+        targets.append(_Target(held, staying, range(first, stop if group.is_rounded else first)))
+    return targets
+
+
+class _Move:
+    """One layer's tokens, on their way. It may be repeated after an interrupt."""
+
+    def __init__(self, take: Callable[[PagedCache | None], Loose], loose: Loose | None, rows: int) -> None:
+        self._take, self.loose, self.rows = take, loose, rows
+        self.room: PagedCache | None = None
+
+    def take_out(self) -> Loose:
+        if self.loose is None:
+            self.loose = self._take(self.room)
+        return self.loose
+
+
+class Rewrite:
+    """Make it before anything else in a change: it may evict and move blocks. Its `chores` then do the work.
+
+    With room to spare, layers move one at a time, and the old blocks stay cached. In a full pool, blocks of one size
+    may have to make way for others: then all tokens are taken out first.
+    """
+
+    def __init__(self, manager: Manager, jobs: Sequence[Job], *, is_reserved: bool = False) -> None:
+        self._manager, self._jobs, pool, fixed = manager, jobs, manager.pool, manager.fixed_states
+        for recent in manager.recent, 0:  # Exact blocks are larger, so a full pool may have to round recent tokens.
+            self._targets = [_targets(job, recent) for job in jobs]
+            needed, lacking, net = self._counts()
+            if pool.lacking(net, None if is_reserved else fixed) <= 0:
+                break
+        if not is_reserved:
+            pool.require(net, fixed)
+        has_room = pool.lacking(lacking, fixed) <= 0
+        if has_room:
+            manager.make_room(lacking, needed)
+        moves = [self._moves(job, targets) for job, targets in zip(jobs, self._targets, strict=True)]
+        self._prepare(moves, at_once=not has_room)
+        self.chores: list[Callable[[], None]] = [self._place]
+        if not has_room:
+            self.chores[:0] = self._release, functools.partial(manager.make_room, needed)
+        for job, by_layer in zip(jobs, moves, strict=True):
+            self.chores += [
+                functools.partial(_finish, manager, job._replace(loose=None), *each) for each in by_layer.items()
+            ]
+        self._jobs = [job._replace(loose=None) for job in jobs]
+
+    def _counts(self) -> tuple[list[int], list[int], list[int]]:
+        """By size class: the blocks to fill; those beyond what each table gives back; and the net change."""
+        needed, lacking, net = ([0] * len(self._manager.pool.classes) for _ in range(3))
+        for job, targets in zip(self._jobs, self._targets, strict=True):
+            group, in_place = job.group, len(targets) == len(job.before)
+            own: list[dict[int, int]] = [{} for _ in job.before]
+            for number, holding in enumerate(job.before):
+                for kind, blocks in group.pager(job.before).split(holding, targets[number].staying):
+                    count = int(np.count_nonzero(kind.holders[blocks[blocks >= 0]] == 1))
+                    own[number][kind.number] = own[number].get(kind.number, 0) + count
+                    net[kind.number] -= count
+            pager = group.blocks if len(targets) == 1 else group.pages
+            for number, (held, staying, rounded) in enumerate(targets):
+                for kind, count in pager.counts(blocks_for(held, group.block_size), rounded, staying):
+                    needed[kind.number] += count
+                    net[kind.number] += count
+                    lacking[kind.number] += max(count - (own[number].get(kind.number, 0) if in_place else 0), 0)
+        return needed, lacking, net
+
+    def _moves(self, job: Job, targets: list[_Target]) -> dict[int, _Move]:
+        manager, moves = self._manager, {}
+        for layer, heads in manager.memory.heads(job.group.number).items():
+            firsts = [targets[head if len(targets) > 1 else 0].staying * manager.block_size for head in heads]
+            indices = [own[first:] for own, first in zip(job.kept[layer], firsts, strict=True)]
+            if rows := sum(map(len, indices)):
+                tables = () if job.loose else manager.tables(layer, job.before, job.length)
+                take = functools.partial(take_out, tables, indices, job.rotations.get(layer, ()))
+                moves[layer] = _Move(take, job.loose[layer] if job.loose else None, rows)
+        return moves
+
+    def _prepare(self, moves: list[dict[int, _Move]], *, at_once: bool) -> None:
+        """Get the memory that the moves need. Layers that move in turn share it."""
+        caches = self._manager.memory.caches
+        by_head: dict[Head, tuple[Caches, list[_Move]]] = {}
+        for by_layer in moves:
+            for layer, move in by_layer.items():
+                if move.loose is None:
+                    by_head.setdefault(caches[layer].head, (caches[layer], []))[1].append(move)
+        rows = {head: (sum if at_once else max)(move.rows for move in own) for head, (_, own) in by_head.items()}
+        require("the tokens that move", sum(head.nbytes(count, 1, False) for head, count in rows.items()))
+        for head, (like, own) in by_head.items():
+            room = None if at_once else room_for(like, rows[head])
+            for move in own:
+                move.room = room
+            for move in own if at_once else own[:1]:  # The first also shows that the kernels work.
+                move.take_out()
+
+    def _put(self, job: Job, holdings: Sequence[Holding]) -> None:
+        manager, number = self._manager, job.group.number
+        before = (record := manager.records[job.seq]).holdings
+        after = (*before[:number], tuple(holdings), *before[number + 1 :])
+        manager.journal.put(manager.records, job.seq, record._replace(holdings=after))
+
+    def _staying(self, job: Job, target: _Target, number: int) -> Holding:
+        """Release the others. A table may take the blocks of those before it, whose tokens move first."""
+        holdings = self._manager.records[job.seq].holdings[job.group.number]
+        if number >= len(holdings):
+            return Holding()
+        job.group.pager(holdings).release(holdings[number], target.staying)
+        return leading(holdings[number], target.staying)
+
+    def _release(self) -> None:
+        for job, targets in zip(self._jobs, self._targets, strict=True):
+            self._put(job, [self._staying(job, target, number) for number, target in enumerate(targets)])
+
+    def _place(self) -> None:
+        for job, targets in zip(self._jobs, self._targets, strict=True):
+            pager, holdings = job.group.blocks if len(targets) == 1 else job.group.pages, []
+            for number, target in enumerate(targets):
+                staying = self._staying(job, target, number)._replace(dropped=job.new_length - target.held)
+                holdings.append(pager.extended(staying, blocks_for(target.held, job.group.block_size), target.rounded))
+            self._put(job, holdings)
+
+
+def _finish(manager: Manager, job: Job, layer: int, move: _Move) -> None:
+    tables = manager.tables(layer, manager.records[job.seq].holdings[job.group.number], job.new_length)
+    put_back(move.take_out(), tables, job.again)
