@@ -31,9 +31,9 @@ from numkv.cpu.attention.job import (
     Side,
     Sweep,
 )
-from numkv.cpu.attention.lookahead import Lookahead, aim, fetch, prefetch_scales
+from numkv.cpu.attention.lookahead import Lookahead, aim, fetch, prefetch_lead, prefetch_scales
 from numkv.cpu.compiler.jit import call, helper, inlined
-from numkv.cpu.compiler.structs import Float32, Floats, Rows, as_struct, ints_at, local
+from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, as_struct, ints_at, local
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.rows import fill, put_evens_first, put_in_order, row_address, row_floats
 from numkv.cpu.formats.scales import Scaling, rotate
@@ -122,25 +122,25 @@ def absorb(scores: Floats, count: int, running: Floats) -> Float32:
 
 
 @inlined
-def _fetch_steps(tile: Sweep, row: int) -> None:
-    """One row's share of the upcoming keys' steps and zeros."""
-    upcoming, keys = tile.upcoming, tile.upcoming.side
-    for key in range(upcoming.start + row * TILE, min(upcoming.start + DECODE_KEYS, upcoming.stop), tile.rows * TILE):
+def _fetch_steps(keys: Side, table: Ints, head: int, start: int, stop: int, share: int, shares: int) -> None:
+    """Those of a share of the tiles in the sweep that begins at `start`."""
+    for key in range(start + share * TILE, min(start + DECODE_KEYS, stop), shares * TILE):
         entry, token = divmod(key, keys.rows.block_size)
-        prefetch_scales(keys.scaling, tile.table[entry], token, upcoming.first_head, TILE)
+        prefetch_scales(keys.scaling, table[entry], token, head, TILE)
 
 
 @inlined
 def _absorb_tile(job: Job, values: Side, tile: Sweep, state: Floats, scratch: Floats) -> None:
     """Leave the weights in `tile.scores`, and in `per_row` the factors by which older sums shrink."""
-    pitch, ahead, by_channel = state_pitch(job), local(Lookahead), tile.upcoming.side.scaling.by_channel
+    pitch, ahead, upcoming = state_pitch(job), local(Lookahead), tile.upcoming
+    by_channel = upcoming.side.scaling.by_channel
     if not by_channel:
         # Scoring has fetched the values' first run. Fetch the second now, or memory idles through the softmax.
         second_run = _key_address(values.rows, tile, min(tile.start + RUN_KEYS, tile.stop - 1))
         aim(ahead, values.rows, second_run, RUN_KEYS, tile.heads)
     for row in range(tile.heads * tile.rows):
         if by_channel:
-            _fetch_steps(tile, row)
+            _fetch_steps(upcoming.side, tile.table, upcoming.first_head, upcoming.start, upcoming.stop, row, tile.rows)
         else:
             fetch(ahead, _BYTES_PER_SOFTMAX)
         scores, running = tile.scores + row * SCORE_PITCH, state + ((row + 1) * pitch - CHUNK)
@@ -199,6 +199,9 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
             for row in range(rows if part == ROUNDED and has_exact and job.values.scaling.rotated else 0):
                 rotate(state + row * pitch, width)
             first, last = part_of(job, piece, part, piece.start, piece.stop)
+            if first < last and keys_of(job, part).scaling.by_channel:
+                _fetch_steps(job.keys, job.work.tables + piece.table, piece.first_head, first, last, 0, 1)
+                prefetch_lead(job.keys.rows, job.work.tables + piece.table, piece.first_head, first, last)
             if first < last:
                 if part == ROUNDED or not has_exact:
                     begin(job, piece, keys_of(job, part), tile, piece.first_row, piece.rows, scratch)

@@ -22,6 +22,7 @@ from numkv.cpu.compiler.jit import helper, inlined
 from numkv.cpu.compiler.structs import I8, I64, Floats, address_of
 from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, CodecType, prefetch_chunks, steps_of, zeros_of
+from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.formats.rows import fill
 from numkv.cpu.simd.dots import ROUNDER, from_sums
 from numkv.cpu.simd.gathers import lane_addresses
@@ -51,6 +52,7 @@ _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
 _DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
+_SUMS_BYTES = DOT.bits == 16  # int4's high codes are then weighed in their bytes, and the low ones subtracted later
 _CHUNKS, _VECTORS = CHANNELS // CHUNK, CHANNELS // LANES
 
 
@@ -63,7 +65,12 @@ def _summed_order(codec: CodecType) -> list[int]:
 
 @intrinsic
 def _in_order(typing: Any, codec: CodecType, sums: TileType) -> Any:
+    """From the sums of `_add_keys`, those of each channel's codes."""
+
     def emit(builder: Any, _: Any, vectors: Any) -> Any:
+        if codec.conversions.code_bits == 4 and _SUMS_BYTES:
+            low, both = (bits_of(builder, each) for each in vectors)
+            vectors = vectors[0], floats_of(builder, builder.ashr(builder.sub(both, low), constant(both, 4)))
         channels = joined(builder, vectors)
         return split(builder, shuffle(builder, channels, channels, [*map(_summed_order(codec).index, range(CHANNELS))]))
 
@@ -151,8 +158,8 @@ def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
         first, sums = tile.scores + row * WEIGHT_FLOATS, tile.vectors + row * dim
         for channel in range(0, dim, CHANNELS):
             factors = first + channel // GROUP * group_pitch
-            restored = fma(from_sums(_wide(sums + channel)), factors[_UNIT], factors[_OFFSET])
-            store(sums + channel, _in_order(codec, restored))
+            codes = from_sums(_in_order(codec, _wide(sums + channel)))
+            store(sums + channel, fma(codes, factors[_UNIT], factors[_OFFSET]))
 
 
 def _interleaved_bytes(builder: Any, chunks: list[Any]) -> Any:
@@ -173,7 +180,7 @@ def _interleaved(builder: Any, codec: CodecType, chunks: list[Any]) -> list[Any]
     """The vectors of some keys' chunks, in which each lane has one channel of every key."""
     if codec.conversions.code_bits == 4:
         both = _interleaved_bytes(builder, chunks)
-        halves = builder.and_(both, constant(both, 15)), builder.lshr(both, constant(both, 4))
+        halves = builder.and_(both, constant(both, 15)), both if _SUMS_BYTES else builder.lshr(both, constant(both, 4))
         return split(builder, joined(builder, halves), _DEPTH * LANES)
     rows = [opaque(builder, builder.sext(each, retyped(each, DOT.integers.element))) for each in chunks]
     halves = joined(builder, rows[: _DEPTH // 2]), joined(builder, rows[_DEPTH // 2 :])

@@ -8,10 +8,12 @@ The run's two halves take turns, since two streams keep more reads in flight tha
 from numkv.core.formats import TILE
 from numkv.core.operands import CHUNK
 from numkv.cpu.compiler.jit import inlined
-from numkv.cpu.compiler.structs import MutableStruct, Rows
+from numkv.cpu.compiler.structs import Ints, MutableStruct, Rows
 from numkv.cpu.formats.rows import row_address
 from numkv.cpu.formats.scales import Scaling
 from numkv.cpu.simd.tiles import prefetch
+
+LEAD = 3 * TILE  # how many keys ahead rounded blocks are fetched. From 2 to 6 tiles is about as quick
 
 
 class Lookahead(MutableStruct):
@@ -86,3 +88,19 @@ def prefetch_scales(scaling: Scaling, block: int, token: int, head: int, tokens:
     first = row_address(measured, block, token, head)
     for line in range(first, first + tokens * measured.token_stride, 64):
         prefetch(line)
+
+
+@inlined
+def place_of(rows: Rows, table: Ints, key: int, head: int) -> int:
+    """Where the key's share of a head's rounded block starts, however its bytes lie in that."""
+    entry, token = divmod(key, rows.block_size)
+    return int(row_address(rows, table[entry], 0, head) + token * (rows.dim // CHUNK) * rows.chunk_bytes)
+
+
+@inlined
+def prefetch_lead(rows: Rows, table: Ints, head: int, start: int, stop: int) -> None:
+    """The first rounded keys, which no earlier sweep has asked for."""
+    for key in range(start, min(start + LEAD, stop), TILE):
+        first = place_of(rows, table, key, head)
+        for line in range(first, first + TILE * (rows.dim // CHUNK) * rows.chunk_bytes, 64):
+            prefetch(line)

@@ -127,13 +127,15 @@ def _largest_first(whole: _Whole) -> int:
     return (start - stop) * rows
 
 
-def _cut_for_decode(wholes: list[_Whole], problem: Problem) -> list[_Cut]:
+def _cut_for_decode(wholes: list[_Whole], problem: Problem, has_rounded: bool) -> list[_Cut]:
     share, all_heads, cuts = _share(wholes, problem), problem.kv_heads, []
+    # Rounded blocks are read one head at a time, so it costs less to share out the heads than the keys.
+    shortest = _SHORTEST_SPLIT * min(max(all_heads // 2, 1), 4) if has_rounded else _SHORTEST_SPLIT
     for origin, rows, keys, own in sorted(wholes, key=_largest_first) if len(wholes) > 1 else wholes:
         if len(own) < all_heads:
             cuts.append((origin, own[0], 1, 0, rows, _split(keys, _MOST_SPLITS, _SHORTEST_LONE_SPLIT)))
             continue
-        splits = _split(keys, _MOST_SPLITS)
+        splits = _split(keys, _MOST_SPLITS, shortest)
         heads = min(_MOST_DECODE_ROWS // rows, round(share / _effort(rows, splits[0])))
         if heads >= all_heads:
             cuts.append((origin, 0, all_heads, 0, rows, splits))
@@ -204,7 +206,8 @@ def _launch(kernel: Kernel, cuts: list[_Cut], sequences: Sequences, problem: Pro
 def plan_attention(sequences: Sequences, problem: Problem) -> list[Launch]:
     wholes, launches = _wholes(sequences, problem), []
     if short := [whole for whole in wholes if whole[1] <= DECODE_ROWS]:
-        launches.append(_launch(decode, _cut_for_decode(short, problem), sequences, problem))
+        cuts = _cut_for_decode(short, problem, sequences.rounded is not None)
+        launches.append(_launch(decode, cuts, sequences, problem))
     if len(short) < len(wholes):
         tall = [whole for whole in wholes if whole[1] > DECODE_ROWS]
         launches.append(_launch(prefill, _cut_for_prefill(tall, problem), sequences, problem))

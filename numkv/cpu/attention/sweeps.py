@@ -10,7 +10,7 @@ from numkv.cpu.attention.common import stage
 from numkv.cpu.attention.integer_keys import interleave_keys, score_codes
 from numkv.cpu.attention.integer_values import restore_sums, round_weights, weigh_codes
 from numkv.cpu.attention.job import DECODE_KEYS, DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
-from numkv.cpu.attention.lookahead import advance, aim, aim_at, prefetch_scales
+from numkv.cpu.attention.lookahead import LEAD, advance, aim, aim_at, place_of, prefetch_scales
 from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, micro_kernel
 from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
@@ -32,7 +32,6 @@ from numkv.cpu.simd.tiles import (
 )
 
 _GROUP_CHUNKS = GROUP // CHUNK
-_LEAD = 3 * TILE  # from 2 to 6 tiles is about as quick
 
 
 @inlined
@@ -117,14 +116,12 @@ def _nothing(codec: Codec, side: Side, work: Any) -> None:
 
 @inlined
 def _aim_far(side: Side, tile: Sweep, run: Run) -> None:
-    """At the run that is `_LEAD` keys on, perhaps in the next sweep. The very next of one head would come too soon."""
-    key, head = tile.start + run.first + _LEAD, tile.first_head
+    """At the run that is `LEAD` keys on, perhaps in the next sweep. The very next of one head would come too soon."""
+    key, head = tile.start + run.first + LEAD, tile.first_head
     if key >= tile.stop:
         upcoming = tile.upcoming
         side, key, head = upcoming.side, min(upcoming.start + key - tile.stop, upcoming.stop - 1), upcoming.first_head
-    rows = side.rows
-    entry, token = divmod(key, rows.block_size)
-    aim_at(run.ahead, row_address(rows, tile.table[entry], 0, head) + token * (rows.dim // CHUNK) * rows.chunk_bytes)
+    aim_at(run.ahead, place_of(side.rows, tile.table, key, head))
 
 
 def _sweep_with(
@@ -140,7 +137,7 @@ def _sweep_with(
     `rounded` blocks are taken one head at a time, in runs that end at the multiples of `TILE`.
     """
     for_one, for_two, for_three, for_four = columns
-    reads_keys = step in (score_keys, score_codes)
+    reads_keys = step in (score_keys, score_codes, score_channel_codes)
 
     def sweep(codec: Codec, side: Side, tile: Sweep) -> None:
         before(codec, side, tile)
