@@ -14,9 +14,9 @@ import argparse
 import json
 import sys
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,7 +76,7 @@ class Model:
     norm_epsilon: float
     cos: np.ndarray
     sin: np.ndarray
-    end_tokens: set[int]
+    end_tokens: list[int]
 
 
 def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
@@ -219,7 +219,7 @@ def load_model(folder: Path) -> Model:
         norm_epsilon=config["rms_norm_eps"],
         cos=cos,
         sin=sin,
-        end_tokens=set(end if isinstance(end, list) else [end]),
+        end_tokens=[] if end is None else np.ravel(end).tolist(),
     )
 
 
@@ -246,65 +246,30 @@ def encode(folder: Path, tokenizer: Tokenizer, prompt: str, raw: bool, system: s
 # ---- Generating
 
 
-@dataclass(eq=False)  # hashable, so that it is its own id in the cache
-class Sequence:
-    prompt: list[int]
-    reply: list[int] = field(default_factory=list)
-    finished: bool = False
-    preemptions: int = 0
-
-    def uncached(self, kv: numkv.KVCache) -> list[int]:
-        return (self.prompt + self.reply)[kv.length(self) :]
-
-
 class Step(NamedTuple):
     phase: str  # "prefill" if any of the tokens are a prompt's, or are computed again; else "decode"
     tokens: int
     seconds: float
 
 
-def generate(
-    model: Model, kv: numkv.KVCache, waiting: deque[Sequence], new_tokens: int, chunk_size: int
-) -> Iterator[Step]:
-    """Reply to every waiting sequence, yielding after each step. More may be added to `waiting` meanwhile."""
-    running: list[Sequence] = []
-    prefilling, crowded = None, False
-    while waiting or running:
+def generate(model: Model, kv: numkv.KVCache, scheduler: numkv.Scheduler) -> Iterator[Step]:
+    """Reply to every request of the scheduler, yielding after each step. More may be added meanwhile."""
+    started = time.perf_counter()
+    while chunks := scheduler.schedule():
+        is_decode = all(chunk == request.reply[-1:] for request, chunk in chunks.items())
+        for request, token in zip(chunks, next_logits(model, kv, chunks).argmax(axis=1), strict=True):
+            if scheduler.is_due(request):  # and not in the middle of its prompt
+                scheduler.append(request, token)
+        yield Step("decode" if is_decode else "prefill", sum(map(len, chunks.values())), time.perf_counter() - started)
         started = time.perf_counter()
-        # One prompt at a time, so that the next finds in the cache whatever it has in common with this one.
-        if waiting and not prefilling and not crowded:
-            running.append(prefilling := waiting.popleft())
-            kv.add(prefilling, prefilling.prompt + prefilling.reply)
-        chunks = {sequence: sequence.uncached(kv)[:chunk_size] for sequence in running}
-
-        # The youngest gives way until another has finished. What is still cached of it then is not computed again.
-        while len(running) > 1 and kv.blocks_needed(chunks) > kv.free_blocks:
-            waiting.appendleft(youngest := running.pop())
-            kv.free(youngest)
-            del chunks[youngest]
-            youngest.preemptions += 1
-            prefilling, crowded = None, True
-
-        phase = "prefill" if prefilling else "decode"
-        for sequence, token in zip(chunks, next_logits(model, kv, chunks).argmax(axis=1).tolist(), strict=True):
-            if sequence.uncached(kv):
-                continue
-            if sequence is prefilling:
-                prefilling = None
-            sequence.reply.append(token)
-            if token in model.end_tokens or len(sequence.reply) == new_tokens:
-                sequence.finished, crowded = True, False
-                running.remove(sequence)
-                kv.free(sequence)
-        yield Step(phase, sum(map(len, chunks.values())), time.perf_counter() - started)
 
 
-def transcript(tokenizer: Tokenizer, prompts: list[str], sequences: list[Sequence]) -> str:
+def transcript(tokenizer: Tokenizer, prompts: list[str], requests: list[Any]) -> str:
     """All that can be printed so far. Replies grow together, but each is shown once those before it are whole."""
     text = ""
-    for prompt, sequence in zip(prompts, sequences, strict=True):
-        text += f"\n> {prompt}\n{tokenizer.decode(sequence.reply)}"
-        if not sequence.finished:
+    for prompt, request in zip(prompts, requests, strict=True):
+        text += f"\n> {prompt}\n{tokenizer.decode(request.reply)}"
+        if not request.finished:
             return text.rstrip("\ufffd")  # the rest of this character's bytes are in the next token
         text += "\n"
     return text
@@ -332,35 +297,42 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
+def warm_up(model: Model, dtype: str) -> None:
+    """A prefill and a decode step of one layer use all the kernels."""
+    one_layer = replace(model, layers=model.layers[:1])
+    scheduler = numkv.Scheduler(kv := new_cache(one_layer, 2 * blocks_for(257), dtype))
+    scheduler.add([0] * min(256, len(model.cos) - 1), max_new_tokens=2)
+    list(generate(one_layer, kv, scheduler))
+
+
 def main(argv: list[str] | None = None) -> None:
     args = parse_arguments(argv)
     folder = find_model(args.model)
     tokenizer = load_tokenizer(folder)
-    sequences = [Sequence(encode(folder, tokenizer, prompt, args.raw, args.system)) for prompt in args.prompts]
+    prompts = [encode(folder, tokenizer, prompt, args.raw, args.system) for prompt in args.prompts]
     model = load_model(folder)
-    if (longest := max(len(sequence.prompt) for sequence in sequences)) + args.new_tokens > len(model.cos):
+    if (longest := max(map(len, prompts))) + args.new_tokens > len(model.cos):
         sys.exit(f"error: {longest} prompt and {args.new_tokens} new tokens exceed the context of {len(model.cos)}")
-    needs = [blocks_for(len(sequence.prompt) + args.new_tokens) for sequence in sequences]
+    needs = [blocks_for(len(prompt) + args.new_tokens) for prompt in prompts]
     if args.cache_blocks is not None and args.cache_blocks < max(needs):
         sys.exit(f"error: --cache-blocks is {args.cache_blocks}, but one request alone may need {max(needs)}")
+
     kv = new_cache(model, args.cache_blocks or sum(needs), args.cache_dtype)
-
     print("Compiling kernels (slow only the first time, and not counted below)...", file=sys.stderr)
-    one_layer = replace(model, layers=model.layers[:1], end_tokens=set())  # a prefill and a decode step use them all
-    warm_up = deque([Sequence([0] * min(256, len(model.cos) - 1))])
-    list(generate(one_layer, new_cache(one_layer, blocks_for(257), args.cache_dtype), warm_up, 2, 256))
-
+    warm_up(model, args.cache_dtype)
+    scheduler = numkv.Scheduler(kv, chunk_size=args.chunk_size)
+    requests = [scheduler.add(prompt, args.new_tokens, model.end_tokens) for prompt in prompts]
     tokens, seconds, shown = Counter(), Counter(), 0
-    for step in generate(model, kv, deque(sequences), args.new_tokens, args.chunk_size):
+    for step in generate(model, kv, scheduler):
         tokens[step.phase] += step.tokens
         seconds[step.phase] += step.seconds
-        fresh = transcript(tokenizer, args.prompts, sequences)[shown:]
+        fresh = transcript(tokenizer, args.prompts, requests)[shown:]
         print(fresh, end="", flush=True)
         shown += len(fresh)
     print(file=sys.stderr)
     for phase, count in tokens.items():
         print(f"{phase}: {count} tokens, {count / seconds[phase]:.1f} tokens/s", file=sys.stderr)
-    print(f"pre-emptions: {sum(sequence.preemptions for sequence in sequences)}\n{kv}", file=sys.stderr)
+    print(f"pre-emptions: {sum(request.preemptions for request in requests)}\n{kv}", file=sys.stderr)
 
 
 if __name__ == "__main__":

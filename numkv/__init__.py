@@ -36,6 +36,7 @@ from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
+from numkv.sequences.scheduler import Scheduler
 
 __version__ = "0.1.0"
 
@@ -58,6 +59,7 @@ __all__ = [
     "OverlapError",
     "PagedCache",
     "Recent",
+    "Scheduler",
     "ShapeError",
     "SharedLayer",
     "SnapKV",

@@ -5,11 +5,13 @@ import os
 import re
 import subprocess
 import sys
-from collections import deque
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+
+import numkv
 
 for package in ("huggingface_hub", "jinja2", "safetensors"):
     pytest.importorskip(package)
@@ -96,8 +98,9 @@ def transformers_replies(folder, prompts, new_tokens):
 
 
 def serve(model, kv, prompts, new_tokens, chunk_size):
-    sequences = [llama.Sequence(prompt) for prompt in prompts]
-    steps = list(llama.generate(model, kv, deque(sequences), new_tokens, chunk_size))
+    scheduler = numkv.Scheduler(kv, chunk_size=chunk_size)
+    sequences = [scheduler.add(prompt, new_tokens, model.end_tokens) for prompt in prompts]
+    steps = list(llama.generate(model, kv, scheduler))
     assert kv.free_blocks == kv.num_blocks
     return sequences, steps
 
@@ -149,7 +152,7 @@ class TestSmolLM2:
         assert any(step.tokens > 20 for step in steps), "no step mixed prefill with decode"
 
     def test_prefix_hits_and_preemption_change_no_token(self, model, prompts, expected):
-        kv = llama.new_cache(model, 7, "float32")
+        kv = llama.new_cache(model, 5, "float32")
         sequences, _ = serve(model, kv, prompts, self.NEW_TOKENS, chunk_size=64)
         assert [sequence.reply for sequence in sequences] == expected
         assert any(sequence.preemptions for sequence in sequences)
@@ -180,14 +183,12 @@ def test_requests_join_share_a_prefix_and_give_way(tiny_folder, rng):
     prompts = [system + rng.integers(256, size=length).tolist() for length in (1, 20, 5, 14, 9)]
     expected = transformers_replies(tiny_folder, prompts, new_tokens=20)
     for num_blocks in 32, 8, 5:
-        sequences = [llama.Sequence(prompt) for prompt in prompts]
-        waiting, late, computed = deque(sequences[:2]), sequences[2:], 0
-        for index, step in enumerate(
-            llama.generate(model, llama.new_cache(model, num_blocks, "float32"), waiting, 20, 13)
-        ):
+        scheduler = numkv.Scheduler(kv := llama.new_cache(model, num_blocks, "float32"), chunk_size=13)
+        sequences, computed = [scheduler.add(prompt, 20) for prompt in prompts[:2]], 0
+        for index, step in enumerate(llama.generate(model, kv, scheduler)):
             computed += step.tokens
-            if late and index % 5 == 4:
-                waiting.append(late.pop())
+            if len(sequences) < len(prompts) and index % 5 == 4:
+                sequences.append(scheduler.add(prompts[len(sequences)], 20))
         assert [sequence.reply for sequence in sequences] == expected
         assert any(sequence.preemptions for sequence in sequences) == (num_blocks < 32)
         if num_blocks == 32:
@@ -231,7 +232,7 @@ def test_the_chat_template_is_used_unless_raw(tmp_path):
 def test_text_streams_in_whole_characters_and_one_reply_at_a_time():
     tokenizer = byte_tokenizer()
     replies = [tokenizer.encode(text).ids for text in ("é日本🙂", "ok")]
-    sequences = [llama.Sequence([0]), llama.Sequence([0])]
+    sequences = [SimpleNamespace(), SimpleNamespace()]
     shown = []
     for length in range(1, len(replies[0]) + 1):
         for sequence, reply in zip(sequences, replies, strict=True):

@@ -2,6 +2,7 @@
 
 model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="numkv")
 model.generate(**inputs, cache=NumKVCache(model.config, dtype="int8"))
+outputs = generate(model, prompts, max_new_tokens=100)
 """
 
 from functools import partial
@@ -18,10 +19,11 @@ except ImportError as error:
 
 from numkv.compat.transformers._attention import attention_forward
 from numkv.compat.transformers._cache import NumKVCache, restart_if_dropped
+from numkv.compat.transformers._generate import generate
 from numkv.compat.transformers._internals import amend_longrope_inputs, on_approval, refuse_in_attention_tables
 from numkv.compat.transformers._masks import Visibility
 
-__all__ = ["NumKVCache"]
+__all__ = ["NumKVCache", "generate"]
 
 # torch.compile cannot follow calls into Numba's kernels, so it runs these as they are.
 AttentionInterface.register("numkv", torch.compiler.disable(attention_forward))

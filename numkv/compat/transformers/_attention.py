@@ -7,6 +7,7 @@ import torch
 from numkv.compat.transformers._cache import NewTokens
 from numkv.compat.transformers._latent import Latents, expanded_into, expansion_of
 from numkv.compat.transformers._masks import Visibility, as_dense
+from numkv.compat.transformers._packed import PackedCache, PackedTokens
 from numkv.compat.transformers._queries import detached
 from numkv.core.errors import InvalidArgumentError
 from numkv.ops.attention import attention
@@ -73,7 +74,10 @@ def attention_forward(
         options["causal"] = bool(getattr(module, "is_causal", True) if causal is None else causal)
         options["sliding_window"] = given.get("sliding_window") if options["causal"] else None
 
-    if isinstance(key, NewTokens):
+    if isinstance(key, PackedTokens):
+        result = key.cache.attend(query, key, value, attention_mask, options)
+        key, value = key.tensor, value.tensor
+    elif isinstance(key, NewTokens):
         result = _attend_paged(module, query, key, value, attention_mask, options)
         key, value = key.tensor, value.tensor
     elif (latents := expanded_into(key)) is not None:
@@ -114,6 +118,8 @@ def _attend_latent(
 ) -> torch.Tensor:
     store, (key, value) = latents.store, expanded
     store.latents = None
+    if isinstance(store, PackedCache):
+        return store.attend_latent(query, latents, expansion_of(module, latents, value), mask, options)
     expansion, attending = expansion_of(module, latents, value), store.attending(latents.layer, module, query, mask)
     if attending.past or store.options["compression"] is not None:
         options["scale"] = options["scale"] or query.shape[3] ** -0.5

@@ -1,12 +1,14 @@
 """All that numkv uses of Transformers beyond its documented interface. A part that is missing is named."""
 
+import contextlib
+import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import transformers
-from transformers import DynamicCache, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import DynamicCache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
 from numkv.core.errors import BackendUnavailableError, InvalidArgumentError
 
@@ -42,6 +44,53 @@ def stock_layers(config: PreTrainedConfig) -> list[Any]:
         ) from None
     except AttributeError as error:
         raise InvalidArgumentError("config", f"config is not that of a language model: {error}") from None
+
+
+def restored_states(count: int, conv: dict[int, Any], recurrent: dict[int, Any]) -> Any:
+    """A stock layer for `count` states of each sort, which goes on from these tensors and changes them in place."""
+    layer = LinearAttentionLayer(count)
+    layer.conv_states |= conv
+    layer.conv_kernel_size |= {index: tensor.shape[-1] for index, tensor in conv.items()}
+    layer.is_conv_states_initialized |= dict.fromkeys(conv, True)
+    layer.recurrent_states |= recurrent
+    layer.is_recurrent_states_initialized |= dict.fromkeys(recurrent, True)
+    layer.has_previous_state |= dict.fromkeys([*conv, *recurrent], True)
+    return layer
+
+
+@contextlib.contextmanager
+def attending_with(implementation: str, model: Any) -> Iterator[None]:
+    """`set_attn_implementation` cannot be undone exactly, since a model's parts may each have their own."""
+    held = (vars(module).get("config") for module in model.modules())
+    configs = {id(config): config for config in held if isinstance(config, PreTrainedConfig)}.values()
+    before = [_part(config, "_attn_implementation_internal") for config in configs]
+    try:
+        for config in configs:
+            config._attn_implementation_internal = implementation
+        yield
+    finally:
+        for config, name in zip(configs, before, strict=True):
+            config._attn_implementation_internal = name
+
+
+def completed(model: Any, given: GenerationConfig | None) -> GenerationConfig:
+    """A copy, with the model's settings, and then Transformers' defaults, wherever it has none."""
+    config, _ = _part(model, "_prepare_generation_config")(given)
+    _part(model, "_prepare_special_tokens")(config, device="cpu")
+    return config
+
+
+def default_settings() -> dict[str, Any]:
+    return _part(GenerationConfig, "_get_default_generation_params")()
+
+
+def logits_processors(model: Any, config: GenerationConfig, prompt: Any, new_tokens: int) -> Any:
+    """Those that `model.generate` makes of a `completed` config, for the one prompt `[1, length]`."""
+    config, length = copy.copy(config), prompt.shape[1]
+    config.max_length = length + new_tokens
+    if config.min_new_tokens is not None:
+        config.min_length = length + config.min_new_tokens
+    return _part(model, "_get_logits_processor")(config, length, encoder_input_ids=prompt, device="cpu")
 
 
 @functools.cache
