@@ -10,7 +10,7 @@ import numpy as np
 
 import numkv
 
-from .common import BLOCK_SIZE, HEAD_DIM, KV_HEADS, normal
+from .common import BLOCK_SIZE, normal
 
 LAYERS, SMALL_HEADS, SMALL_KV_HEADS, SMALL_DIM = 30, 9, 3, 64  # SmolLM2-135M: its attention hides the least
 
@@ -207,24 +207,6 @@ class Pool:
         self.round()
 
 
-class Keep:
-    """A quarter of 4,096 tokens, in 4 layers."""
-
-    params = (["float16", "int8", "int4"],)
-    param_names = ("format",)
-
-    def setup(self, dtype):
-        self.kv = numkv.KVCache(4, KV_HEADS, HEAD_DIM, num_blocks=320, dtype=dtype)
-        fill(self.kv, "whole", 4096)
-        self.indices = np.sort(normal(4, KV_HEADS, 4096).argsort()[..., :1024])
-        self.time_keep(dtype)
-
-    def time_keep(self, dtype):
-        self.kv.fork("whole", "kept")
-        self.kv.keep("kept", self.indices)
-        self.kv.free("kept")
-
-
 def main():
     decode, windows, extremes = Decode(), Windows(), Extremes()
     decode.setup(64, 2048, LAYERS)
@@ -242,10 +224,6 @@ def main():
     for name in rounds[0][0]:
         medians = np.median([[each[name] for each in both] for both in rounds], axis=0)
         print(f"{name}:", ", ".join(f"{1e6 * t:.0f} us at {n:,} blocks" for n, t in zip(pools, medians, strict=True)))
-    for dtype in Keep.params[0]:
-        keep = Keep()
-        keep.setup(dtype)
-        print(f"keep, {dtype}: {1e3 * statistics.median(seconds(keep.time_keep, dtype) for _ in range(21)):.1f} ms")
 
 
 if __name__ == "__main__":
