@@ -38,7 +38,9 @@ class Model:
         """Indices that keep about this share, with the longest head three times the shortest."""
         counts = np.linspace(0.5, 1.5, self.kv_heads) * length * share
         rng = np.random.default_rng(0)
-        return [[np.sort(rng.permutation(length)[: int(n)]) for n in rng.permutation(counts)] for _ in range(self.layers)]
+        return [
+            [np.sort(rng.permutation(length)[: int(n)]) for n in rng.permutation(counts)] for _ in range(self.layers)
+        ]
 
 
 def median_ratio(first, second, rounds):
@@ -73,13 +75,17 @@ class Keep:
 
 
 class Speeds:
-    def track_decode_speedup_with_unequal_heads(self, length=4096, rounds=3):
-        """A quarter of the tokens, beside all."""
+    def track_decode_speedup_with_unequal_heads(self, length=4096, rounds=1):
+        """A quarter of the tokens, beside all, in turns of 8 steps."""
         model = Model(LARGE, length * 3 // 2)
         fill(model.kv, "all", length)
         model.kv.fork("all", "kept")
         model.kv.keep("kept", model.unequal(length, 0.25))
-        return median_ratio(lambda: model.step("all")[0], lambda: model.step("kept")[0], rounds)
+
+        def attend(seq):
+            return sum(model.step(seq)[0] for _ in range(8))
+
+        return median_ratio(lambda: attend("all"), lambda: attend("kept"), rounds)
 
     def track_eviction_over_attention(self, evictions=1, guaranteed=1.0):
         """What the steps that evict take beyond the others, over the others' time in `attend`."""
@@ -131,7 +137,7 @@ def main(names):
     speeds = Speeds()
     reports = {
         "keep": lambda: "".join(f"\n  {line}" for line in keep()),
-        "unequal": lambda: f"{speeds.track_decode_speedup_with_unequal_heads(16384, 31):.2f} times as fast",
+        "unequal": lambda: f"{speeds.track_decode_speedup_with_unequal_heads(16384, 9):.2f} times as fast",
         "eviction": lambda: [f"{speeds.track_eviction_over_attention(5, share):.3f}" for share in (1.0, 0.2)],
         "prompt": long_prompt,
         "accept": lambda: f"{speeds.track_accept_over_attention(31):.3f} of attention",

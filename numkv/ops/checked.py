@@ -5,7 +5,7 @@ An operation gets its arguments only through `run`, which compares every one of 
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -91,6 +91,14 @@ def run(
                 carry = functools.partial(_carry, outcome.check_step, carry, adapt)
                 keep(_carried, key, (carry, *_carried.get(key, ()))[:_MOST_REPLAYS])
     return outcome.result
+
+
+def carry_over(cache: Any, step: Any, others: Sequence[Any]) -> None:
+    """Prepare other steps for the calls that `step` has had. Python is quicker at it now than after each kernel."""
+    for key in [key for key in step._memo if key in _carried]:
+        for other in others:
+            if replay := next(filter(None, (carry(cache, other) for carry in _carried.get(key, ()))), None):
+                keep(other._memo, key, (replay,))
 
 
 def _adapted(viewed: int, result_at: int, new_result: Callable[[], Array] | None, replay: Replay) -> Replay:

@@ -54,7 +54,8 @@ def as_trees(given: Any, tokens: Tokens, manager: Manager) -> Trees:
 
 def _entries(name: str, given: Any, count: int, what: str, axes: int) -> Any:
     """A list, or an array with so many axes."""
-    entries = given if isinstance(given, list | tuple) else as_integers(name, given)
+    is_plain = isinstance(given, list | tuple) or (type(given) is np.ndarray and given.dtype == np.int64)
+    entries = given if is_plain else as_integers(name, given)  # each head's are copied later
     if isinstance(entries, np.ndarray) and entries.ndim != axes:
         shape = ", ".join(["layers", "KV heads", "tokens kept"][-axes:])
         raise ShapeError(name, f"{name} has shape {entries.shape}, but must be [{shape}]")

@@ -1,5 +1,6 @@
 """What a group of attention layers needs of a sequence's blocks, and which of them it can give back."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -50,15 +51,21 @@ class Pager(NamedTuple):
         count = len(range(max(rounded.start, first), rounded.stop))
         return [(self.exact, blocks - first - count), *([(self.rounded, count)] if self.rounded else [])]
 
-    def extended(self, holding: Holding, blocks: int, rounded: range) -> Holding:
-        """With new entries, up to so many, of which these are rounded. The pool must have made room."""
-        first, fresh = (
-            len(holding.blocks),
-            [kind.take(n) for kind, n in self.counts(blocks, rounded, len(holding.blocks))],
-        )
-        leading = max(rounded.start - first, 0)
-        entries = [holding.blocks, fresh[0][:leading], *fresh[1:], fresh[0][leading:]]
-        return Holding(np.concatenate(entries), holding.dropped, rounded)
+    def extended(self, tables: Sequence[tuple[Holding, int, range]]) -> Holdings:
+        """Each with new entries, up to so many, of which these are rounded. The pool must have made room."""
+        counts = [
+            [count for _, count in self.counts(blocks, rounded, len(own.blocks))] for own, blocks, rounded in tables
+        ]
+        fresh = [
+            np.split(kind.take(sum(own)), list(itertools.accumulate(own))[:-1])
+            for kind, own in zip(filter(None, self), zip(*counts, strict=True), strict=True)
+        ]
+        extended = []
+        for (holding, _, rounded), exact, *others in zip(tables, *fresh, strict=True):
+            before = max(rounded.start - len(holding.blocks), 0)
+            entries = np.concatenate([holding.blocks, exact[:before], *others, exact[before:]])
+            extended.append(Holding(entries, holding.dropped, rounded))
+        return tuple(extended)
 
 
 def leading(holding: Holding, count: int) -> Holding:

@@ -124,14 +124,11 @@ def copy_in(manager: Manager, seq: Hashable, saved: Saved) -> None:
     for group, own in zip(manager.groups, shared, strict=True):
         group.hold(own)
     for group, starts, own in zip(manager.groups, shared, record.holdings, strict=True):
-        holdings.append(
-            tuple(
-                group.pager(own).extended(
-                    start._replace(dropped=dropped), blocks_for(record.length - dropped, group.block_size), rounded
-                )
-                for start, (_, dropped, rounded) in zip(starts, own, strict=True)
-            )
-        )
+        wanted = [
+            (start._replace(dropped=dropped), blocks_for(record.length - dropped, group.block_size), rounded)
+            for start, (_, dropped, rounded) in zip(starts, own, strict=True)
+        ]
+        holdings.append(group.pager(own).extended(wanted))
         for layer in group.layers:
             tables, parts = manager.tables(layer, holdings[-1], record.length), saved.parts[layer]
             if group in reblocked:

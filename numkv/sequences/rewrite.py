@@ -169,24 +169,30 @@ class Rewrite:
         after = (*before[:number], tuple(holdings), *before[number + 1 :])
         manager.journal.put(manager.records, job.seq, record._replace(holdings=after))
 
-    def _staying(self, job: Job, target: _Target, number: int) -> Holding:
-        """Release the others. A table may take the blocks of those before it, whose tokens move first."""
+    def _staying(self, job: Job, count: int, number: int) -> Holding:
+        """A table's first entries. The others are released."""
         holdings = self._manager.records[job.seq].holdings[job.group.number]
         if number >= len(holdings):
             return Holding()
-        job.group.pager(holdings).release(holdings[number], target.staying)
-        return leading(holdings[number], target.staying)
+        job.group.pager(holdings).release(holdings[number], count)
+        return leading(holdings[number], count)
 
     def _release(self) -> None:
         for job, targets in zip(self._jobs, self._targets, strict=True):
-            self._put(job, [self._staying(job, target, number) for number, target in enumerate(targets)])
+            self._put(job, [self._staying(job, target.staying, number) for number, target in enumerate(targets)])
 
     def _place(self) -> None:
+        """Pages serve any layer, so one that is rewritten in them takes only from those before it, which move first."""
         for job, targets in zip(self._jobs, self._targets, strict=True):
-            pager, holdings = job.group.blocks if len(targets) == 1 else job.group.pages, []
-            for number, target in enumerate(targets):
-                staying = self._staying(job, target, number)._replace(dropped=job.new_length - target.held)
-                holdings.append(pager.extended(staying, blocks_for(target.held, job.group.block_size), target.rounded))
+            group = job.group
+            holdings: list[Holding] = []
+            pager, is_paged = group.blocks if len(targets) == 1 else group.pages, len(job.before) > 1
+            for numbers in self._manager.memory.heads(group.number).values() if is_paged else [range(len(targets))]:
+                tables = []
+                for number, (held, staying, rounded) in zip(numbers, targets[numbers.start :], strict=False):
+                    holding = self._staying(job, staying, number)._replace(dropped=job.new_length - held)
+                    tables.append((holding, blocks_for(held, group.block_size), rounded))
+                holdings += pager.extended(tables)
             self._put(job, holdings)
 
 

@@ -6,6 +6,7 @@ A *row* is what one head stores for one token.
 import numpy as np
 
 from numkv.core.formats import BOOL
+from numkv.core.memo import keep
 from numkv.core.operands import Array, Indices, Plane, block_slots
 from numkv.dispatch import backends
 from numkv.ops.blocks import _stored_arrays
@@ -19,8 +20,11 @@ _ROUNDED_AT_ONCE = 2**22  # channels
 
 def parts_of(cache: PagedCache) -> list[Array]:
     """The keys, the values and their scales, as bytes. All of a block's rows are tokens of a single head."""
-    shape = cache.num_blocks, cache.num_kv_heads * cache.block_size, 1
-    return [part.transpose(0, 2, 1, 3).reshape(*shape, part.shape[3]).view(BYTE) for part in _stored_arrays(cache)]
+    if (parts := cache._keys._memo.get(parts_of)) is None:
+        shape = cache.num_blocks, cache.num_kv_heads * cache.block_size, 1
+        parts = [part.transpose(0, 2, 1, 3).reshape(*shape, part.shape[3]).view(BYTE) for part in _stored_arrays(cache)]
+        keep(cache._keys._memo, parts_of, parts)
+    return parts
 
 
 def _in_pairs(arrays: list[Array]) -> list[tuple[Array, Array]]:

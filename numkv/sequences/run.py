@@ -81,6 +81,7 @@ class Run:
         self._holdings = [reservation.holdings[each.seq][group.number] for each in appends]
         self._pager, self.is_paged = group.pager(self._holdings[0]), len(self._holdings[0]) > 1
         self.is_staged = (appends[0].seq, group) in reservation.staged
+        self._decodes = all(each.added == 1 for each in appends)
         self._plans: dict[int | None, _Plan] = {}
         self._staged: dict[int, Caches] = {}
         self._shared = {source for layer, (source, _) in manager.routes.items() if layer != source}
@@ -92,12 +93,11 @@ class Run:
     def _slots(self, places: list[np.ndarray], held: list[int]) -> np.ndarray:
         """Of the new tokens; negative where the place is."""
         size, width, slots = self._group.block_size, len(places) // len(self.appends), []
+        if self._decodes:
+            return np.array([own.item(-1) * size + (count - 1) % size for own, count in zip(places, held, strict=True)])
         for number, (own, count) in enumerate(zip(places, held, strict=True)):
-            if (added := self.appends[number // width].added) == 1:
-                slots.append([own.item((count - 1) // size) * size + (count - 1) % size])
-            else:
-                blocks, offsets = np.divmod(np.arange(count - added, count), size)
-                slots.append(own[blocks] * size + offsets)
+            blocks, offsets = np.divmod(np.arange(count - self.appends[number // width].added, count), size)
+            slots.append(own[blocks] * size + offsets)
         by_sequence = [np.array(slots[first : first + width]).T for first in range(0, len(slots), width)]
         return np.maximum(np.concatenate(by_sequence), -1).ravel()
 

@@ -9,6 +9,7 @@ from numkv.core.errors import InvalidArgumentError, OverlapError
 from numkv.core.formats import FLOAT32, FLOAT_FORMATS, format_of
 from numkv.core.operands import Array, Plane, Scoring
 from numkv.ops.attention import _as_query, _results, attention_mass, paged_attention
+from numkv.ops.checked import carry_over
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import _as_tokens
 from numkv.paged.batch import Batch
@@ -51,6 +52,7 @@ class Runs:
         self._runs = [
             Run(manager, reservation, group, list(own)) for _, own in itertools.groupby(reservation.appends, kind)
         ]
+        self._layers, self._is_prepared = group.layers, False
         self._members = [(run, number) for run in self._runs for number in range(len(run.appends))]
 
     def _each(self, counts: Sequence[int]) -> Iterator[tuple[Run, Sequence[int], slice]]:
@@ -102,7 +104,15 @@ class Runs:
         if len(self._runs) == 1 and not (only := self._runs[0]).appends[0].tree and not only.rotation(layer):
             if options.get("mask") is not None:
                 self._check_mask(layer)
-            return paged_attention(query, *only.launch(layer, counts), **options)
+            cache, batch = only.launch(layer, counts)
+            result = paged_attention(query, cache, batch, **options)
+            if only.is_paged and not only.is_staged and not self._is_prepared:
+                self._is_prepared, launches = (
+                    True,
+                    (only.launch(each, counts) for each in self._layers if each != layer),
+                )
+                carry_over(cache, batch, [other for own, other in launches if own is cache])
+            return result
         query, scoring = self.check(layer, query, scoring_options(options), sum(counts))
         cache, out = self._manager.memory.caches[layer].exact, options.get("out")
         inputs = {"query": query, "the cache's keys": cache._keys.rows, "mask": scoring.mask}

@@ -15,9 +15,9 @@ from numkv.cpu.formats.rows import channel_offset, row_address, row_floats
 from numkv.cpu.formats.scales import UNSCALED, Scaling
 from numkv.cpu.runtime.kernel import Kernel, Launched
 from numkv.cpu.runtime.work_queue import Queue, dequeue
-from numkv.cpu.simd.tiles import emitter
+from numkv.cpu.simd.tiles import emitter, prefetch
 
-_TOKENS_PER_ITEM = 64
+_TOKENS_PER_ITEM, _ROWS_PER_ITEM, _ROWS_AHEAD = 64, 512, 16
 _BYTES_PER_NANOSECOND = 8
 _STREAMED_BYTES = 2**22  # so much would not stay in a core's caches anyway
 _LINE = 64
@@ -47,6 +47,7 @@ class Transfer(NamedTuple):
     target_slots: Ints
     tokens: int
     streams: int  # whether copies bypass the processor's caches
+    plain_rows: int
 
 
 @intrinsic(prefer_literal=True)
@@ -147,8 +148,34 @@ def _slot(slots: Ints, token: int) -> int:
     return slots[token] if address_of(slots) else token
 
 
+@inlined
+def _place(rows: Rows, slots: Ints, token: int) -> tuple[int, int]:
+    return divmod(slots[token], rows.block_size) if address_of(slots) else (0, token)
+
+
+@helper
+def _move_rows(job: Transfer, first: int, stop: int) -> None:
+    """Compaction's case. A row is short and seldom next to the last one, so each must cost little and come early."""
+    for side in range(2):
+        source, target = job.keys[side].source, job.keys[side].target
+        for token in range(first, stop):
+            if address_of(job.source_slots) and token + _ROWS_AHEAD < stop:
+                block, row = _place(source, job.source_slots, token + _ROWS_AHEAD)
+                for at in range(0, source.dim, _LINE):
+                    prefetch(row_address(source, block, row, 0) + at)
+            if _slot(job.target_slots, token) >= 0:
+                block, row = _place(source, job.source_slots, token)
+                read = row_address(source, block, row, 0)
+                block, row = _place(target, job.target_slots, token)
+                _copy_bytes(read, row_address(target, block, row, 0), source.dim, 0)
+
+
 @Kernel
 def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
+    if job.plain_rows:
+        for first in dequeue(queue, job.tokens, _ROWS_PER_ITEM):
+            _move_rows(job, first, min(first + _ROWS_PER_ITEM, job.tokens))
+        return
     for first in dequeue(queue, job.tokens, _TOKENS_PER_ITEM):
         token, stop = first, min(first + _TOKENS_PER_ITEM, job.tokens)
         while token < stop:
@@ -167,6 +194,15 @@ def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
             token += run
 
 
+def _has_plain_rows(move: Move) -> bool:
+    """Whether it is the bytes of one head, to or from a step's tokens."""
+    if move.widen or move.source is None or {move.source.ndim, move.target.ndim} != {3, 4}:
+        return False
+    return all(
+        rows.dtype == bool and rows.shape[-2] == 1 and rows.strides[-1] == 1 for rows in (move.source, move.target)
+    )
+
+
 def transfer(
     keys: Move,
     values: Move,
@@ -183,6 +219,7 @@ def transfer(
         target_slots=target_slots,
         tokens=tokens,
         streams=nbytes >= _STREAMED_BYTES and target_slots is not None,
+        plain_rows=_has_plain_rows(keys) and _has_plain_rows(values),
     )
     scratch = max(_scratch_floats(keys), _scratch_floats(values)) if keys.widen or values.widen else 0
     return transfer_tokens.launch(job, nbytes / _BYTES_PER_NANOSECOND, scratch)
