@@ -73,7 +73,9 @@ class Scheduler:
             raise DTypeError("kv", f"kv is a {type(kv).__name__}, but must be a KVCache")
         self._chunk_size, self._max_running = as_size("chunk_size", chunk_size), as_size("max_running", max_running)
         self._kv, self._room = kv, kv.free_blocks
-        self._layout = layout_of(kv.layers, kv.dtype or "float16", kv.block_size)
+        # Where the layers' formats differ, the cache does not tell its own, and the size of a request is an estimate.
+        self._layout = layout_of(kv.layers, "float16" if kv.dtype is None else kv.dtype, kv.block_size)
+        self._unit = kv.nbytes // kv.num_blocks if kv.dtype is None else self._layout.unit
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._swapped: dict[Request, bytes] = {}
@@ -107,7 +109,7 @@ class Scheduler:
         kv, layout = self._kv, self._layout
         tokens, kept = prompt + new_tokens - 1, _most_kept(kv.compression, prompt, new_tokens - 1, kv.block_size)
         load = Load(tokens, rollback=kv.rollback, prefilling=0, kept=kept)
-        return (pool_bytes(layout, load) - layout.slack) // layout.unit
+        return (pool_bytes(layout, load) - layout.slack) // self._unit
 
     def schedule(self) -> Chunks:
         """The tokens for the next `kv.step`, by request; none once every request is finished.

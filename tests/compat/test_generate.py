@@ -4,6 +4,7 @@ import copy
 import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 
@@ -139,6 +140,26 @@ def test_preemption_does_not_change_what_a_policy_keeps():
     assert expected != stock_replies(llama(), prompts, 24)
 
 
+@pytest.mark.parametrize("guaranteed", [1.0, 0.2])
+def test_with_slack_a_prompt_far_longer_than_the_pool_fits_and_neighbours_change_nothing(guaranteed):
+    policy = numkv.Eviction(numkv.KeyDiff(), 32, guaranteed=guaranteed, slack=16)
+    prompts, config = random_prompts(700, 20, 300, 90), GenerationConfig(prefill_chunk_size=64)
+    options = {"max_new_tokens": 24, "generation_config": config}
+    alone = [generate(llama(), [each], cache=cache_for(llama(), compression=policy), **options)[0] for each in prompts]
+    assert generate(llama(), prompts, cache=cache_for(llama(), 112, compression=policy), **options) == alone
+    with pytest.raises(BoundsError, match=r"prompts\[\d\] has [37]00 tokens"):
+        generate(llama(), prompts, cache=cache_for(llama(), 112, compression=replace(policy, slack=None)), **options)
+
+
+@pytest.mark.parametrize(("dtype", "most"), [("int8_channel", 0.03), ("int4_channel", 0.4)])
+def test_a_format_scaled_by_channel_shares_prefixes_and_stays_near(passes, dtype, most):
+    prompts = random_prompts(30, 20, 41, shared=130)
+    rounded = replies_and_logits(llama(), prompts, 1, cache_for(llama(), dtype=dtype))[1]
+    assert sum(passes) == sum(map(len, prompts)) - 2 * 128
+    exact = torch.cat(replies_and_logits(llama(), prompts, 1)[1])
+    assert 0 < (torch.cat(rounded) - exact).norm() / exact.norm() < most
+
+
 def test_the_constructors_cache_and_any_format_will_do():
     exact = replies_and_logits(llama(), PROMPTS, 1, KVCache(2, 2, 16, num_blocks=20, dtype="float32", value_dim=16))[1]
     for dtype in "float16", ("int8", "bfloat16"):
@@ -255,7 +276,7 @@ def test_after_an_error_the_model_and_the_cache_are_as_they_were(error, at):
 
     with model.model.layers[1].register_forward_pre_hook(fail), pytest.raises(error):
         generate(model, PROMPTS, max_new_tokens=5, cache=kv)
-    assert (kv.stats().sequences, "mine" in kv, kv.free_blocks) == (1, True, kv.num_blocks)
+    assert ([*kv], kv.free_blocks) == (["mine"], kv.num_blocks)
     assert model.config._attn_implementation == "sdpa"
     assert_as_stock(model, PROMPTS, 3, kv)
 

@@ -1,5 +1,8 @@
 """`Scheduler`, with a stand-in model whose next token depends on everything that its cache holds."""
 
+import bisect
+import contextlib
+import sys
 import zlib
 
 import numpy as np
@@ -8,7 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import numkv
-from numkv import AttentionLayer, BoundsError, DTypeError, InvalidArgumentError, KVCache, Scheduler, SnapKV, StateLayer
+from numkv import (
+    AttentionLayer,
+    BoundsError,
+    DTypeError,
+    Eviction,
+    InvalidArgumentError,
+    KeyDiff,
+    KVCache,
+    Scheduler,
+    SnapKV,
+    StateLayer,
+)
 
 BLOCK, DIM = 4, 16
 ROWS = np.random.default_rng(0).normal(size=(251, 1, DIM)).astype(np.float32)
@@ -138,6 +152,59 @@ def test_preemption_does_not_change_what_a_policy_keeps(blocks):
     requests, _ = serve(make_cache(blocks, compression=policy), prompts, 20, chunk_size=7)
     assert any(request.preemptions for request in requests)
     assert [each.reply for each in requests] == [alone([FULL], each, 20, compression=policy) for each in prompts]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int4_channel"])
+@pytest.mark.parametrize(
+    ("layers", "policy"),
+    [
+        ([WINDOWED], None),
+        (MODELS["mixed"], None),
+        ([FULL], SnapKV(40, window=8)),
+        ([FULL, FULL], Eviction(KeyDiff(), [20, 90])),
+        (MODELS["mixed"], Eviction(KeyDiff(), 64, slack=8)),
+    ],
+)
+def test_the_smallest_pool_that_accepts_a_request_serves_it(layers, policy, dtype):
+    prompts, options = prompts_sharing(70, 60, 58), {"dtype": dtype, "block_size": 32, "compression": policy}
+
+    def accepts(blocks):
+        with contextlib.suppress(BoundsError):
+            return bool(Scheduler(make_cache(blocks, layers, **options)).add(prompts[0], 35))
+        return False
+
+    kv = make_cache(bisect.bisect(range(200), False, key=accepts), layers, **options)
+    assert [len(request.reply) for request in serve(kv, prompts, 35, chunk_size=50)[0]] == [35, 35]
+
+
+def test_an_interrupt_at_any_line_leaves_no_sequence_behind():
+    def interrupted_at_a_new_line():
+        kv = make_cache(5, compression=SnapKV(8, window=4, kernel_size=1))
+
+        def trace(frame, event, _):
+            if frame.f_code.co_filename != numkv.sequences.scheduler.__file__:
+                return None
+            if event == "line" and frame.f_lineno not in seen:
+                seen.add(frame.f_lineno)
+                raise KeyboardInterrupt
+            return trace
+
+        with contextlib.suppress(KeyboardInterrupt), Scheduler(kv) as scheduler:
+            requests = [scheduler.add(prompt, 9) for prompt in prompts_sharing(4, 3, 4)]
+            before = sys.gettrace()
+            try:
+                sys.settrace(trace)
+                run(kv, scheduler)
+            finally:
+                sys.settrace(before)
+        assert (len(kv), kv.free_blocks) == (0, 5)
+        return requests[1]
+
+    seen = set()
+    while not (last := interrupted_at_a_new_line()).finished:
+        pass
+    assert last.preemptions
+    assert len(seen) > 50
 
 
 def test_a_request_is_refused_exactly_when_it_cannot_fit():
