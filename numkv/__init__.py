@@ -37,6 +37,7 @@ from numkv.paged.cache import PagedCache
 from numkv.sequences.dynamic import DynamicCache
 from numkv.sequences.kvcache import KVCache
 from numkv.sequences.scheduler import Scheduler
+from numkv.sequences.store.prefix_store import PrefixStore
 
 __version__ = "0.1.0"
 
@@ -58,6 +59,7 @@ __all__ = [
     "OutOfMemoryError",
     "OverlapError",
     "PagedCache",
+    "PrefixStore",
     "Recent",
     "Scheduler",
     "ShapeError",

@@ -34,6 +34,7 @@ class Stats:
     prompt_tokens: int  # given to `add`, so far
     hit_tokens: int  # of those, found in the cache
     hit_rate: float
+    stored_hit_tokens: int = 0  # of the hit tokens, those that the pool alone would have missed
 
 
 def stats_of(manager: Manager) -> Stats:
@@ -51,6 +52,7 @@ def stats_of(manager: Manager) -> Stats:
         prompt_tokens=manager.prompt_tokens,
         hit_tokens=manager.hit_tokens,
         hit_rate=manager.hit_tokens / max(manager.prompt_tokens, 1),
+        stored_hit_tokens=manager.stored_hit_tokens,
     )
 
 

@@ -1,12 +1,15 @@
 """Finding how much of a prompt is cached, and where its chunks should end. Nothing here changes a cache."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
 from numkv.sequences.blocks.prefixes import chain
+from numkv.sequences.blocks.size_class import SizeClass
 from numkv.sequences.groups import Group
 from numkv.sequences.record import TOKEN_BYTES, Holdings, Record
 from numkv.sequences.states import States
+
+Elsewhere = Callable[[SizeClass, bytes], int | None]  # for a digest, what stands for its block, if that can be had
 
 
 class Hit(NamedTuple):
@@ -20,7 +23,20 @@ class Hit(NamedTuple):
     attended: int
 
 
-def longest_hit(
+class Search(NamedTuple):
+    """A prompt's leading blocks: their keys and digests, and by group what was `found` of each.
+
+    `ends` has every hit, shortest first, as a count of blocks and a state. `attended` counts blocks too.
+    """
+
+    keys: list[bytes]
+    digests: list[bytes]
+    found: list[list[int | None]]
+    ends: list[tuple[int, int | None]]
+    attended: int
+
+
+def search(
     salt: bytes,
     tokens: bytes,
     block_size: int,
@@ -28,20 +44,27 @@ def longest_hit(
     states: States | None,
     pinned: Mapping[int, Container[int]],
     seen: Container[bytes],
-) -> Hit:
-    """The longest prefix for which every layer has what it needs: all blocks, a window's, or the state at its end.
+    elsewhere: Elsewhere | None,
+) -> Search:
+    """The prefixes for which every layer has what it needs: all blocks, a window's, or the state at the end.
 
     Each size class's `pinned` blocks do not count. A cache with no attention knows only which digests it has `seen`.
+    What the pool lacks is looked for `elsewhere`.
     """
-    digests, found = [], [[] for _ in groups]  # type: list[bytes], list[list[int | None]]
+
+    def find(kind: SizeClass, key: bytes, digest: bytes) -> int | None:
+        block = kind.index.find(key, pinned.get(kind.number, ()))
+        return elsewhere(kind, digest) if block is None and elsewhere is not None else block
+
+    searched = Search([], [], [[] for _ in groups], [], 0)
+    keys, digests, found, ends, attended = searched
     unbroken = [0] * len(groups)  # from which block on each group has had them all
-    hit, state, last_key, attended = 0, None, b"", 0
     for count, (key, digest) in enumerate(chain(salt, tokens, block_size * TOKEN_BYTES), 1):
+        keys.append(key)
         digests.append(digest)
         is_complete, is_lost = bool(groups) or digest in seen, False
         for number, group in enumerate(groups):
-            blocks = group.serving(count - 1)
-            found[number].append(block := blocks.index.find(key, pinned.get(blocks.number, ())))
+            found[number].append(block := find(group.serving(count - 1), key, digest))
             if block is None:
                 unbroken[number], is_complete, is_lost = count, False, is_lost or group.window is None
             elif unbroken[number] and group.first_needed(count * block_size) < unbroken[number] * block_size:
@@ -49,10 +72,19 @@ def longest_hit(
         if is_lost:
             break
         attended = count if is_complete else attended
-        kept = None if states is None else states.blocks.index.find(key)
-        if (is_complete or not groups) and (states is None or kept is not None):
-            hit, state, last_key = count, kept, key
+        if is_complete or not groups:
+            kept = None if states is None else find(states.blocks, key, digest)
+            if states is None or kept is not None:
+                ends.append((count, kept))
+    return searched._replace(attended=attended)
+
+
+def longest_hit(searched: Search, block_size: int, groups: Sequence[Group]) -> Hit:
+    """Of a search in the pool alone."""
+    keys, digests, found, ends, attended = searched
+    hit, state = ends[-1] if ends else (0, None)
     holdings = tuple(group.holdings_of_hit(blocks[:hit]) for group, blocks in zip(groups, found, strict=True))
+    last_key = keys[hit - 1] if hit else b""
     return Hit(hit * block_size, b"".join(digests[:hit]), holdings, state, last_key, attended * block_size)
 
 

@@ -24,6 +24,7 @@ from numkv.sequences.manager import Manager
 from numkv.sequences.memory import Arena
 from numkv.sequences.record import TOKEN, TOKEN_BYTES, as_tokens
 from numkv.sequences.step import Step, as_layer, refuse_layer
+from numkv.sequences.store.prefix_store import PrefixStore, check_store
 
 _LAYER_BYTES = 2**14  # the objects that describe it
 
@@ -37,7 +38,8 @@ class KVCache:
     and `device` are `PagedCache.allocate`'s, and `dtype` may also be "int8_channel" or "int4_channel". `block_size` is
     32 for those, and otherwise 16. `sliding_window` is the widest window of any layer; blocks that leave it are
     released, but for `rollback` tokens, by which a sequence can then be truncated. `compression` is a policy such as
-    `SnapKV` or `Eviction`, which chooses the tokens that each sequence keeps.
+    `SnapKV` or `Eviction`, which chooses the tokens that each sequence keeps. With a `PrefixStore` as `store`, prefixes
+    are also kept on disk.
 
     A sequence's id is any hashable value. Every method may be called from any thread.
 
@@ -68,6 +70,7 @@ class KVCache:
         sliding_window: int | None = None,
         compression: Any = None,
         rollback: int = 0,
+        store: PrefixStore | None = None,
     ) -> None:
         num_layers = as_size("num_layers", num_layers)
         layer = AttentionLayer(
@@ -86,7 +89,7 @@ class KVCache:
             if max_bytes < layout.least:
                 least = -((layout.slack - layout.least) // layout.unit)
                 raise BoundsError("num_blocks", f"num_blocks is {num_blocks}, but a first token takes {least}")
-        self._allocate(layout, max_bytes, device, rollback, prefix_caching, compression)
+        self._allocate(layout, max_bytes, device, rollback, prefix_caching, compression, store)
 
     @classmethod
     def from_layers(
@@ -100,6 +103,7 @@ class KVCache:
         device: str = "cpu",
         prefix_caching: bool = True,
         compression: Any = None,
+        store: PrefixStore | None = None,
     ) -> Self:
         """A cache for a list of `AttentionLayer`, `SharedLayer`, `StateLayer` and None, which keeps nothing.
 
@@ -114,7 +118,7 @@ class KVCache:
         parse_cache_formats(dtype, by_channel=True)  # even if no layer takes it
         layout = layout_of(as_layers(layers), dtype, _as_block_size(block_size))
         cache = cls.__new__(cls)
-        cache._allocate(layout, max_bytes, device, rollback, prefix_caching, compression)
+        cache._allocate(layout, max_bytes, device, rollback, prefix_caching, compression, store)
         return cache
 
     @classmethod
@@ -129,6 +133,7 @@ class KVCache:
         device: str = "cpu",
         prefix_caching: bool = True,
         compression: Any = None,
+        store: PrefixStore | None = None,
     ) -> Self:
         """`from_layers` with `layers_of(config)`, for a model's configuration, or its dict, file or folder."""
         return cls.from_layers(
@@ -140,13 +145,15 @@ class KVCache:
             device=device,
             prefix_caching=prefix_caching,
             compression=compression,
+            store=store,
         )
 
     def _allocate(
-        self, layout: Layout, max_bytes: Any, device: Any, rollback: Any, prefix_caching: Any, policy: Any
+        self, layout: Layout, max_bytes: Any, device: Any, rollback: Any, prefix_caching: Any, policy: Any, store: Any
     ) -> None:
         rollback, prefix_caching = as_size("rollback", rollback, least=0), as_flag("prefix_caching", prefix_caching)
         compression, device = compression_for(layout, policy), parse_device(device)
+        check_store(store, prefix_caching)
         if (max_bytes := as_size("max_bytes", max_bytes)) < layout.least:
             what = "one block" if layout.is_one_group else "one block of each kind"
             raise BoundsError("max_bytes", f"max_bytes is {max_bytes}, but {what} takes {layout.least}")
@@ -159,6 +166,8 @@ class KVCache:
         )
         self._manager = Manager(layout, memory, pool, rollback, prefix_caching, compression)
         self._atomically = self._manager.atomically
+        if store is not None:
+            self._manager.attach(store._link(self._manager, memory))
 
     def add(self, seq: Hashable, prompt_ids: Any, salt: Any = None) -> int:
         """Start a sequence, and return how many leading tokens of its prompt are cached already: never all of them.
@@ -173,7 +182,7 @@ class KVCache:
         """What `add` would return. It changes nothing, not even the order in which cached blocks are evicted."""
         prompt, manager = as_tokens("prompt_ids", prompt_ids), self._manager
         record = manager.new_record(prompt, digest_of_salt(salt), len(prompt) // TOKEN_BYTES)
-        return manager.look(manager.find_hit, record).length
+        return manager.look(manager.match, record)
 
     def next_chunk(self, seq: Hashable, most: int) -> list[int]:
         """The prompt's next tokens to step, at most `most` of them; none once it is complete.
@@ -303,6 +312,11 @@ class KVCache:
     def clear_prefixes(self) -> None:
         """Forget the cached blocks and states that no sequence holds."""
         self._atomically(self._manager.clear_prefixes)
+
+    def flush(self) -> None:
+        """Wait until all that was committed is in the store, or was evicted from it, or is reported lost."""
+        if self._manager.link is not None:
+            self._manager.link.flush()
 
     def save(self, seq: Hashable, path: Any) -> None:
         """Write a sequence, losslessly, as a safetensors file. `path` is replaced whole or not at all.

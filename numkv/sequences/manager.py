@@ -1,8 +1,8 @@
 """Which sequence holds which blocks. Every method runs inside `Manager.atomically`."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,10 @@ from numkv.sequences import outliers
 from numkv.sequences.allocation import Allocation, Append, Planner, as_append
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
-from numkv.sequences.blocks.size_class import SizeClass
+from numkv.sequences.blocks.size_class import SizeClass, Watcher
 from numkv.sequences.groups import Group
 from numkv.sequences.history import History
-from numkv.sequences.hits import Hit, chunk_end, longest_hit
+from numkv.sequences.hits import Elsewhere, Hit, Search, chunk_end, longest_hit, search
 from numkv.sequences.memory import Memory
 from numkv.sequences.record import TOKEN_BYTES, Holding, Holdings, Record, Recurrence
 from numkv.sequences.reservation import Reservation
@@ -30,6 +30,20 @@ T = TypeVar("T")
 Tokens = Mapping[Hashable, bytes]
 Trees = Mapping[Hashable, Tree]
 _MOST_SEEN = 2**16
+
+
+class StoreLink(Watcher, Protocol):
+    """See `numkv.sequences.store.link`."""
+
+    def offer(self, record: Record, blocks: Iterable[tuple[SizeClass, int, int]], is_lasting: bool) -> None: ...
+
+    def used(self, manager: "Manager", record: Record) -> None: ...
+
+    def match(self, manager: "Manager", record: Record) -> int: ...
+
+    def load(self, manager: "Manager", record: Record) -> int: ...
+
+    def flush(self) -> None: ...
 
 
 class Manager:
@@ -58,12 +72,18 @@ class Manager:
         self.routes |= {index: self.routes[source] for index, source in shared.items()}
         self.records: dict[Hashable, Record] = {}
         self.open: Reservation | None = None
-        self.prompt_tokens = self.hit_tokens = 0
+        self.link: StoreLink | None = None
+        self.prompt_tokens = self.hit_tokens = self.stored_hit_tokens = 0
         self.has_warned = not any(map(outliers.can_hide, layout.groups))
         self._has_windows = len(self.full_groups) < len(self.groups)
         self._rounds = any(group.is_rounded for group in self.groups)
         self._chores: Sequence[Callable[[], None]] = ()
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # a hint for `next_chunk`, where no layer attends
+
+    def attach(self, link: StoreLink) -> None:
+        self.link = link
+        for kind in self.pool.classes:
+            kind.watcher = link
 
     def atomically(self, change: Callable[..., T], *args: object) -> T:
         return self.journal.run(self._after_tidying, change, args)
@@ -223,17 +243,30 @@ class Manager:
         """The tokens that a hit leaves: for the logits, for a policy's queries, and to have the latest ones exact."""
         return max(1, 0 if self.compression is None else self.compression.window, self.recent * self._rounds)
 
-    def find_hit(self, record: Record) -> Hit:
+    def search(self, record: Record, elsewhere: Elsewhere | None = None) -> Search:
         """For a sequence that has not stepped."""
         tokens = record.tokens_between(0, max(record.prompt_end - self._computed, 0) * self.prefix_caching)
         pinned = {} if self.open is None else self.open.pinned
-        return longest_hit(
-            record.digest_after(0), tokens, self.block_size, self.groups, self.states, pinned, self._seen
-        )
+        salt = record.digest_after(0)
+        return search(salt, tokens, self.block_size, self.groups, self.states, pinned, self._seen, elsewhere)
+
+    def find_hit(self, record: Record) -> Hit:
+        """In the pool."""
+        return longest_hit(self.search(record), self.block_size, self.groups)
+
+    def match(self, record: Record) -> int:
+        length = self.find_hit(record).length
+        return length if self.link is None else max(length, self.link.match(self, record._replace(length=length)))
 
     def _take_hit(self, seq: Hashable, record: Record) -> Record:
-        """Move a sequence that has not stepped to the longest prefix that is cached."""
+        """Move a sequence that has not stepped to the longest prefix that is cached. It may make room."""
         hit = self.find_hit(record)
+        if self.link is not None:
+            in_pool = max(hit.length, record.length)
+            attended = self.link.load(self, record._replace(length=in_pool))
+            hit = self.find_hit(record)
+            hit = hit._replace(attended=max(hit.attended, attended))
+            self.journal.assign(self, "stored_hit_tokens", self.stored_hit_tokens + max(hit.length - in_pool, 0))
         record = before = record._replace(parts_at=hit.attended)
         if hit.length > before.length:
             record = record._replace(
@@ -245,6 +278,8 @@ class Manager:
             self.hold(record)
             self.release(before)
             self.journal.assign(self, "hit_tokens", self.hit_tokens + hit.length - before.length)
+            if self.link is not None:
+                self.link.used(self, record)
         self.journal.put(self.records, seq, record)
         return record
 
@@ -310,9 +345,11 @@ class Manager:
         if self.prefix_caching and not record.compacted_at:
             servable = record.length if record.masked_from is None else record.masked_from
             if servable // self.block_size > record.offered:
-                record = self._publish(self._offer(record, servable, in_prompt))
+                record = self._offer(record, servable, in_prompt)
             elif self._rounds:
-                self._publish(record)
+                self._publish(record, [], in_prompt)
+            if self.link is not None and seq not in self.records:  # it was loaded, and may share blocks
+                self.link.used(self, record)
         if self._has_windows:
             earliest = record.length - self.rollback
             holdings = [group.slide(each, earliest) for group, each in zip(self.groups, record.holdings, strict=True)]
@@ -320,23 +357,29 @@ class Manager:
         self.journal.put(self.records, seq, record)
 
     def _offer(self, record: Record, servable: int, in_prompt: bool) -> Record:
-        """Give the full blocks their keys, and keep the state if it is at the end of one."""
-        size, first = self.block_size, record.offered
+        """Give the full blocks their keys and publish them, and keep the state if it is at the end of one."""
+        size, first, published = self.block_size, record.offered, []
         tokens = record.tokens_between(first * size, servable)
         keys, digests = zip(*chain(record.digest_after(first), tokens, size * TOKEN_BYTES), strict=True)
         if self.states is not None and record.length == (first + len(keys)) * size:
             record = record._replace(recurrence=self.states.publish(record.recurrence, keys[-1], in_prompt))
+            published.append((self.states.blocks, first + len(keys) - 1, record.recurrence.blocks.item(0)))
         if not self.groups:
             self._seen.update(dict.fromkeys(digests))
             while len(self._seen) > _MOST_SEEN:
                 self._seen.popitem(last=False)
-        return record._replace(digests=record.digests.extended(b"".join(digests)))
+        record = record._replace(digests=record.digests.extended(b"".join(digests)))
+        self._publish(record, published, in_prompt)
+        return record
 
-    def _publish(self, record: Record) -> Record:
+    def _publish(self, record: Record, published: list[tuple[SizeClass, int, int]], in_prompt: bool) -> None:
+        """The store is offered these blocks, after those that are `published` already."""
         for group, [holding] in zip(self.groups, record.holdings, strict=True):
             for number, block in group.unpublished(holding, record.offered):
-                group.serving(number).publish(record.key_of(number, self.block_size), block)
-        return record
+                (kind := group.serving(number)).publish(record.key_of(number, self.block_size), block)
+                published.append((kind, number, block))
+        if published and self.link is not None:
+            self.link.offer(record, published, in_prompt)
 
     # ---- Steps
 
@@ -373,7 +416,7 @@ class Manager:
         reservation.taken = [each.take(count) for each, count in zip(self.pool.classes, plan.counts, strict=True)]
         self.journal.assign(self.pool, "promised", plan.promised)
         for kind, block in plan.reclaimed:
-            kind.index.forget(block)
+            kind.forget(block)
         reservation.deal(plan.growths, self.memory)
 
     def stepped(self, reservation: Reservation, masked: Mapping[Hashable, object]) -> list[Record]:

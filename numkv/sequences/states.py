@@ -26,6 +26,8 @@ class States:
         if in_prompt:
             return recurrence
         if recurrence.provisional != key and (replaced := index.find_provisional(recurrence.provisional)) is not None:
+            if self.blocks.watcher is not None:
+                self.blocks.watcher.superseded(self.blocks, index.keys[replaced])
             self.blocks.unpublish(replaced)
         return recurrence._replace(provisional=key)
 

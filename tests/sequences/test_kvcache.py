@@ -164,7 +164,7 @@ def test_stats_the_summary_and_the_map():
     kv.free("gone")
     start(kv, "<a>", TEN)
     start(kv, "b", TEN[:6])
-    assert dataclasses.astuple(kv.stats()) == (8, 4, 1, 4, 1, 0, 2, 16, 20, 4, 0.2)
+    assert dataclasses.astuple(kv.stats()) == (8, 4, 1, 4, 1, 0, 2, 16, 20, 4, 0.2, 0)
     assert repr(kv).splitlines() == [
         "KVCache: 2 layers, 2 KV heads of 16, float32, 0.0 MiB on cpu",
         "  8 blocks of 4 tokens: 4 used (1 shared), 4 free (1 cached)",

@@ -141,5 +141,7 @@ class BlockPool:
         old, new = self.classes[number].move_to(floor, ceiling)
         if len(old):
             self._copy(number, old, new)
+            if (watcher := self.classes[number].watcher) is not None:
+                watcher.moved(self.classes[number])
             self.journal.assign(self, "moves", self.moves + 1)
         self.journal.settle()

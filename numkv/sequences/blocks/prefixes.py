@@ -10,7 +10,7 @@ import hashlib
 import numbers
 import secrets
 from collections import OrderedDict
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from numkv.interop.views import is_array
 from numkv.sequences.blocks.journal import Journal
 
 DIGEST_BYTES = 32
+_LOCAL = bytes(8)  # how the digest of a salt starts if only one process knows it
 
 
 def digest_of_salt(salt: Any) -> bytes:
@@ -37,13 +38,20 @@ def digest_of_salt(salt: Any) -> bytes:
     elif isinstance(salt, float):
         encoded = b"f" + salt.hex().encode()
     elif isinstance(salt, tuple):
-        encoded = b"t" + b"".join(map(digest_of_salt, salt))
+        encoded = b"t" + b"".join(items := list(map(digest_of_salt, salt)))
+        if not all(map(is_portable, items)):
+            return _LOCAL + hashlib.blake2s(encoded).digest()[len(_LOCAL) :]
     elif _is_comparable(salt):
-        encoded = b"o" + _name_in_this_process(salt)
+        return _name_in_this_process(salt)
     else:
         allowed = "hashable, and no array: give a digest of its contents"
         raise DTypeError("salt", f"salt is or holds a {type(salt).__name__}, but must be {allowed}")
     return hashlib.blake2s(encoded).digest()  # another hash than the keys', so that no salt stands for a prefix
+
+
+def is_portable(digest: bytes) -> bool:
+    """Whether another process can have the salt with this digest."""
+    return not digest.startswith(_LOCAL)
 
 
 def _is_comparable(salt: Any) -> bool:
@@ -58,7 +66,7 @@ def _is_comparable(salt: Any) -> bool:
 @functools.lru_cache(maxsize=2**16)
 def _name_in_this_process(salt: Hashable) -> bytes:
     """Only `==` tells whether two such objects are equal. To forget one can lose a hit, but never make a wrong one."""
-    return secrets.token_bytes(DIGEST_BYTES)
+    return _LOCAL + secrets.token_bytes(DIGEST_BYTES - len(_LOCAL))
 
 
 def chain(digest: bytes, tokens: bytes, block_bytes: int) -> Iterator[tuple[bytes, bytes]]:
@@ -106,10 +114,9 @@ class PrefixIndex:
         if not others:
             journal.remove(self._others, key)
 
-    def forget_those_with_equals(self, blocks: list[int]) -> None:
-        for block in blocks if self._others else ():
-            if self.keys.get(block) in self._others:
-                self.forget(block)
+    def with_equals(self, blocks: list[int]) -> Iterable[int]:
+        """Those that still have an equal when their turn comes."""
+        return (block for block in blocks if self.keys.get(block) in self._others) if self._others else ()
 
     def set_provisional(self, key: bytes, provisional: bool) -> None:
         """Whether a key that is in the index matters only to the sequence that put it there."""

@@ -2,7 +2,8 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +13,16 @@ from numkv.sequences.blocks.prefixes import PrefixIndex
 from numkv.sequences.blocks.region import Region
 
 NO_BLOCKS = np.zeros(0, np.int64)
+
+
+class Watcher(Protocol):
+    """It reads published blocks from another thread, so it is told before their memory can be used again."""
+
+    def leaving(self, kind: "SizeClass", blocks: Iterable[int]) -> None: ...
+
+    def moved(self, kind: "SizeClass") -> None: ...
+
+    def superseded(self, kind: "SizeClass", key: bytes) -> None: ...
 
 
 class SizeClass:
@@ -28,6 +39,7 @@ class SizeClass:
         self.places = np.zeros(0, np.int64)  # by block; -1 for a number that is not in use
         self.cached: OrderedDict[int, int] = OrderedDict()  # when each was released, the earliest first
         self.held = self.shared = self.evicted = 0
+        self.watcher: Watcher | None = None
         self._journal, self._clock = journal, clock
         self._numbers = Region(journal, INT64_MAX)
 
@@ -75,7 +87,8 @@ class SizeClass:
         if not (freed := list(dict.fromkeys(blocks[after == 0][::-1].tolist()))):
             return
         journal.assign(self, "held", self.held - len(freed))
-        self.index.forget_those_with_equals(freed)
+        for block in self.index.with_equals(freed):
+            self.forget(block)
         if found := list(filter(self.index.keys.__contains__, freed)):
             journal.add_all(self.cached, dict(zip(found, itertools.count(self._clock[0]))))
             self._clock[0] += len(found)
@@ -95,8 +108,14 @@ class SizeClass:
         if earlier in self.cached:
             self.unpublish(earlier)  # type: ignore[arg-type]
 
-    def unpublish(self, block: int) -> None:
+    def forget(self, block: int) -> None:
+        """Let a published block be overwritten."""
+        if self.watcher is not None:
+            self.watcher.leaving(self, (block,))
         self.index.forget(block)
+
+    def unpublish(self, block: int) -> None:
+        self.forget(block)
         if block in self.cached:
             self._journal.remove(self.cached, block)
             self._empty([block])
@@ -121,6 +140,8 @@ class SizeClass:
         if not count:
             return
         evicted = dict(itertools.islice(self.cached.items(), count))
+        if self.watcher is not None:
+            self.watcher.leaving(self, evicted)
         self._journal.note(self._restore_oldest, evicted)
         self._journal.assign(self, "evicted", self.evicted + count)
         for block in evicted:
