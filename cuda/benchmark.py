@@ -80,7 +80,7 @@ def measure(workloads: Iterable[tuple[str, Callable[[], Workload]]], time: Timer
         if workload.sdpa:
             against = time(workload.sdpa) / seconds, SHARE_OF_SDPA, "SDPA's speed"
         else:
-            against = workload.traffic / seconds / bandwidth, SHARE_OF_COPY, "copy bandwidth"
+            against = workload.traffic / seconds / bandwidth, SHARE_OF_COPY * workload.has_target, "copy bandwidth"
         yield Result(name, workload.is_correct(), seconds, *against)
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sass import pinned, plain_path
 from support.ptx import assemble
 
-from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, Format
+from numkv.core.formats import CACHE_FORMATS, FLOAT16, GROUP, TILE, Format
 from numkv.cuda.attention import FAST_DIMS, decode, prefill
 from numkv.cuda.compiler.jit import WARP, Kernel
 from numkv.cuda.formats.codes import code_of
@@ -34,8 +34,13 @@ class Cost(NamedTuple):
 
 
 def _row_bytes(stored: Format, dim: int, *, dynamic: bool = True) -> float:
-    scales = dim / GROUP if stored.grouped else stored.quantised
+    scales = dim / GROUP if stored.grouped else dim / TILE if stored.by_channel else stored.quantised
     return dim * stored.bits / 8 + 4 * scales * dynamic
+
+
+def _token_bytes(keys: Format, values: Format, dim: int) -> float:
+    """Beside keys that are scaled by channel, a whole value shares a scale, or a step and a zero."""
+    return _row_bytes(keys, dim) + (dim * values.bits / 8 + 4 if keys.by_channel else _row_bytes(values, dim))
 
 
 def _write_costs(kernel: Kernel, text: str) -> Iterator[Cost]:
@@ -71,5 +76,5 @@ def costs(kernel: Kernel, text: str, sass: str) -> Iterator[Cost]:
     for dim, value_dim in FAST_DIMS:
         for keys, values in decode.pairs(dim):
             if kernel is decode.decode(keys, values, dim, value_dim):
-                token = _row_bytes(keys, dim) + (_row_bytes(values, dim) if dim == value_dim else 0)  # Else latent.
+                token = _row_bytes(keys, dim) if dim > value_dim else _token_bytes(keys, values, dim)  # If latent.
                 yield Cost(kernel.name, len(plain_path(sass)), decode.STEP * token / WARP)

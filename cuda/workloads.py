@@ -10,13 +10,18 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
 import numkv
+from numkv.core.formats import CHANNEL_FORMATS, TILE
 from numkv.cuda.runtime import memory
+from numkv.interop.views import as_array
+from numkv.paged.tiles import Tiling, view_tiles, write_tiles
+from numkv.paged.views import with_tiles
 
 BLOCK_SIZE = 16
 # A row's relative error, between two results that are each rounded; for a quantised cache, on what it reads back.
 TOLERANCES = {"float32": 4e-3, "float16": 4e-3, "bfloat16": 2e-2}
 QUANTISED_TOLERANCE = 1e-2
 QUANTISATION_ERRORS = {"int8": 0.02, "float8_e4m3fn": 0.06, "float8_e5m2": 0.12, "int4": 0.16}  # Twice a normal row's.
+ROUNDING_ERRORS = {"int8_channel": 0.02, "int4_channel": 0.18}
 
 
 class Heads(NamedTuple):
@@ -47,12 +52,13 @@ TINY = Sizes(Heads(4, 2, 64), (), (Heads(2, 1, 576, 512),), 20, ((20, 20), (40, 
 
 
 class Workload(NamedTuple):
-    """It is judged by the `traffic` that it must read and write, or else against `sdpa`."""
+    """It is judged by the `traffic` that it must read and write, or else against `sdpa`; unless it has no target."""
 
     run: Callable[[], Any]
     is_correct: Callable[[], bool]
     traffic: int = 0
     sdpa: Callable[[], Any] | None = None
+    has_target: bool = True
 
 
 def workloads(sizes: Sizes, device: str) -> Iterator[tuple[str, Callable[[], Workload]]]:
@@ -67,16 +73,20 @@ def _rows(sizes: Sizes) -> Iterator[tuple[Any, ...]]:
     yield "kv_cache_update", _kv_cache_update, heads, sizes.written
     for given, stored in [("float16", each) for each in ("float16", *QUANTISATION_ERRORS)] + [("float32", "float16")]:
         yield f"write_kv {given} to {stored}", _write, heads, sizes.written, given, stored
-    formats = *TOLERANCES, *QUANTISATION_ERRORS, ("int8", "int4")
+    for stored in CHANNEL_FORMATS:
+        yield f"round float16 to {stored}", _round, heads, sizes.written, stored
+    formats = *TOLERANCES, *QUANTISATION_ERRORS, ("int8", "int4"), *CHANNEL_FORMATS
     decodes = [(heads, lengths, "float16") for lengths in sizes.decodes[1:]]
     decodes += [(heads, batch, stored) for stored in formats]
-    decodes += [(each, batch, stored) for each in sizes.other_heads for stored in ("float16", "int8", "int4")]
+    decodes += [
+        (each, batch, stored) for each in sizes.other_heads for stored in ("float16", "int8", "int4", "int4_channel")
+    ]
     decodes += [(each, sizes.latent_decode, stored) for each in sizes.latent_heads for stored in ("bfloat16", "int8")]
     for each, lengths, stored in decodes:
         name = stored if isinstance(stored, str) else "+".join(stored)
         yield f"decode {name}, {each}, {len(lengths)} of {max(lengths):,}", _attention, each, lengths, 1, stored
     for sequences, queries, keys in sizes.prefills:
-        for stored in "float16", "bfloat16", "int8":
+        for stored in "float16", "bfloat16", "int8", "int4_channel":
             name = f"prefill {stored}, {sequences} of {queries:,} on {keys:,}"
             yield name, _attention, heads, (keys,) * sequences, queries, stored
 
@@ -103,19 +113,21 @@ def _rows_agree(actual: torch.Tensor, expected: torch.Tensor, tolerance: float) 
     return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
 
 
-def _empty_cache(heads: Heads, lengths: tuple[int, ...], stored: Any) -> tuple[numkv.PagedCache, numkv.Batch]:
+def _empty_cache(
+    heads: Heads, lengths: tuple[int, ...], stored: Any, size: int = BLOCK_SIZE
+) -> tuple[numkv.PagedCache, numkv.Batch]:
     """A cache, and the batch that fills it."""
-    ends = np.cumsum([-(-length // BLOCK_SIZE) for length in lengths])
+    ends = np.cumsum([-(-length // size) for length in lengths])
     tables = np.split(np.random.default_rng(0).permutation(ends[-1]), ends[:-1])
     latent = {"latent": True, "value_dim": heads.value_dim} if heads.value_dim else {}
     cache = numkv.PagedCache.allocate(
-        ends[-1], BLOCK_SIZE, heads.kv_count, heads.dim, dtype=stored, layout="HND", device="cuda:0", **latent
+        ends[-1], size, heads.kv_count, heads.dim, dtype=stored, layout="HND", device="cuda:0", **latent
     )
-    return cache, numkv.Batch(tables, lengths, lengths, block_size=BLOCK_SIZE)
+    return cache, numkv.Batch(tables, lengths, lengths, block_size=size)
 
 
 def _stored_bytes(cache: numkv.PagedCache, tokens: int) -> int:
-    return tokens * cache.nbytes // (cache.num_blocks * BLOCK_SIZE)
+    return tokens * cache.nbytes // (cache.num_blocks * cache.block_size)
 
 
 def _write(device: str, heads: Heads, tokens: int, given: str, stored: str, call: Any = numkv.write_kv) -> Workload:
@@ -126,6 +138,25 @@ def _write(device: str, heads: Heads, tokens: int, given: str, stored: str, call
         return _rows_agree(torch.stack(_read(cache, batch, device)), rows.half(), QUANTISATION_ERRORS.get(stored, 0))
 
     return Workload(lambda: call(key, value, cache, batch), is_correct, rows.nbytes + _stored_bytes(cache, tokens))
+
+
+def _empty_tiles(heads: Heads, blocks: int, stored: str) -> numkv.PagedCache:
+    tiling = Tiling(CHANNEL_FORMATS[stored], heads.kv_count, TILE, heads.dim, heads.dim, latent=False)
+    return view_tiles(memory.zeros((blocks, tiling.nbytes), np.dtype(np.uint8), 0), tiling)
+
+
+def _round(device: str, heads: Heads, tokens: int, stored: str) -> Workload:
+    """It has no target: a block is rounded once, and then read by every step."""
+    blocks = np.random.default_rng(0).permutation(-(-tokens // TILE))
+    rows = _random(device, "float16", 2, len(blocks) * TILE, heads.kv_count, heads.dim)
+    (key, value), tiles = map(as_array, ("key", "value"), _on_gpu(rows)), _empty_tiles(heads, len(blocks), stored)
+    batch = numkv.Batch([blocks], [len(key)], [len(key)], block_size=TILE)
+    return Workload(
+        lambda: write_tiles(key, value, tiles, blocks),
+        lambda: _rows_agree(torch.stack(_read(tiles, batch, device)), rows, ROUNDING_ERRORS[stored]),
+        rows.nbytes + tiles.nbytes,
+        has_target=False,
+    )
 
 
 def _reshape_and_cache(device: str, heads: Heads, tokens: int) -> Workload:
@@ -145,22 +176,48 @@ def _kv_cache_update(device: str, heads: Heads, tokens: int) -> Workload:
     )
 
 
+class _Step(NamedTuple):
+    """With the keys and values that the cache reads back as, and the bytes that they take."""
+
+    cache: numkv.PagedCache
+    batch: numkv.Batch
+    held: list[torch.Tensor]
+    nbytes: int
+
+
+def _filled(device: str, heads: Heads, lengths: tuple[int, ...], queries: int, stored: Any, dtype: str) -> _Step:
+    rounds = stored in CHANNEL_FORMATS
+    key, value = _on_gpu(_random(device, dtype, 2, sum(lengths), heads.kv_count, heads.dim))
+    cache, whole = _empty_cache(heads, lengths, *(("float16", TILE) if rounds else (stored,)))
+    numkv.write_kv(key, None if cache.latent else value, cache, whole)
+    batch = numkv.Batch(whole.block_tables, lengths, [queries] * len(lengths), block_size=cache.block_size)
+    held = _read(cache, whole, device)
+    if not rounds:
+        return _Step(cache, batch, held, _stored_bytes(cache, sum(lengths)))
+    tiles = _empty_tiles(heads, cache.num_blocks, stored)
+    write_tiles(*numkv.read_kv(cache, range(cache.num_blocks * TILE)), tiles, np.arange(cache.num_blocks))
+    stops = np.maximum((np.array(lengths) - queries) // TILE - 1, 1) * TILE  # The latest tokens stay in float16.
+    batch._sequences.rounded = np.stack([np.zeros_like(stops), stops], axis=1)
+    is_rounded = torch.from_numpy(whole.positions < stops.repeat(lengths)).to(device)[:, None, None]
+    held = [torch.where(is_rounded, *both) for both in zip(_read(tiles, whole, device), held, strict=True)]
+    count = int(is_rounded.sum())
+    nbytes = _stored_bytes(tiles, count) + _stored_bytes(cache, sum(lengths) - count)
+    return _Step(with_tiles(cache, tiles), batch, held, nbytes)
+
+
 def _attention(device: str, heads: Heads, lengths: tuple[int, ...], queries: int, stored: Any) -> Workload:
     dtype = stored if stored in TOLERANCES else "float16"
-    key, value = _on_gpu(_random(device, dtype, 2, sum(lengths), heads.kv_count, heads.dim))
-    cache, whole = _empty_cache(heads, lengths, stored)
-    numkv.write_kv(key, None if cache.latent else value, cache, whole)
-    batch = numkv.Batch(whole.block_tables, lengths, [queries] * len(lengths), block_size=BLOCK_SIZE)
+    cache, batch, held, nbytes = _filled(device, heads, lengths, queries, stored, dtype)
     query = _random(device, dtype, len(lengths) * queries, heads.count, heads.dim)
     gpu_query, out = _on_gpu(query), _on_gpu(torch.zeros_like(query[..., : cache.value_dim]))
-    sdpa = _sdpa(query, *(each.to(query.dtype) for each in _read(cache, whole, device)), lengths)
+    sdpa = _sdpa(query, *(each.to(query.dtype) for each in held), lengths)
 
     def is_correct() -> bool:
         expected = torch.cat(sdpa()).transpose(1, 2).reshape(out.shape)
         return _rows_agree(_as_tensor(out, device), expected, TOLERANCES.get(stored, QUANTISED_TOLERANCE))
 
     bound_by_memory = queries == 1 and heads.count <= 16 * heads.kv_count
-    against = (_stored_bytes(cache, sum(lengths)), None) if bound_by_memory else (0, sdpa)
+    against = (nbytes, None) if bound_by_memory else (0, sdpa)
     return Workload(lambda: numkv.paged_attention(gpu_query, cache, batch, out=out), is_correct, *against)
 
 

@@ -10,6 +10,7 @@ _MODULES = {
     "LONGEST": "attention",
     "scatter": "kernels.write",
     "write_kv": "kernels.write",
+    "write_tiles": "kernels.tiles",
     "read_kv": "kernels.write",
     "copy_blocks": "kernels.blocks",
     "attend": "attention",
@@ -23,6 +24,8 @@ _MODULES = {
 
 class CudaBackend:
     """New arrays are made on this GPU. An operation runs where its arrays are, and is imported when first used."""
+
+    INTERLEAVES = False  # A lane loads adjacent channels of one key.
 
     def __init__(self, ordinal: int) -> None:
         driver.require()

@@ -403,5 +403,5 @@ def test_partial_results_stay_small_whatever_the_batch(sequences, queries, keys)
 
 def test_the_variants_are_few_and_fit_an_a100():
     kernels = list(attention.variants((8, 0)))
-    assert len({kernel.name for kernel in kernels}) == len(kernels) == 46
+    assert len({kernel.name for kernel in kernels}) == len(kernels) == 54
     assert max(kernel.shared_bytes for kernel in kernels) <= 163 * 1024

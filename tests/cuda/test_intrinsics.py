@@ -124,13 +124,14 @@ def test_halves_and_float_vectors_cross_shared_memory(gpu):
     def reverse(data: Address):
         own, other = ptx.lane_index() * 16, (31 - ptx.lane_index()) * 16
         for half in unroll(0, 16, 2):
-            ptx.shared_store16(ptx.shared_base() + own + half, ptx.load16(data + own + half))
+            ptx.shared_store16(ptx.shared_base() + 1024 + own + half, ptx.load16(data + own + half))
+            ptx.shared_store16(ptx.shared_base() + own + half, ptx.shared_load16(ptx.shared_base() + 1024 + own + half))
         ptx.shared_store_f32x4(ptx.shared_base() + 512 + other, ptx.shared_load_f32x4(ptx.shared_base() + own))
         ptx.sync_warp()
         ptx.store128(data + own, ptx.shared_load128(ptx.shared_base() + 512 + own))
 
     data = random_words(32, 4)
-    run(gpu, reverse, data, shared_bytes=1024)
+    run(gpu, reverse, data, shared_bytes=1536)
     np.testing.assert_array_equal(data, random_words(32, 4)[::-1])
 
 
@@ -189,6 +190,15 @@ def test_halves_pack_and_unpack(gpu, name):
     assert result[:, 4:6].tobytes() == halves.tobytes()
     if name == "f16":
         assert result[:, 6:].tobytes() == (halves.astype(float) ** 2 + [1, -2]).astype(halves.dtype).tobytes()
+
+
+def test_pairs_of_halves_lose_and_change_their_signs(gpu):
+    def signs(a, b, c, d):
+        return ptx.abs_f16x2(a), ptx.abs_f16x2(b), ptx.negate_f16x2(c), ptx.negate_f16x2(d)
+
+    rows = np.random.default_rng(0).standard_normal((32, 8)).astype(np.float16)
+    rows[:4] = np.array([0, -0.0, -6e-8, -np.inf])[:, None]
+    assert per_lane(gpu, signs, rows, np.float16).tobytes() == np.hstack([abs(rows[:, :4]), -rows[:, 4:]]).tobytes()
 
 
 def test_int8_rounds_to_even_and_saturates_symmetrically(gpu):

@@ -7,6 +7,7 @@ import functools
 
 import numpy as np
 import pytest
+from support import tiles
 from support.cuda_backend import cuda_backend, has_gpu
 from support.guarded import Memory, on_both
 from support.scenarios import (
@@ -17,14 +18,17 @@ from support.scenarios import (
     filled_cache,
     random_step,
 )
-from support.values import ACCURACY, FLOATS, QUANTISED, assert_rows_close, normal
+from support.values import ACCURACY, FLOATS, QUANTISED, QUANTISED_ACCURACY, assert_rows_close, normal
 
 import numkv
 from numkv.compat import onnx
+from numkv.core.formats import CHANNEL_FORMATS
 from numkv.core.operands import Transform
 from numkv.cuda.runtime import driver
 from numkv.cuda.variants import variants
 from numkv.dispatch import backends
+from numkv.paged.tiles import write_tiles
+from numkv.reference._tiles import round_keys, round_values
 
 pytestmark = [pytest.mark.cuda, pytest.mark.hardware]
 
@@ -70,6 +74,25 @@ def attend(memory, rng, formats, dim, queries=1, query=None, length=150):
         )
 
 
+def round_blocks(memory, rng):
+    for name in CHANNEL_FORMATS:
+        key, value = tiles.tokens(rng, 40, 40), tiles.tokens(rng, 40, 40)
+        cache, bits = tiles.blank_tiles(memory.backend, name, 1, 40, 40), CHANNEL_FORMATS[name].bits
+        write_tiles(memory.backend.put(key), memory.backend.put(value), cache, np.arange(1))
+        keys, values = tiles.read(memory.backend, cache, range(40))
+        for got, expected in (keys[:, 1], round_keys(key[:, 1], bits)), (values, round_values(value, bits)):
+            assert np.isclose(got, expected, rtol=1e-5, atol=1e-5).mean() > 0.95  # A tie may go the other way.
+
+
+def attend_rounded(memory, rng, name, dim, queries=1):
+    sizes = {"value_dim": 512, "latent": True} if dim == 576 else {}
+    stored = tiles.store(memory.backend, rng, name, [(50, 0, 1)], dim=dim, heads=1, **sizes)
+    query, (batch, plain_batch) = tiles.tokens(rng, queries, dim, 3), stored.batches([50], [queries])
+    result = numkv.paged_attention(memory.backend.put(query), stored.cache, batch)
+    expected = numkv.reference.paged_attention(query.astype(np.float32), stored.plain, plain_batch)
+    assert_rows_close(memory.backend.get(result), expected, QUANTISED_ACCURACY)
+
+
 def mass(memory, rng):
     result, expected = on_both("attention_mass", *random_step(memory, rng, CacheSpec("int8"), [70, 9], [1, 9]))
     assert_rows_close(memory.backend.get(result), expected, 10 * ACCURACY["float32"])
@@ -86,6 +109,8 @@ CALLS = {
     "copy_planes": (store, "int8"),
     "convert": (store, *(each for each in FORMATS if "int4" not in each)),
     "convert_int4": (store, *(each for each in FORMATS if "int4" in each)),
+    "round_tiles": (round_blocks,),
+    "widen_tiles": (round_blocks,),
     "transform_rows": (transform,),
     "rope_single": (rope, 6),
     "rope_vector": (rope, 32),
@@ -103,6 +128,8 @@ def call_for(name):
         return CALLS[name]
     kind, _, rest = name.removeprefix("attention_").partition("_")
     stored, _, dim = rest.rpartition("_")
+    if stored in CHANNEL_FORMATS:
+        return attend_rounded, stored, int(dim)
     formats = {"quantised": QUANTISED, "int8_int4": [("int8", "int4")]}.get(stored, [stored])
     return attend, formats, int(dim), *((19,) if kind == "prefill" else (1, "float32"))
 
@@ -127,6 +154,13 @@ def test_a_kernel_gives_the_result_of_the_reference(rng, monkeypatch, capability
         function(Memory(backend), rng, *args)
     assert name in {kernel.name for kernel in launched}
     assert launched <= set(variants(capability))
+
+
+@pytest.mark.parametrize("capability", capabilities())
+@pytest.mark.parametrize(("name", "dim"), [("int8_channel", 256), ("int4_channel", 128)])
+def test_a_chunk_attends_to_rounded_blocks(rng, capability, name, dim):
+    with cuda_backend(capability=capability) as backend:
+        attend_rounded(Memory(backend), rng, name, dim, 7)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8"])

@@ -12,7 +12,7 @@ from scripts.test_cuda_report import SCRIPTS, script  # noqa: F401
 import numkv
 from numkv.__main__ import main
 from numkv.cli import demo
-from numkv.core.formats import FLOAT16
+from numkv.core.formats import FLOAT16, INT4_CHANNEL
 from numkv.cuda import warmup
 from numkv.cuda.runtime import driver
 from numkv.cuda.variants import variants
@@ -33,7 +33,7 @@ def test_a_rehearsal_passes_every_stage_in_order_and_saves_what_it_printed(tmp_p
     assert f"{len(variants((7, 5)))} kernels are in" in logs["compile"]
     assert all(re.search(r"\d+ passed", logs[stage]) for stage in ("intrinsics", "kernels", "suite"))
     assert len(re.findall(r"check: 1 passed", logs["sanitizers"])) == 4
-    assert logs["benchmarks"].count("(target") == 25
+    assert logs["benchmarks"].count("(target") == 31
     assert "paged_attention, int8" in logs["host"]
 
 
@@ -121,7 +121,7 @@ def test_the_benchmarks_count_the_bytes_that_must_move(script, tiny_workloads): 
 
 def test_the_benchmarks_notice_work_that_was_not_done(script, tiny_workloads):  # noqa: F811
     results = script("benchmark").measure(tiny_workloads.items(), lambda run: 1.0, bandwidth=1.0)
-    assert [str(result).split()[-1] for result in results] == ["WRONG"] * 25
+    assert [str(result).split()[-1] for result in results] == ["WRONG"] * 31
 
 
 def test_a_warmup_takes_the_kernels_of_its_formats_and_fails_if_one_is_not_saved(interpreted, monkeypatch, capsys):
@@ -134,6 +134,9 @@ def test_a_warmup_takes_the_kernels_of_its_formats_and_fails_if_one_is_not_saved
     assert "rope_single could not be saved" in capsys.readouterr().err
     own = {kernel.name for kernel in variants((8, 0), [FLOAT16])} - {kernel.name for kernel in variants((7, 5))}
     assert own == {f"attention_{kind}_float16_{dim}" for kind in ("decode", "prefill") for dim in (64, 128, 256, 576)}
+    rounded = {kernel.name for kernel in variants((8, 0), [INT4_CHANNEL])}
+    assert own | {"attention_decode_int4_channel_576", "attention_prefill_quantised_64", "round_tiles"} <= rounded
+    assert not any("int8" in name for name in rounded)
 
 
 @pytest.mark.parametrize(("scale", "status"), [(None, 0), (0.1, 1)])

@@ -19,7 +19,7 @@ from numkv.cuda.variants import variants
 pytestmark = pytest.mark.cuda
 
 SCRIPTS = Path(__file__).parents[2] / "cuda"
-MOST_VARIANTS = 55
+MOST_VARIANTS = 65
 
 
 @pytest.fixture

@@ -7,10 +7,22 @@ Even the products of 8 rows need tensor cores: scalar ones would take all that a
 
 import functools
 
-from numkv.core.formats import GROUP, INT4, INT8, Format
+from numkv.core.formats import CHANNEL_FORMATS, GROUP, INT4, INT8, Format
 from numkv.cuda.attention.groups import fetch_groups, post_groups, table_pitch
-from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Slot, load_piece, load_scale, locate, look_up, position_of
-from numkv.cuda.attention.products import query_bytes, scale_sums, scorer, weigher
+from numkv.cuda.attention.job import (
+    VALUE_LANE,
+    Job,
+    Piece,
+    Slot,
+    load_piece,
+    load_scale,
+    locate,
+    look_up,
+    or_zeros,
+    position_of,
+    unless_hidden,
+)
+from numkv.cuda.attention.products import query_bytes, scale_sums, scorer, shift_sums, weigher
 from numkv.cuda.attention.softmax import (
     LN_2,
     NO_PEAK,
@@ -20,21 +32,24 @@ from numkv.cuda.attention.softmax import (
     describe_row,
     exp,
     finish,
-    max_of_lanes,
     needs_shaping,
     outgrows,
     plain_keys,
     raise_bound,
     shape,
     store_group,
-    sum_of_lanes,
 )
-from numkv.cuda.attention.terms import OPERANDS
+from numkv.cuda.attention.steps import fetch_steps, is_marked, steps_bytes
+from numkv.cuda.attention.terms import OPERANDS, ROUNDED_OPERANDS
 from numkv.cuda.compiler import ptx
+from numkv.cuda.compiler.grid import split32
 from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
+from numkv.cuda.compiler.lanes import max_of_lanes, sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
+from numkv.cuda.formats.channels import NAN
+from numkv.cuda.formats.rows import row_address
 
 ROWS = 8
 _WARPS, STEP = 4, 16
@@ -61,13 +76,21 @@ def _join_warps(job: Job, piece: Piece, row: int, state: int, pitch: int) -> Non
 
 
 @device
+def _load_group(job: Job, piece: Piece, slot: Slot) -> float:
+    """The bits of the one step and zero of a value."""
+    address = row_address(job.values.groups, slot.block, u32(slot.token), piece.kv_head)
+    return ptx.load_f32_nc(or_zeros(job, address, slot.token >= 0))
+
+
+@device
 def _highest(values: Tile) -> float:
     return ptx.fmax(ptx.fmax(values[0], values[1]), ptx.fmax(values[2], values[3]))
 
 
 def pairs(dim: int) -> list[tuple[Format, Format]]:
     """The formats of keys and values that have a kernel. Heads of over 256 channels are latent, and so have one."""
-    return [(stored, stored) for stored in OPERANDS] + [(INT8, INT4)] * (dim <= 256)
+    rounded = [(keys, keys.values if keys.values and dim <= 256 else keys) for keys in CHANNEL_FORMATS.values()]
+    return [(stored, stored) for stored in OPERANDS] + [(INT8, INT4)] * (dim <= 256) + rounded
 
 
 def _blocks_at_once(key_bits: int, dim: int) -> int:
@@ -77,11 +100,18 @@ def _blocks_at_once(key_bits: int, dim: int) -> int:
 
 @functools.cache
 def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -> Kernel:
-    """For one of `pairs(dim)`, and keys and values of up to so many channels, in aligned vectors."""
-    key, value, scaled = OPERANDS[key_format], OPERANDS[value_format], key_format.quantised
-    packed_keys, packed_values, group_count = key_format.grouped, value_format.grouped, dim // GROUP
+    """For one of `pairs(dim)`, and keys and values of up to so many channels, in aligned vectors.
+
+    If keys are scaled by channel, pieces and blocks start at multiples of `STEP`, so a step's keys share a tile.
+    """
+    scaled, by_channel, group_count = key_format.quantised, key_format.by_channel, dim // GROUP
+    key, value = ((ROUNDED_OPERANDS if by_channel else OPERANDS)[stored] for stored in (key_format, value_format))
+    packed_keys, packed_values = key.format.grouped, value.format.grouped
+    shifted = by_channel and value_format.grouped  # A value's step is its scale, and its zero is summed apart.
+    has_scales = scaled and not value_format.by_channel
+    names = dict.fromkeys([key_format.name] if by_channel else [key_format.name, value_format.name])
     key_slabs, stage_queries, score = scorer(key, dim, table_pitch(group_count))
-    value_slabs, weigh, publish = weigher(value, value_dim, table_pitch(group_count))
+    value_slabs, weigh, publish = weigher(value, value_dim, table_pitch(group_count), dim)
     key_count, key_width, _, key_tokens, key_words, fetch_keys, finish_keys = key_slabs
     value_count, value_width, _, value_tokens, value_words, fetch_values, finish_values = value_slabs
     key_rows, value_rows, slabs = key_count * key_tokens, value_count * value_tokens, key_count + value_count
@@ -90,6 +120,7 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
     pitch, blocks, table_bytes = value_dim * 4 + 8, value_dim // 16, WARP * table_pitch(group_count)
     units_at = query_bytes(key, dim)
     tables_at = units_at + ROWS * 4
+    steps_at, turn_bytes = tables_at + _WARPS * table_bytes * packed_values, steps_bytes(dim) * by_channel
 
     @device
     def fetch(job: Job, located: int, following: int, slab: int, keys: Tile, values: Tile) -> None:
@@ -103,16 +134,23 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
     @device
     def find(job: Job, piece: Piece, slot: Slot, first_key: int, groups: Tile) -> tuple[int, float, Slot]:
         """The row and the scale of this lane's token, whose groups start to load, and its slot in the step after."""
-        located, scale = locate(job, piece, slot), load_scale(job, piece, slot) if scaled else ONE
+        located = locate(job, piece, slot)
+        scale = _load_group(job, piece, slot) if shifted else load_scale(job, piece, slot) if has_scales else ONE
         if packed_values:
             fetch_groups(job, piece, slot, groups)
         return located, scale, look_up(job, piece, first_key + KEYS + (ptx.lane_index() & 15))
 
+    @device
+    def steps_for(first_key: int) -> int:
+        """Each warp has two tables of steps, and takes them in turn."""
+        warp, turn = ptx.divmod32(ptx.thread_index(), WARP)[0], ptx.divmod32(first_key, KEYS)[0] & 1
+        return i32(ptx.shared_base() + steps_at + (2 * warp + turn) * turn_bytes)
+
     @kernel(
         threads=_WARPS * WARP,
-        name=f"attention_decode_{'_'.join(dict.fromkeys([key_format.name, value_format.name]))}_{dim}",
+        name=f"attention_decode_{'_'.join(names)}_{dim}",
         min_blocks=_blocks_at_once(key_format.bits, dim),
-        shared_bytes=max(tables_at + _WARPS * table_bytes * packed_values, _WARPS * ROWS * pitch),
+        shared_bytes=max(steps_at + _WARPS * 2 * turn_bytes, _WARPS * ROWS * pitch),
     )
     def attend(job: Job, pieces: Address) -> None:
         piece = load_piece(job, pieces, ptx.block_x())
@@ -123,6 +161,9 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
         groups, table = tile(group_count, 1, u32(0)), i32(shared + tables_at + warp * table_bytes)
 
         slot = look_up(job, piece, start + (lane & 15))
+        if by_channel:
+            fetch_steps(job, piece, start, slot, steps_for(start), dim)
+            slot = unless_hidden(job, piece, start + (lane & 15), slot)
         following, following_scale, slot = find(job, piece, slot, start, groups)
         for slab in unroll(_SLABS_AHEAD):
             fetch(job, following, following, slab, keys, values)
@@ -132,9 +173,15 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
         earliest, latest = position_of(job, piece, 0), position_of(job, piece, piece.rows - 1)
         plain = plain_keys(job, piece, earliest, latest, not needs_shaping(job))
 
-        peak, total, bound, sums = NO_PEAK, ZERO, ZERO, tile(blocks, 4, ZERO)
+        peak, total, bound, offset, sums = NO_PEAK, ZERO, ZERO, ZERO, tile(blocks, 4, ZERO)
         for first_key in loop(start, piece.stop, KEYS):
-            located, scale = following, following_scale
+            located, scale, steps = following, following_scale, steps_for(first_key)
+            if by_channel:
+                ptx.wait_copies(0)
+                ptx.sync_warp()
+                fetch_steps(job, piece, first_key + KEYS, slot, steps_for(first_key + KEYS), dim)
+                marked = is_marked(steps, split32(first_key, job.block_size)[1] + (lane & 15))
+                scale = scale if lane >= VALUE_LANE else NAN if marked else ONE
             if packed_values:
                 unit = post_groups(job, groups, table)
                 scale *= unit if packed_keys or lane >= VALUE_LANE else ONE
@@ -146,7 +193,7 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
                 # This branch also stops ptxas from starting every slab at once, for which it lacks the registers.
                 if i32(slab * key_width) < job.keys.dim:
                     finish_keys(job.keys, table, slab, keys)
-                    score(shared, slab, keys, scores)
+                    score(shared, steps, slab, keys, scores)
                 fetch(job, located, following, slab + _SLABS_AHEAD, keys, values)
             for j in unroll(4):
                 scores[j] *= gain * ptx.shuffle_from(scale, t + 4 * j) if scaled else gain
@@ -159,7 +206,7 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
             if ptx.any_lane(_highest(scores) - peak > f32(SLACK) * LN_2):
                 highest = ptx.fmax(peak, max_of_lanes(_highest(scores), 2))
                 peak, shrink = highest, exp(peak - highest)
-                total, bound = total * shrink, bound * shrink
+                total, bound, offset = total * shrink, bound * shrink, offset * shrink
                 if not scaled:
                     scale_sums(sums, shrink)
             weights = tile(4, ZERO)
@@ -168,7 +215,11 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
             total += (weights[0] + weights[1]) + (weights[2] + weights[3])
             if scaled:
                 for j in unroll(4):
-                    weights[j] *= ptx.shuffle_from(scale, VALUE_LANE + t + 4 * j)
+                    value_scale = ptx.shuffle_from(scale, VALUE_LANE + t + 4 * j)
+                    if shifted:
+                        value_scale, zero = ptx.unpack_bf16(ptx.float_to_bits(value_scale))
+                        offset += weights[j] * zero
+                    weights[j] *= value_scale
                 if ptx.any_lane(outgrows(_highest(weights), bound)):
                     bound, shrink = raise_bound(bound, _highest(weights))
                     scale_sums(sums, shrink)
@@ -178,14 +229,18 @@ def decode(key_format: Format, value_format: Format, dim: int, value_dim: int) -
             for slab in unroll(value_count):
                 if i32(slab * value_width) < job.values.dim:
                     finish_values(job.values, table, slab, values)
-                    weigh(slab, values, weights, sums)
+                    weigh(steps, slab, values, weights, sums)
                 if slab + _SLABS_AHEAD == value_count:
                     following, following_scale, slot = find(job, piece, slot, first_key + KEYS, groups)
                 fetch(job, located, following, key_count + slab + _SLABS_AHEAD, keys, values)
 
         scale_sums(sums, bound * drop if scaled else drop)
+        if shifted:
+            shift_sums(sums, sum_of_lanes(offset, 2))
         rows, total = shared + warp * ROWS * pitch, sum_of_lanes(total, 2)
-        ptx.sync_block()  # The warps' states take the place of the queries.
+        if by_channel:
+            ptx.wait_copies(0)
+        ptx.sync_block()  # The warps' states take the place of the queries and the tables.
         publish(sums, rows, pitch)
         if t == 0:
             ptx.shared_store64(rows + g * pitch + pitch - 8, (ptx.float_to_bits(peak), ptx.float_to_bits(total)))

@@ -14,30 +14,30 @@ from numkv.cuda.attention.job import (
     load_scale,
     locate,
     locate_groups,
+    locate_steps,
     look_up,
     or_zeros,
     query_address,
 )
-from numkv.cuda.attention.rotation import rotate
 from numkv.cuda.attention.softmax import (
     NO_PEAK,
     ZERO,
     describe_row,
     exp,
     finish,
-    max_of_lanes,
     shape,
     store_group,
-    sum_of_lanes,
 )
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, device, kernel
+from numkv.cuda.compiler.lanes import max_of_lanes, sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
-from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
+from numkv.cuda.compiler.scalars import Address, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
+from numkv.cuda.formats.channels import NAN, byte_offset, is_spoilt, load_code, load_half
 from numkv.cuda.formats.codecs import CODECS
 from numkv.cuda.formats.codes import GROUPED
-from numkv.cuda.formats.rows import channel_offset
+from numkv.cuda.formats.rotation import rotate
 
 THREADS, ROWS, KEYS = 128, 16, 64
 WARP_ROWS, LANE_KEYS = 4, 2
@@ -51,7 +51,7 @@ _STAGE_PITCH, _ROWS_PITCH = WARP * 4 + 16, ROWS * 4 + 16
 _QUERIES = 0  # [row, 32 channels]
 _KEYS = _QUERIES + ROWS * _STAGE_PITCH  # [key, 32 channels]
 _SCALES = _KEYS + KEYS * _STAGE_PITCH  # [keys or values, key]
-_ADDRESSES = _SCALES + 2 * KEYS * 4  # [keys or values, key, row or groups]
+_ADDRESSES = _SCALES + 2 * KEYS * 4  # [keys or values, key, row, or its groups or steps]
 SCORING_BYTES = _ADDRESSES + 2 * KEYS * 16
 _SHRINKS = SCORING_BYTES  # [row]
 _WEIGHTS = _SHRINKS + ROWS * 4  # [key, row]
@@ -74,18 +74,27 @@ def _listed(index: int, field: int) -> int:
 def _load_channel(job: Job, side: Side, first: int, channel: int, addresses: Tile, values: Tile) -> None:
     """One channel, not yet scaled, of the rows that are listed from `first` on."""
     count, real, code = len(values[()]), channel < side.width, side.rows.format
-    offset = channel_offset(side.rows, channel) + (channel & 7 if code == GROUPED else 0)
+    offset = byte_offset(side.rows, channel)
     for i in unroll(count):
         row = _listed(first + i, 0)
         addresses[i] = or_zeros(job, row + offset, real & (row != 0))
-    if code == GROUPED:
+    if side.groups.address:
         offset = ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
         for i in unroll(count):
             groups = _listed(first + i, 1)
             step, zero = ptx.unpack_bf16(ptx.load32_nc(or_zeros(job, groups + offset, real & (groups != 0))))
-            values[i] = ptx.fma(f32(i32(ptx.load8_nc(addresses[i]) >> (channel >> 1 & 4) & 15)), step, zero)
+            values[i] = ptx.fma(load_code(side.rows, addresses[i], channel), step, zero)
+    elif code == GROUPED:
+        for i in unroll(count):
+            values[i] = load_code(side.rows, addresses[i], channel)
     else:  # What is not there reads as zero bits, whose value meets a zero in the query or the weights.
         _gather_cached(code, (addresses, values))
+    if side.steps.address:
+        for i in unroll(count):
+            steps = _listed(first + i, 1)
+            address, wanted = steps + 2 * channel, real & (steps != 0)
+            step = ptx.fabs(load_half(or_zeros(job, address, wanted)))
+            values[i] = ptx.fma(values[i], step, load_half(or_zeros(job, address + side.steps.token_stride, wanted)))
 
 
 @device
@@ -130,9 +139,14 @@ def score(job: Job, piece: Piece, first_key: int, scores: Tile) -> None:
     warp, lane = ptx.divmod32(ptx.thread_index(), WARP)
     side, own = lane >> 4, warp * _WARP_KEYS + (lane & 15)
     slot = look_up(job, piece, first_key + own)
-    located, groups = locate(job, piece, slot), locate_groups(job, piece, slot)
+    located, groups, scale = locate(job, piece, slot), locate_groups(job, piece, slot), load_scale(job, piece, slot)
+    steps = locate_steps(job, piece, slot) if job.keys.steps.address else 0
+    if steps:
+        groups = steps
+        if side == 0 and is_spoilt(steps, slot.token):
+            scale = NAN
     ptx.sync_block()
-    ptx.shared_store_f32(ptx.shared_base() + _SCALES + (side * KEYS + own) * 4, load_scale(job, piece, slot))
+    ptx.shared_store_f32(ptx.shared_base() + _SCALES + (side * KEYS + own) * 4, scale)
     addresses = u32(located), u32(located >> 32), u32(groups), u32(groups >> 32)
     ptx.shared_store128(ptx.shared_base() + _ADDRESSES + (side * KEYS + own) * 16, addresses)
     ptx.sync_warp()

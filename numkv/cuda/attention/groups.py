@@ -27,7 +27,7 @@ _table_pitch = device(table_pitch)
 
 @device
 def _are_adjacent(side: Side, count: int) -> bool:
-    """Whether a token has no groups, or else `count` adjacent ones. Their array is then dense, and so aligned."""
+    """Whether a token has no groups, or else `count` adjacent ones. The host has seen that they are aligned."""
     return (side.groups.address == 0) | ((side.width == count * GROUP) & (side.groups.channel_stride == 4))
 
 

@@ -14,6 +14,7 @@ from numkv.cuda.compiler.jit import device
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Float32, Int32, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile
+from numkv.cuda.formats.channels import steps_row
 from numkv.cuda.formats.codes import code_of, switch
 from numkv.cuda.formats.items import load_value
 from numkv.cuda.formats.rows import Rows, row_address
@@ -22,18 +23,25 @@ VALUE_LANE = 16  # In `locate`, the lanes below this one find keys, and the othe
 
 
 class Side(NamedTuple):
-    """The keys or the values. `width` is `dim` with any padding. If grouped, `channel_offset` finds a chunk."""
+    """The keys or the values. `width` is `dim` with any padding. In int4, `channel_offset` finds a chunk.
+
+    A side that is scaled by channel has `steps`, and neither `scales` nor `groups`.
+    """
 
     rows: Rows
     scales: Rows
     groups: Rows
+    steps: Rows
     dim: Int32
     width: Int32
     rotated: Int32
 
 
 class Job(NamedTuple):
-    """Whatever is absent has address 0. `zeros` is 16 zero bytes, read in place of all that must not be read."""
+    """Whatever is absent has address 0. `zeros` is 16 zero bytes, read in place of all that must not be read.
+
+    Each piece is taken for `kv_heads` heads: for all, or for one if the heads have tables of their own.
+    """
 
     query: Rows
     keys: Side
@@ -56,9 +64,10 @@ class Job(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A plan holds every field but the last. `partial` is the first row of partial results, or -1 if not split.
+    """`partial` is the first row of partial results, or negative if the keys are not split.
 
-    `table` is the entry at which the sequence's block table starts.
+    `table` is the entry at which the sequence's block table starts. A plan holds the first `kv_head` of the piece, and
+    counts partial rows for one head.
     """
 
     sequence: int
@@ -85,11 +94,12 @@ class Slot(NamedTuple):
 
 @device
 def load_piece(job: Job, pieces: int, item: int) -> Piece:
-    index, kv_head = ptx.divmod32(item, job.kv_heads)
+    index, head = ptx.divmod32(item, job.kv_heads)
     a, b, c, d = ptx.load128_nc(pieces + index * PIECE_BYTES)
     e, f, g, h = ptx.load128_nc(pieces + index * PIECE_BYTES + 16)
-    table = i32(ptx.load32_nc(pieces + index * PIECE_BYTES + 32))
-    return Piece(i32(a), i32(b), i32(c), i32(d), i32(e), i32(f), i32(g), i32(h), table, kv_head)
+    table, first_head = ptx.load64_nc(pieces + index * PIECE_BYTES + 32)
+    partial, kv_head = i32(i32(h) * job.kv_heads + head), i32(first_head + head)
+    return Piece(i32(a), i32(b), i32(c), i32(d), i32(e), i32(f), i32(g), partial, i32(table), kv_head)
 
 
 @device
@@ -136,6 +146,12 @@ def look_up(job: Job, piece: Piece, key: int) -> Slot:
 
 
 @device
+def unless_hidden(job: Job, piece: Piece, key: int, slot: Slot) -> Slot:
+    """A piece of rounded keys may start before the window. Those keys are not read, since a value may be NaN."""
+    return Slot(slot.block, slot.token if i32(key + job.left) >= position_of(job, piece, 0) else i32(-1))
+
+
+@device
 def _address_on_side(keys: Rows, values: Rows, piece: Piece, slot: Slot) -> int:
     rows = keys if ptx.lane_index() < VALUE_LANE else values
     return row_address(rows, slot.block, u32(slot.token), piece.kv_head)
@@ -154,6 +170,13 @@ def locate(job: Job, piece: Piece, slot: Slot) -> int:
 def locate_groups(job: Job, piece: Piece, slot: Slot) -> int:
     """The address of the groups of what `locate` finds, if it has any; 0 outside the piece."""
     address = _address_on_side(job.keys.groups, job.values.groups, piece, slot)
+    return address if slot.token >= 0 else 0
+
+
+@device
+def locate_steps(job: Job, piece: Piece, slot: Slot) -> int:
+    """Likewise, that of the steps."""
+    address = _address_on_side(job.keys.steps, job.values.steps, piece, Slot(slot.block, steps_row(slot.token)))
     return address if slot.token >= 0 else 0
 
 

@@ -7,13 +7,12 @@ from numkv.cuda.attention.softmax import (
     ZERO,
     conclude,
     exp,
-    max_of_lanes,
     partial_address,
     store_channel,
-    sum_of_lanes,
 )
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, kernel
+from numkv.cuda.compiler.lanes import max_of_lanes, sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Int32
 from numkv.cuda.compiler.tiles import tile

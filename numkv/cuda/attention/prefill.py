@@ -12,7 +12,7 @@ from typing import Any
 
 from numkv.core.formats import BFLOAT16, FLOAT16, Format
 from numkv.cuda.attention import widening
-from numkv.cuda.attention.job import Job, Piece, load_piece, look_up, position_of
+from numkv.cuda.attention.job import Job, Piece, load_piece, look_up, position_of, unless_hidden
 from numkv.cuda.attention.softmax import (
     HIDDEN,
     LOG2_E,
@@ -23,20 +23,21 @@ from numkv.cuda.attention.softmax import (
     Target,
     describe_row,
     finish,
-    max_of_lanes,
     needs_shaping,
     normalised,
     plain_keys,
     shape,
-    sum_of_lanes,
 )
 from numkv.cuda.attention.staging import TileShape, copiers, moved, swizzled
+from numkv.cuda.attention.steps import fetch_steps, is_marked, steps_bytes, times_steps
 from numkv.cuda.attention.terms import OPERANDS, Half
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, Kernel, device, kernel
+from numkv.cuda.compiler.lanes import max_of_lanes, sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
+from numkv.cuda.formats.channels import NAN
 from numkv.cuda.formats.items import store_value
 
 FORMATS = FLOAT16, BFLOAT16
@@ -66,18 +67,32 @@ def _products(half: Half, tiling: TileShape) -> tuple[Any, Any]:
             sums[i, j], sums[i, j + 1], sums[i + 1, j], sums[i + 1, j + 1] = later
 
     @device
-    def score(queries: int, key_tile: int, scores: Tile) -> None:
+    def score(queries: int, key_tile: int, by_channel: bool, table: int, scores: Tile) -> None:
+        """Keys that are scaled `by_channel` are codes, with a `table` of steps."""
         lane = ptx.lane_index()
         in_queries = swizzled(lane & 15, lane >> 4, row_bytes)
         in_keys = swizzled((lane >> 4 << 3) + (lane & 7), lane >> 3 & 1, row_bytes)
-        left = tile(panels, 4, u32(0))
+        in_table = table + (lane >> 4) * row_bytes + (lane >> 3 & 1) * 16  # All rows of a matrix are the same.
+        left, rest, offsets = tile(panels, 4, u32(0)), tile(panels, 4, u32(0)), tile(panels, 4, ZERO)
         for channel in unroll(0, dim, 16):
             for panel in unroll(panels):
                 left[panel] = ptx.load_matrices(queries + moved(in_queries, panel * 16, channel >> 3, row_bytes))
+                if by_channel:
+                    fitted = ptx.load_matrices(in_table + channel * 2)
+                    offsets[panel] = mma(left[panel], fitted[2:], offsets[panel])
+                    for word in unroll(4):
+                        steps = fitted[1] if word & 2 else fitted[0]
+                        left[panel, word], rest[panel, word] = times_steps(left[panel, word], steps)
             for key in unroll(0, keys, 16):
                 right = ptx.load_matrices(key_tile + moved(in_keys, key, channel >> 3, row_bytes))
                 for panel in unroll(panels):
                     add_product(scores, panel, key >> 2, left[panel], right)
+                    if by_channel:
+                        add_product(scores, panel, key >> 2, rest[panel], right)
+        for j in unroll(keys // 4 if by_channel else 0):
+            marked = is_marked(table, (j >> 1) * 8 + 2 * (lane & 3) + (j & 1))
+            for i in unroll(2 * panels):
+                scores[i, j] = NAN if marked else scores[i, j] + offsets[i >> 1, 2 * (i & 1)]
 
     @device
     def weigh(weights: Tile, value_tile: int, sums: Tile) -> None:
@@ -174,7 +189,11 @@ def _softmax(half: Half, tiling: TileShape) -> tuple[Any, Any, Any]:
 
 @functools.cache
 def prefill(stored: Format | None, dim: int) -> Kernel:
-    """For keys and values of up to `dim` channels, in aligned vectors. None stands for any quantised formats."""
+    """For keys and values of up to `dim` channels, in aligned vectors.
+
+    None stands for any quantised formats, and for float16 with a query of another dtype. If keys are scaled by channel,
+    pieces and blocks start at multiples of `TILE`.
+    """
     widened = stored is None
     if stored is None:  # Weights need no lift before they meet their values' scales.
         half = dataclasses.replace(OPERANDS[FLOAT16].half, headroom=SLACK)
@@ -185,7 +204,8 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
     rows, columns, channels = warp_rows // 8, keys // 4, tiling.warp_channels // 4
     query_bytes, tile_bytes = tiling.rows * dim * 2, keys * dim * 2
     parts, values_at = tiling.parts, 0 if tiling.latent_dim else tile_bytes
-    buffer_bytes = values_at + tile_bytes + (widening.SCALE_BYTES if widened else 0)
+    steps_at = 2 * tile_bytes + widening.SCALE_BYTES
+    buffer_bytes = steps_at + steps_bytes(dim) if widened else values_at + tile_bytes
     held_chunks, held_words = dim // 64, widening.HELD_WORDS
     copy_queries, copy_tile = copiers(tiling)
     stage_queries, store_widened_rows = widening.row_movers(dim)
@@ -209,7 +229,10 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
         gains, held, held_scale = tile(rows, ONE), tile(held_chunks, held_words, u32(0)), ONE
         if widened:
             stage_queries(job, piece, first_row, queries, gains)
-            held_scale = widening.fetch_tile(job, piece, slot, held)
+            if job.keys.steps.address and warp == 0:
+                fetch_steps(job, piece, piece.start, slot, current + steps_at, dim)
+            slot = unless_hidden(job, piece, piece.start + own_key, slot)
+            held_scale = widening.fetch_tile(job, piece, slot, held, current)
         else:
             copy_queries(job, piece, queries)
             copy_tile(job, piece, slot, current)
@@ -229,20 +252,24 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
         for first_key in loop(piece.start, piece.stop, keys):
             if widened:
                 widening.widen_tile(job, held, held_scale, current)
-            else:
-                ptx.wait_copies(0)
+            ptx.wait_copies(0)
             ptx.sync_block()
             following = i32(2 * (queries + query_bytes) + buffer_bytes - current)  # The other buffer.
             stop, scales = i32(first_key + keys), current + 2 * tile_bytes
             if stop < piece.stop:
                 if widened:
-                    held_scale = widening.fetch_tile(job, piece, slot, held)
+                    if job.keys.steps.address and warp == 0:
+                        fetch_steps(job, piece, stop, slot, following + steps_at, dim)
+                    held_scale = widening.fetch_tile(job, piece, slot, held, following)
                 else:
                     copy_tile(job, piece, slot, following)
                 slot = look_up(job, piece, stop + keys + own_key)
             if (stop > seen[0]) & (first_key < seen[1]):
                 scores = tile(rows, columns, ZERO)
-                score(queries + first_row * dim * 2, current, scores)
+                if widened and job.keys.steps.address:
+                    score(queries + first_row * dim * 2, current, True, current + steps_at, scores)
+                else:
+                    score(queries + first_row * dim * 2, current, False, 0, scores)
                 if widened:
                     widening.scale_columns(scales, scores)
                     widening.scale_rows(gains, scores)
@@ -256,10 +283,10 @@ def prefill(stored: Format | None, dim: int) -> Kernel:
                     absorb(scores, unit * LOG2_E, peaks, totals, sums)
                 weigh(scores, current + values_at + first_channel * 2, sums)
             current = following
+        ptx.wait_copies(0)  # A piece without keys has yet to wait for its first copies.
         if widened:
             store_widened_rows(job, piece, first_row, queries, peaks, totals, bounds, sums)
         else:
-            ptx.wait_copies(0)  # A piece without keys has yet to wait for its queries.
             store_rows(job, piece, first_row, first_channel, unit, peaks, totals, sums)
 
     return attend

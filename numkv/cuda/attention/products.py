@@ -15,11 +15,12 @@ from numkv.core.operands import CHUNK
 from numkv.cuda.attention.job import VALUE_LANE, Job, Piece, Side, address_from, or_zeros
 from numkv.cuda.attention.queries import ROW_LANES, load_query, query_channel
 from numkv.cuda.attention.softmax import ZERO
+from numkv.cuda.attention.steps import times_steps
 from numkv.cuda.attention.terms import Operand, int4_channel
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, device
 from numkv.cuda.compiler.loops import unroll
-from numkv.cuda.compiler.scalars import i32, i64
+from numkv.cuda.compiler.scalars import i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import Floats, Words
 from numkv.cuda.formats.codes import UINT8
@@ -63,13 +64,14 @@ def _value_place(token: int) -> tuple[int, int]:
 
 def _slabs(operand: Operand, dim: int, lanes: int, place: Any, table_pitch: int) -> Slabs:
     """`lanes` lanes share a token, and take its vectors in turn."""
-    bits, packed, integers = operand.format.bits, operand.format.grouped, operand.format is INT8
+    bits, grouped, integers = operand.format.bits, operand.format.grouped, operand.format is INT8
+    packed = bits == 4
     channels, tokens = min(8 * VECTOR_BYTES // bits, CHUNK, dim // lanes), lanes // 2
     step = lanes * channels
     widest = dim if dim <= 128 else 2048 // bits if dim <= 256 else min(1536 // bits, 192)
     width = max(each for each in range(step, widest + 1, step) if dim % each == 0)
     vectors, vector_words = width // step, channels * bits // 32
-    load, words = {4: ptx.load128_nc, 2: ptx.load64_nc, 1: _load_word}[vector_words], vectors * (vector_words + packed)
+    load, words = {4: ptx.load128_nc, 2: ptx.load64_nc, 1: _load_word}[vector_words], vectors * (vector_words + grouped)
 
     @device
     def fetch(job: Job, side: Side, located: int, slab: int, held: Tile) -> None:
@@ -87,7 +89,7 @@ def _slabs(operand: Operand, dim: int, lanes: int, place: Any, table_pitch: int)
 
     @device
     def finish(side: Side, table: int, slab: int, held: Tile) -> None:
-        if packed:
+        if grouped:
             for token in unroll(tokens):
                 lane, turn = place(token)
                 own = table + lane * table_pitch + ptx.divmod32(turn * channels, GROUP)[0] * 4
@@ -103,6 +105,21 @@ def _slabs(operand: Operand, dim: int, lanes: int, place: Any, table_pitch: int)
     return Slabs(dim // width, width, channels, tokens, words, fetch, finish)
 
 
+@device
+def _fold(high: int, low: int, steps: int) -> Words:
+    """Two terms of two channels of a query, times their steps."""
+    product, rest = times_steps(high, steps)
+    return product, ptx.fma_f16x2(low, ptx.abs_f16x2(steps), rest)
+
+
+@device
+def _apply_steps(codes: Words, steps: int, zeros: int, second: bool) -> Words:
+    """To one channel of two values: the first or the `second` of those whose steps and zeros are given."""
+    half = 0x3232 if second else 0x1010
+    step = ptx.abs_f16x2(ptx.permute_bytes(steps, 0, half))
+    return (ptx.fma_f16x2(codes[0], step, ptx.permute_bytes(zeros, 0, half)),)
+
+
 def query_bytes(operand: Operand, dim: int) -> int:
     return dim // 16 * ((operand.precision + 1) // 2) * _FRAGMENT_BYTES
 
@@ -111,8 +128,9 @@ def scorer(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, An
     """`q.k`, with two terms of the 8 queries stacked as the 16 rows of the left operand."""
     along, split, mma, terms = operand.along, operand.half.split, operand.half.mma, operand.terms
     slabs = _slabs(operand, dim, 4, _key_place, table_pitch)
-    channels, own_channels = slabs.vector_channels, dim // ROW_LANES
-    steps, vector_steps, stacks = slabs.width // 16, channels // 4, (operand.precision + 1) // 2
+    channels, own_channels, by_channel = slabs.vector_channels, dim // ROW_LANES, operand.format.by_channel
+    width, vector_steps, stacks = slabs.width, channels // 4, (operand.precision + 1) // 2
+    steps = width // 16
 
     @device
     def stage_queries(job: Job, piece: Piece, units: int, fragments: int) -> None:
@@ -130,13 +148,22 @@ def scorer(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, An
                 ptx.shared_store128(fragments + (step * stacks + stack) * _FRAGMENT_BYTES + lane * 16, fragment)
 
     @device
-    def score(fragments: int, slab: int, held: Tile, scores: Tile) -> None:
+    def score(fragments: int, table: int, slab: int, held: Tile, scores: Tile) -> None:
         own = fragments + slab * steps * stacks * _FRAGMENT_BYTES + ptx.lane_index() * 16
         # Tensor cores truncate their sums, so the small products are kept apart from the large ones.
-        large, small = tile(2, 4, ZERO), tile(2, 4, ZERO)
+        large, small, offsets = tile(2, 4, ZERO), tile(2, 4, ZERO), tile(4, ZERO)
+        own_steps, fitted = table + (slab * width + (ptx.lane_index() & 3) * channels) * 2, tile(2, 4, u32(0))
         for step in unroll(steps):
+            if by_channel and not step & 1:  # The steps and the zeros of this lane's next 8 channels.
+                vector, within = ptx.divmod32(step, vector_steps)
+                for side in unroll(2):
+                    fitted[side] = ptx.shared_load128(own_steps + (side * dim + 4 * (vector * channels + within)) * 2)
             for stack in unroll(stacks):
                 query = ptx.shared_load128(own + (step * stacks + stack) * _FRAGMENT_BYTES)
+                if by_channel:
+                    near, far = 2 * (step & 1), 2 * (step & 1) + 1
+                    offsets[()] = mma(query, (fitted[1, near], fitted[1, far]), offsets[()])
+                    query = _fold(query[0], query[1], fitted[0, near]) + _fold(query[2], query[3], fitted[0, far])
                 for half in unroll(2):
                     first, second = along(held, 2 * slab + half, 2 * step), along(held, 2 * slab + half, 2 * step + 1)
                     for term in unroll(terms):
@@ -147,6 +174,8 @@ def scorer(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, An
         for j in unroll(4):
             half, column = j >> 1, j & 1
             scores[j] += large[half, column] + large[half, column + 2]
+            if by_channel:
+                scores[j] += offsets[0] + offsets[2]
             if stacks > 1:
                 scores[j] += small[half, column] + small[half, column + 2]
 
@@ -154,51 +183,80 @@ def scorer(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, An
 
 
 @device
-def scale_sums(sums: Tile, factor: float) -> None:
-    """The factor comes from the lanes that score a row, and goes to those that sum it."""
+def _of_summed_rows(value: float) -> Floats:
+    """It comes from the lanes that score a row, and goes to those that sum it."""
     t = ptx.lane_index() & 3
-    factors = ptx.shuffle_from(factor, 8 * t), ptx.shuffle_from(factor, 8 * t + 4)
+    return ptx.shuffle_from(value, 8 * t), ptx.shuffle_from(value, 8 * t + 4)
+
+
+@device
+def shift_sums(sums: Tile, offset: float) -> None:
+    offsets = _of_summed_rows(offset)
+    for block in unroll(len(sums[()])):
+        for k in unroll(4):
+            sums[block, k] += offsets[k & 1]
+
+
+@device
+def scale_sums(sums: Tile, factor: float) -> None:
+    factors = _of_summed_rows(factor)
     for block in unroll(len(sums[()])):
         for k in unroll(4):
             sums[block, k] *= factors[k & 1]
 
 
-def weigher(operand: Operand, dim: int, table_pitch: int) -> tuple[Slabs, Any, Any]:
+def weigher(operand: Operand, dim: int, table_pitch: int, key_dim: int) -> tuple[Slabs, Any, Any]:
     """The weighted sum, transposed: 16 channels of the values are the left operand, and the weights the right."""
-    across, split, mma, packed = operand.across, operand.half.split, operand.half.mma, operand.format.grouped
+    across, split, mma, packed = operand.across, operand.half.split, operand.half.mma, operand.format.bits == 4
+    by_channel = operand.format.by_channel  # Latent values, which take the keys' table of steps.
     ranks = reversed(range(operand.precision))
     products = tuple((term, rank - term) for rank in ranks for term in range(min(rank + 1, operand.terms)))
     slabs = _slabs(operand, dim, 8, _value_place, table_pitch)
     channels, blocks, slab_blocks = slabs.vector_channels, dim // 16, slabs.width // 16
 
     @device
-    def add_product(held: Tile, key: int, channel: int, near: Words, far: Words, sums: Floats) -> Floats:
+    def first_channel(block: int) -> int:
+        """Of the two that this lane sums in a block."""
+        i, channel = ptx.divmod32(2 * block, channels)
+        counted = (i * 8 + ptx.divmod32(ptx.lane_index(), 4)[0]) * channels + channel
+        return i32(int4_channel(counted) if packed else counted)
+
+    @device
+    def add_product(held: Tile, key: int, channel: int, fitted: Tile, near: Words, far: Words, sums: Floats) -> Floats:
         a, b = across(held, key, channel), across(held, key, channel + 1)
         c, d = across(held, key + 2, channel), across(held, key + 2, channel + 1)
+        if by_channel:
+            steps, zeros = fitted[0, channel >> 1 & 1], fitted[1, channel >> 1 & 1]
+            a, b = _apply_steps(a, steps, zeros, False), _apply_steps(b, steps, zeros, True)
+            c, d = _apply_steps(c, steps, zeros, False), _apply_steps(d, steps, zeros, True)
         for i in unroll(len(products)):
             value, weight = products[i]
             sums = mma((a[value], b[value], c[value], d[value]), (near[weight], far[weight]), sums)
         return sums
 
     @device
-    def weigh(slab: int, held: Tile, weights: Tile, sums: Tile) -> None:
+    def weigh(table: int, slab: int, held: Tile, weights: Tile, sums: Tile) -> None:
         near, far = split(weights[0], weights[1]), split(weights[2], weights[3])
+        own_steps, fitted = table + 2 * first_channel(0), tile(2, 2, u32(0))
         for i in unroll(slab_blocks):
             block = slab * slab_blocks + i
+            if by_channel and not i & 1:
+                vector, channel = ptx.divmod32(2 * block, channels)
+                skip = vector * 8 * channels + (int4_channel(channel) if packed else channel)
+                for side in unroll(2):
+                    fitted[side] = ptx.shared_load64(own_steps + (side * key_dim + skip) * 2)
             if len(products) == 1:
-                sums[block] = add_product(held, 4 * slab, 2 * i, near, far, sums[block])
+                sums[block] = add_product(held, 4 * slab, 2 * i, fitted, near, far, sums[block])
             else:  # Tensor cores truncate, so a sum that must keep float32's bits starts afresh, from the smallest.
-                step = add_product(held, 4 * slab, 2 * i, near, far, (ZERO, ZERO, ZERO, ZERO))
+                step = add_product(held, 4 * slab, 2 * i, fitted, near, far, (ZERO, ZERO, ZERO, ZERO))
                 for k in unroll(4):
                     sums[block, k] += step[k]
 
     @device
     def publish(sums: Tile, rows: int, pitch: int) -> None:
-        g, t = ptx.divmod32(ptx.lane_index(), 4)
+        t = ptx.lane_index() & 3
         for block in unroll(blocks):
-            i, channel = ptx.divmod32(2 * block, channels)
-            counted = (i * 8 + g) * channels + channel
-            column = rows + (int4_channel(counted) if packed else counted) * 4
+            column = rows + first_channel(block) * 4
             for k in unroll(2):
                 pair = ptx.float_to_bits(sums[block, k]), ptx.float_to_bits(sums[block, k + 2])
                 ptx.shared_store64(column + (2 * t + k) * pitch, pair)

@@ -1,14 +1,15 @@
 """Queries of any dtype and size, made fit for 16-bit operands."""
 
 from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, query_address
-from numkv.cuda.attention.rotation import RUN, rotate
-from numkv.cuda.attention.softmax import ZERO, max_of_lanes
+from numkv.cuda.attention.softmax import ZERO
 from numkv.cuda.attention.terms import unit_and_inverse
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.lanes import max_of_lanes
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import i32
 from numkv.cuda.compiler.tiles import Tile
+from numkv.cuda.formats.rotation import RUN, rotate
 
 ROW_LANES = 16
 

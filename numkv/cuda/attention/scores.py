@@ -2,9 +2,10 @@
 
 from numkv.cuda.attention.general import KEYS, LANE_KEYS, SCORING_BYTES, THREADS, WARP_ROWS, score
 from numkv.cuda.attention.job import Job, load_piece, row_in
-from numkv.cuda.attention.softmax import NO_PEAK, ZERO, conclude, describe_row, exp, max_of_lanes, sees, sum_of_lanes
+from numkv.cuda.attention.softmax import NO_PEAK, ZERO, conclude, describe_row, exp, sees
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, kernel
+from numkv.cuda.compiler.lanes import max_of_lanes, sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import Address, Float32, Int32
 from numkv.cuda.compiler.tiles import tile

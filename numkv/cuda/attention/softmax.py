@@ -10,14 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.cuda.attention.job import Job, Piece, gather, or_zeros, position_of, query_and_head, row_in
-from numkv.cuda.attention.rotation import rotate_back
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.lanes import max_of_lanes
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import f32, i32
 from numkv.cuda.compiler.tiles import Tile
 from numkv.cuda.formats.codes import FLOAT32
 from numkv.cuda.formats.items import store_value
+from numkv.cuda.formats.rotation import rotate_back
 
 # The peak of a row that has seen no key. Being finite, it makes exp(-inf - peak) zero and not NaN.
 NO_PEAK = np.finfo(np.float32).min
@@ -60,21 +61,6 @@ def tanh(x: float) -> float:
     series = f32(-1 / 3) + square * (f32(2 / 15) + square * (f32(-17 / 315) + square * f32(62 / 2835)))
     closed = ONE - f32(2) * ptx.reciprocal(ptx.exp2(x * f32(2 * LOG2_E)) + ONE)
     return x + x * square * series if square < f32(0.09) else closed
-
-
-@device
-def max_of_lanes(value: float, bits: int) -> float:
-    """Over each run of `2**bits` lanes."""
-    for bit in unroll(bits):
-        value = ptx.fmax(value, ptx.shuffle_xor(value, 1 << bit))
-    return value
-
-
-@device
-def sum_of_lanes(value: float, bits: int) -> float:
-    for bit in unroll(bits):
-        value += ptx.shuffle_xor(value, 1 << bit)
-    return value
 
 
 @device
@@ -146,7 +132,7 @@ _partial_bytes = device(partial_bytes)
 
 @device
 def partial_address(job: Job, piece: Piece, row: int) -> int:
-    return job.partials + ((piece.partial + row) * job.kv_heads + piece.kv_head) * _partial_bytes(job.values.dim)
+    return job.partials + (piece.partial + row * job.kv_heads) * _partial_bytes(job.values.dim)
 
 
 @device

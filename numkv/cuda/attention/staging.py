@@ -48,7 +48,7 @@ def _is_vector(address: int, stride: int) -> bool:
 
 
 @device
-def _copy_vector(job: Job, target: int, source: int, wanted: bool) -> None:
+def copy_vector(job: Job, target: int, source: int, wanted: bool) -> None:
     """A copy of 0 bytes reads nothing and leaves zeros, but the manual still asks for a valid address."""
     ptx.copy_async16(target, or_zeros(job, source, wanted), VECTOR_BYTES if wanted else 0)
 
@@ -70,7 +70,7 @@ def copiers(tiling: TileShape) -> tuple[Any, Any]:
                     (query != 0) & (channel < job.keys.dim),
                 )
                 if _is_vector(query, stride) or not wanted:
-                    _copy_vector(job, vector, query + channel * 2, wanted)
+                    copy_vector(job, vector, query + channel * 2, wanted)
                 else:
                     for i in loop(8):
                         ptx.shared_store16(
@@ -87,7 +87,7 @@ def copiers(tiling: TileShape) -> tuple[Any, Any]:
             for skip in unroll(0, dim, 64):
                 wanted = (source != 0) & (i32(channel + skip) < side.dim)
                 address = source + channel_offset(side.rows, channel) + channel_offset(side.rows, skip)
-                _copy_vector(job, vector + skip * 2, address, wanted)
+                copy_vector(job, vector + skip * 2, address, wanted)
 
     @device
     def copy_tile(job: Job, piece: Piece, slot: Slot, target: int) -> None:

@@ -3,13 +3,13 @@
 A term is a word that holds two values. For keys they are adjacent channels, and for values one channel of two keys.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from numkv.core.formats import BFLOAT16, FLOAT16, FLOAT32, INT4, Format
-from numkv.cuda.attention.softmax import max_of_lanes
+from numkv.core.formats import BFLOAT16, FLOAT16, FLOAT32, INT4, INT4_CHANNEL, INT8, INT8_CHANNEL, ROTATED_INT8, Format
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import device
+from numkv.cuda.compiler.lanes import max_of_lanes
 from numkv.cuda.compiler.loops import unroll
 from numkv.cuda.compiler.scalars import f32, u32
 from numkv.cuda.compiler.tiles import Tile
@@ -34,7 +34,7 @@ class Operand:
     """A stored value has `terms` terms, and the float32 that it is multiplied by is cut to `precision` terms.
 
     In a tile of words with a row for each key, `along(words, key, pair)` gives the terms of channel `2 * pair` and
-    the next, and `across(words, key, channel)` those of one channel of `key` and of the next. An int4 row
+    the next, and `across(words, key, channel)` those of one channel of `key` and of the next. A grouped row
     ends with the group of each of its chunks, in float16 and in reverse order.
     """
 
@@ -130,26 +130,41 @@ def narrow_groups(groups: Tile, column: int, lane_bits: int) -> float:
 
 
 @device
-def _widen_int4(word: int, high: int, first_group: int, second_group: int) -> Words:
+def _widen_nibbles(word: int, high: int) -> Words:
     """A low code is added to 1024 by its place, and a high one to 64."""
     mask, base = (0x00F000F0, 0x54005400) if high else (0x000F000F, 0x64006400)
-    codes = ptx.fma_f16x2(ptx.and_or(word, mask, base), FLOAT16_ONES, base | 0x80008000)
+    return (ptx.fma_f16x2(ptx.and_or(word, mask, base), FLOAT16_ONES, base | 0x80008000),)
+
+
+@device
+def _along_nibbles(words: Tile, key: int, pair: int) -> Words:
+    word = words[key, 2 * (pair >> 3) + (pair >> 1 & 1)]
+    return _widen_nibbles(ptx.permute_bytes(word, 0, 0x3322 if pair & 1 else 0x1100), pair & 4)
+
+
+@device
+def _across_nibbles(words: Tile, key: int, channel: int) -> Words:
+    """Here channels are counted word by word, so that a lane can take half a chunk: see `int4_channel`."""
+    word = ptx.permute_bytes(words[key, channel >> 3], words[key + 1, channel >> 3], 0x4400 + 0x1111 * (channel & 3))
+    return _widen_nibbles(word, channel & 4)
+
+
+@device
+def _in_groups(codes: Words, first_group: int, second_group: int) -> Words:
     steps = ptx.permute_bytes(first_group, second_group, _LOW_HALVES)
-    return (ptx.fma_f16x2(codes, steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
+    return (ptx.fma_f16x2(codes[0], steps, ptx.permute_bytes(first_group, second_group, _HIGH_HALVES)),)
 
 
 @device
 def _along_int4(words: Tile, key: int, pair: int) -> Words:
-    group, word = words[key, len(words[0]) - 1 - (pair >> 3)], words[key, 2 * (pair >> 3) + (pair >> 1 & 1)]
-    return _widen_int4(ptx.permute_bytes(word, 0, 0x3322 if pair & 1 else 0x1100), pair & 4, group, group)
+    group = words[key, len(words[0]) - 1 - (pair >> 3)]
+    return _in_groups(_along_nibbles(words, key, pair), group, group)
 
 
 @device
 def _across_int4(words: Tile, key: int, channel: int) -> Words:
-    """Here channels are counted word by word, so that a lane can take half a chunk: see `int4_channel`."""
-    word = ptx.permute_bytes(words[key, channel >> 3], words[key + 1, channel >> 3], 0x4400 + 0x1111 * (channel & 3))
     group = len(words[0]) - 1 - (channel >> 4)
-    return _widen_int4(word, channel & 4, words[key, group], words[key + 1, group])
+    return _in_groups(_across_nibbles(words, key, channel), words[key, group], words[key + 1, group])
 
 
 @device
@@ -171,4 +186,12 @@ OPERANDS = {
         *(_byte_operand(stored, codec.widen) for stored, codec in CODECS.items() if codec.widen),
         Operand(INT4, _F16, terms=1, precision=1, along=_along_int4, across=_across_int4),
     )
+}
+# Those of rounded blocks. Their terms are bare codes, since no step and zero belongs to just one group of one token.
+_NIBBLES = replace(OPERANDS[INT4], format=replace(INT4, grouped=False), along=_along_nibbles, across=_across_nibbles)
+ROUNDED_OPERANDS = {
+    INT8_CHANNEL: replace(OPERANDS[INT8], format=INT8_CHANNEL),
+    INT4_CHANNEL: replace(_NIBBLES, format=INT4_CHANNEL),
+    ROTATED_INT8: replace(OPERANDS[INT8], format=ROTATED_INT8),
+    INT4: _NIBBLES,
 }

@@ -2,7 +2,8 @@
 
 Codes are exact in float16, and int4's values good to 11 bits. The format is a run-time value. Half of a thread block
 takes the keys of a tile and half the values, four lanes to a token. A thread holds its part of the next tile in
-registers while this one is worked on: for every fourth chunk, four words of codes and its group.
+registers while this one is worked on: for every fourth chunk, four words of codes and its group. The float16 blocks
+beside rounded ones need no widening, and are copied straight to their tile.
 """
 
 from typing import Any
@@ -20,18 +21,18 @@ from numkv.cuda.attention.softmax import (
     outgrows,
     raise_bound,
     store_group,
-    sum_of_lanes,
 )
-from numkv.cuda.attention.staging import swizzled
+from numkv.cuda.attention.staging import copy_vector, swizzled
 from numkv.cuda.attention.terms import OPERANDS, Operand, narrow_groups
 from numkv.cuda.compiler import ptx
 from numkv.cuda.compiler.jit import WARP, device
+from numkv.cuda.compiler.lanes import sum_of_lanes
 from numkv.cuda.compiler.loops import loop, unroll
 from numkv.cuda.compiler.scalars import f32, i32, i64, u32
 from numkv.cuda.compiler.tiles import Tile, tile
 from numkv.cuda.formats.codecs import CODECS
-from numkv.cuda.formats.codes import GROUPED, switch
-from numkv.cuda.formats.rows import channel_offset, row_address
+from numkv.cuda.formats.codes import FLOAT16, GROUPED, switch
+from numkv.cuda.formats.rows import VECTOR_BYTES, channel_offset, row_address
 
 WARPS, KEYS = 8, 32
 SCALE_BYTES = 2 * KEYS * 4  # They follow a tile's keys and values.
@@ -40,6 +41,7 @@ _WARP_ROWS = 16
 _SIDE_THREADS = WARPS * WARP // 2
 _STRIDE = 4 * CHUNK  # The channels from one of a thread's chunks to the next.
 _LIFT = 15 - SLACK
+_BARE_CODES = 0x3F80  # A group with step 1 and zero 0.
 
 
 @device
@@ -53,7 +55,18 @@ def _takes_keys() -> bool:
 
 
 @device
-def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> float:
+def _own_vector(held: Tile, chunk: int, half: int) -> int:
+    """The offset in a tile of half of one of this thread's chunks."""
+    return swizzled(own_key(), 8 * chunk + 2 * (ptx.lane_index() & 3) + half, len(held[()]) * _STRIDE * 2)
+
+
+@device
+def _tile_bytes(held: Tile) -> int:
+    return KEYS * len(held[()]) * _STRIDE * 2
+
+
+@device
+def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile, target: int) -> float:
     first, inside = (ptx.lane_index() & 3) * CHUNK, slot.token >= 0
     row = row_address(side.rows, slot.block, u32(slot.token), piece.kv_head)
     groups = row_address(side.groups, slot.block, u32(slot.token), piece.kv_head)
@@ -64,7 +77,12 @@ def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> f
         if side.rows.format == GROUPED:
             held[i, 0], held[i, 1] = ptx.load64_nc(address)
             group = groups + ptx.divmod32(channel, GROUP)[0] * side.groups.channel_stride
-            held[i, 4] = ptx.load32_nc(or_zeros(job, group, wanted))
+            held[i, 4] = ptx.load32_nc(or_zeros(job, group, wanted)) if side.groups.address else u32(_BARE_CODES)
+        elif side.rows.format == FLOAT16:
+            for half in unroll(2):
+                is_there = wanted & (i32(channel + 8 * half) < side.width)
+                copy_vector(job, target + _own_vector(held, i, half), address + VECTOR_BYTES * half, is_there)
+            ptx.commit_copies()
         else:
             held[i, 0], held[i, 1], held[i, 2], held[i, 3] = ptx.load128_nc(address)
     scale = row_address(side.scales, slot.block, u32(slot.token), piece.kv_head)
@@ -73,11 +91,11 @@ def _fetch_side(job: Job, piece: Piece, side: Side, slot: Slot, held: Tile) -> f
 
 
 @device
-def fetch_tile(job: Job, piece: Piece, slot: Slot, held: Tile) -> float:
+def fetch_tile(job: Job, piece: Piece, slot: Slot, held: Tile, target: int) -> float:
     """Gives the token's scale. Whatever is not there becomes zeros."""
     if _takes_keys():
-        return _fetch_side(job, piece, job.keys, slot, held)
-    return _fetch_side(job, piece, job.values, slot, held)
+        return _fetch_side(job, piece, job.keys, slot, held, target)
+    return _fetch_side(job, piece, job.values, slot, held, target + _tile_bytes(held))
 
 
 def _widener(operand: Operand) -> Any:
@@ -85,13 +103,12 @@ def _widener(operand: Operand) -> Any:
 
     @device
     def widen(held: Tile, target: int) -> None:
-        row_bytes, words = len(held[()]) * _STRIDE * 2, tile(4, u32(0))
+        words = tile(4, u32(0))
         for i in unroll(len(held[()])):
             for half in unroll(2):
                 for word in unroll(4):
                     words[word] = along(held, i, 4 * half + word)[0]
-                vector = 8 * i + 2 * (ptx.lane_index() & 3) + half
-                ptx.shared_store128(target + swizzled(own_key(), vector, row_bytes), words[()])
+                ptx.shared_store128(target + _own_vector(held, i, half), words[()])
 
     return widen
 
@@ -102,14 +119,14 @@ _widen_bytes = switch({stored: _widener(OPERANDS[stored]) for stored, codec in C
 
 @device
 def widen_tile(job: Job, held: Tile, scale: float, target: int) -> None:
-    tile_bytes = KEYS * len(held[()]) * _STRIDE * 2
+    tile_bytes = _tile_bytes(held)
     stored, rows = (
         (job.keys.rows.format, target) if _takes_keys() else (job.values.rows.format, i32(target + tile_bytes))
     )
     if stored == GROUPED:
         scale *= narrow_groups(held, 4, 2)
         _widen_groups(held, rows)
-    else:
+    elif stored != FLOAT16:
         _widen_bytes(stored, (held, rows))
     if ptx.lane_index() & 3 == 0:
         ptx.shared_store_f32(target + 2 * tile_bytes + ptx.thread_index(), scale)

@@ -147,6 +147,7 @@ store_f32 = _asm("st.global.f32 [$0], $1;", _VOID, _LONG, _FLOAT)
 
 
 # Shared memory.
+shared_load16 = _asm("ld.shared.u16 $0, [$1];", _WORD, _INT)
 shared_load32 = _asm("ld.shared.u32 $0, [$1];", _WORD, _INT)
 shared_load64 = _asm("ld.shared.v2.u32 {$0, $1}, [$2];", _WORD2, _INT)
 shared_load128 = _asm("ld.shared.v4.u32 {$0, $1, $2, $3}, [$4];", _WORD4, _INT)
@@ -270,6 +271,8 @@ divide = _pure("div.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)
 multiply = _pure("mul.rn.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Unlike `*`, never fused with an addition.
 fma = _pure("fma.rn.f32 $0, $1, $2, $3;", _FLOAT, _FLOAT, _FLOAT, _FLOAT)
 fma_f16x2 = _pure("fma.rn.f16x2 $0, $1, $2, $3;", _WORD, _WORD, _WORD, _WORD)
+abs_f16x2 = _pure("abs.f16x2 $0, $1;", _WORD, _WORD)
+negate_f16x2 = _pure("neg.f16x2 $0, $1;", _WORD, _WORD)
 fabs = _pure("abs.f32 $0, $1;", _FLOAT, _FLOAT)
 fmax = _pure("max.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)  # Like fmin, ignores a NaN operand.
 fmin = _pure("min.f32 $0, $1, $2;", _FLOAT, _FLOAT, _FLOAT)

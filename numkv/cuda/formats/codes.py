@@ -19,6 +19,8 @@ _CODES = {
     stored.name: number << 3 | stored.item.itemsize.bit_length() - 1
     for number, stored in enumerate([formats.FLOAT64, formats.INT4, *CODECS], start=1)
 }
+# These have the bytes of another format. Their scales and rotation are the caller's business.
+_CODES |= {each.name: _CODES[each.dtype.name] for each in (formats.ROTATED_INT8, *formats.CHANNEL_FORMATS.values())}
 
 
 def code_of(stored: Format) -> int:

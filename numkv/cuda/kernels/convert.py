@@ -23,7 +23,7 @@ _NAN = f32("nan")
 
 
 class Conversion(NamedTuple):
-    """Without `channels`, the move's bits are copied. `scales` has the slots of the quantised side.
+    """Without `channels`, the move's bits are copied. `scales` has the slots of the cache; a read may have none.
 
     Rotated rows are scaled BY_GROUP, with their groups as `scales`. `move.piece_bytes` is the widest access to grouped
     rows, and `in_vectors` says that all other rows are aligned vectors.
@@ -98,7 +98,7 @@ def _read_group(job: Conversion, token: int, head: int, channel: int) -> None:
 def _read(job: Conversion, token: int, head: int, channel: int) -> None:
     source, scales = _cached_run(job, job.move.source, token, head, channel)
     target = _token_run(job, job.move.target, token, head, channel)
-    scale = ptx.load_f32(scales) if source.stop else f32(0)
+    scale = ptx.load_f32(scales) if source.stop and scales else f32(1)
     for skip in loop(0, job.channels, WARP * RUN):
         values = tile(RUN, f32(0))
         load_run(further(source, skip), job.in_vectors, values)

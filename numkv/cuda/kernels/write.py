@@ -19,6 +19,7 @@ from numkv.cuda.kernels.convert import (
     converter,
     converting_move,
 )
+from numkv.cuda.kernels.tiles import read_tiles
 from numkv.cuda.kernels.transfer import NO_MOVE, Move, Side, bit_copy, copy_tokens, grid_for, resident, side
 from numkv.cuda.runtime.queue import Queue, call
 from numkv.cuda.runtime.replay import record
@@ -46,10 +47,6 @@ class _Leg(NamedTuple):
 
 def _scales_of(plane: Plane) -> Array | None:
     return plane.groups if plane.rotated else plane.scales
-
-
-def _scaling(plane: Plane, with_scales: int) -> int:
-    return BY_GROUP if plane.rotated else UNSCALED if plane.scales is None else with_scales
 
 
 def _copy(source: Side, target: Side, tokens: Array) -> Move:
@@ -97,7 +94,8 @@ def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots:
 
 
 def _into(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    given, scaling = ARRAY_FORMATS[tokens.dtype], _scaling(plane, MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE)
+    by_scale = UNSCALED if plane.scales is None else MEASURE_AND_QUANTISE if plane.dynamic else QUANTISE
+    given, scaling = ARRAY_FORMATS[tokens.dtype], BY_GROUP if plane.rotated else by_scale
     return _Leg(side(tokens, given), side(plane.rows, plane.format, slots), tokens, given, plane, scaling)
 
 
@@ -110,11 +108,14 @@ def write_kv(key: Array, value: Array | None, keys: Plane, values: Plane, slots:
 
 
 def _out_of(plane: Plane, tokens: Array, slots: int) -> _Leg:
-    given, scaling = ARRAY_FORMATS[tokens.dtype], _scaling(plane, DEQUANTISE)
+    given, scaling = ARRAY_FORMATS[tokens.dtype], BY_GROUP if plane.rotated else DEQUANTISE
     return _Leg(side(plane.rows, plane.format, slots), side(tokens, given), tokens, given, plane, scaling)
 
 
 def read_kv(keys: Plane, values: Plane, slots: Indices, key: Array, value: Array) -> None:
+    if keys.format.by_channel:
+        read_tiles(keys, values, slots, key, value)
+        return
     with call(keys.rows, values.rows, _scales_of(keys), _scales_of(values), key, value) as queue:
         address = resident(queue, slots)
         _launch(queue, [_out_of(keys, key, address), _out_of(values, value, address)])

@@ -95,6 +95,14 @@ def paired_multiply_add(operands: Operands, kind):
     return operands.apply(function, "b32", "b32", "b32", "b32")
 
 
+@decodes(r"(neg|abs)\.(f16)x2")
+def paired_unary(operands: Operands, name, kind):
+    def function(word):
+        return _packed(*(_UNARY[name](half).astype(DTYPES[kind]) for half in _halves(word, kind)))
+
+    return operands.apply(function, "b32", "b32")
+
+
 @decodes(r"cvt\.(rn|rz)\.(f16|bf16)x2\.f32")
 def pack_pair(operands: Operands, mode, kind):
     def function(high, low):

@@ -1,5 +1,5 @@
-"""The Hadamard rotation of int4's groups. A product of two rotated rows is that of the rows, and a sum of rotated rows
-is the rotated sum, so only queries and results are ever turned.
+"""The Hadamard rotation of groups, across a warp. A product of two rotated rows is that of the rows, and a sum of
+rotated rows is the rotated sum, so attention turns only queries and results.
 """
 
 from numkv.core.formats import GROUP, ROTATION_SIGNS
