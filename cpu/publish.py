@@ -70,7 +70,7 @@ def _draw_panel(axes: Any, outcomes: list[Outcome], height: float, reach: float)
             axes.text(max(outcome.ratio, 1) + 0.05, y, label, va="center", fontsize=8.5)
         y, previous = y + 1, outcome.work
     axes.axvline(1, color="grey", linewidth=0.8, linestyle="--")
-    axes.set_yticks(ticks, [FORMATS[outcome.dtype].name.partition("_")[0] for outcome in outcomes])
+    axes.set_yticks(ticks, [FORMATS[outcome.dtype].name.removesuffix("_e4m3fn") for outcome in outcomes])
     axes.set(xlim=(0, reach), ylim=(height, 0), xlabel="times the fastest peer's speed")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)

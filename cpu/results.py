@@ -67,7 +67,7 @@ class Outcome:
     def __str__(self) -> str:
         peer = f"{self.fastest.label:18} {self.fastest.median * 1e3:9.4f} ms" if self.fastest else f"{'none':31}"
         line = (
-            f"{self.work} {self.dtype:5} {self.ours.median * 1e3:9.4f} ms | {peer} | {self.ratio:5.2f}x, "
+            f"{self.work} {self.dtype:6} {self.ours.median * 1e3:9.4f} ms | {peer} | {self.ratio:5.2f}x, "
             f"target {self.target} | {self.share_of_limit:4.0%} of limit | error {self.ours.error:.0e} | {self.verdict}"
         )
         line += f" | {self.over_float16:.2f}x numkv's float16" if self.float16 else ""

@@ -27,8 +27,11 @@ FORMATS = {
     "int8": Format("int8", 1, 3e-2),
     "fp8": Format("float8_e4m3fn", 1, 8e-2),
     "int4": Format("int4", 0.625, 0.25),
+    "int8ch": Format("int8_channel", 1.08, 3e-2),
+    "int4ch": Format("int4_channel", 0.58, 0.25),
 }
-QUANTISED = ("int8", "fp8", "int4")
+BY_CHANNEL = ("int8ch", "int4ch")
+QUANTISED = ("int8", "fp8", "int4", *BY_CHANNEL)
 
 
 @dataclass(frozen=True)
@@ -78,8 +81,8 @@ WORK = {
 }
 
 # Times the fastest peer's speed. Rows with the same peers are neighbours, so that those are prepared once.
-_DECODE = {"fp32": 1.4, "bf16": 2.2, "fp16": 2.2, "int8": 3.0, "fp8": 2.5, "int4": 3.5}
-_MANY_ROWS = {"bf16": 2.0, "fp16": 2.0, "int8": 2.5}
+_DECODE = {"fp32": 1.4, "bf16": 2.2, "fp16": 2.2, "int8": 3.0, "fp8": 2.5, "int4": 3.5, "int8ch": 3.0, "int4ch": 3.5}
+_MANY_ROWS = {"bf16": 2.0, "fp16": 2.0, "int8": 2.5, "int4ch": 2.5}
 _PREFILL = {"fp32": 1.1, "bf16": 1.1, "fp16": 1.15, "int8": 1.15}
 TARGETS = {
     "W1": {"fp32": 1.5, "fp16": 1.5},
@@ -94,7 +97,7 @@ TARGETS = {
     "D5": _MANY_ROWS,
     "D6": _MANY_ROWS,
     "P1": _PREFILL,
-    "P2": _PREFILL,
+    "P2": _PREFILL | {"int4ch": 1.1},
 }
 
 LABELS = {
@@ -128,7 +131,7 @@ class Entry:
 
 
 def peers(work: Work, dtype: str) -> list[Entry]:
-    """Each peer that has this row, in its fastest known form. 8-bit caches meet float8 and int4."""
+    """Each peer that has this row, in its fastest known form. 8-bit caches meet all the quantised formats."""
     if dtype in QUANTISED:
         openvino = Entry("openvino", "int8")
         if work.phase == "prefill":

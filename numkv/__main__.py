@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from numkv import __version__
-from numkv.core.formats import CACHE_FORMATS
+from numkv.core.formats import CACHE_FORMATS, CHANNEL_FORMATS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
     warmup.set_defaults(module="numkv.cli.warmup")
-    names = list(CACHE_FORMATS)
+    names = [*CACHE_FORMATS, *CHANNEL_FORMATS]
     meaning = f"of the caches: {', '.join(names)} (default: all)"
     warmup.add_argument("--formats", nargs="+", choices=names, metavar="FORMAT", help=meaning)
     for command in demo, warmup:

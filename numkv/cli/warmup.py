@@ -5,21 +5,35 @@ import time
 from collections.abc import Iterator, Sequence
 
 import numba
+import numpy as np
 
 from numkv.core.backend import HOST
 from numkv.core.errors import NumKVError
-from numkv.core.formats import CACHE_FORMATS, INT8, UINT8, Format
+from numkv.core.formats import CACHE_FORMATS, CHANNEL_FORMATS, FLOAT16, GROUP, INT8, TILE, UINT8, Format
 from numkv.core.operands import Plane
 from numkv.cpu import variants
 from numkv.cpu.compiler import disk_cache, jit, target
 from numkv.dispatch import parse_device
 from numkv.paged.cache import PagedCache
+from numkv.paged.tiles import Tiling, view_tiles
+from numkv.paged.views import with_tiles
 
 _HEAD_SIZES = 8, 32, 128  # decode stages the first, and takes short and long rows in place
 
 
+def _mixed_planes(stored: Format) -> tuple[Plane, Plane]:
+    tiling = Tiling(stored, 1, TILE, GROUP, GROUP, latent=False)
+    tiles = view_tiles(np.zeros((1, tiling.nbytes), np.uint8), tiling)
+    cache = with_tiles(PagedCache.allocate(1, TILE, 1, GROUP, dtype=FLOAT16.name), tiles)
+    return cache._keys, cache._values
+
+
 def _planes(stored: Format) -> Iterator[Plane]:
     """One of each kind that decode tells apart."""
+    if stored.by_channel:
+        yield from _planes(FLOAT16)
+        yield from _mixed_planes(stored)
+        return
     for dim in _HEAD_SIZES:
         for scale in (None, 1.0) if stored.quantised else (None,):
             plane = PagedCache.allocate(1, 1, 1, dim, dtype=stored.name, k_scale=scale)._keys
@@ -79,7 +93,8 @@ def _compile_for_cpu(chosen: list[Format]) -> None:
 
 def main(formats: Sequence[str] | None = None, device: str = HOST, arch: str | None = None) -> int:
     """Print the progress, and return the exit status."""
-    chosen = [stored for stored in CACHE_FORMATS.values() if formats is None or stored.name in formats]
+    known = CACHE_FORMATS | CHANNEL_FORMATS
+    chosen = [stored for name, stored in known.items() if formats is None or name in formats]
     try:
         if device == HOST and arch is None:
             _compile_for_cpu(chosen)

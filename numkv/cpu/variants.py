@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from numkv.core.formats import BOOL, FLOAT_FORMATS, INT32, TOKEN_FORMATS, UINT8
 from numkv.core.operands import Plane
 from numkv.cpu import attention, backend  # noqa: F401 (importing it defines every kernel)
-from numkv.cpu.formats.codecs import FULL_INT8
+from numkv.cpu.formats.channels import round_tile
+from numkv.cpu.formats.codecs import FULL_INT8, coded_as
 from numkv.cpu.formats.rows import narrow, widen
 from numkv.cpu.formats.scales import rescaler
 from numkv.cpu.kernels import merge
@@ -43,6 +44,9 @@ def common_parts() -> dict[str, Callable[[], object]]:
 def _compile_for(planes: Iterable[Plane]) -> None:
     for plane in planes:
         narrow[plane.format]
+        if plane.rounded is not None:
+            narrow[coded_as(plane.rounded.format)]
+            round_tile[coded_as(plane.rounded.format)]
         attention.key_sides(plane, attention.decode)
         attention.value_sides(plane, attention.decode)
 

@@ -19,23 +19,25 @@ USE = """
     from numkv.cpu.compiler import pipeline
     from numkv.cpu.runtime import thread_pool
     from support.values import INDEX_DTYPES, INPUT_FLOATS
-    from support.workout import use_every_operation, use_other_systems_operators
+    from support.workout import use_every_operation, use_other_systems_operators, use_rounded_blocks
     pipeline._compile = None
     main(["warmup", "--formats", *{formats}])
     warmed, thread_pool.PARALLEL_NANOSECONDS = set(jit.compiled), 1  # the cache on disk may hold more than these
-    for dtype in itertools.product({formats}, repeat=2):
+    for dtype in itertools.product({formats}[:-1], repeat=2):
         for query_dtype, dim, index_dtype in zip(INPUT_FLOATS, (16, 24, 64, 256), INDEX_DTYPES):
             use_every_operation(dtype, query_dtype, "NHD", dim, index_dtype)
+    for query_dtype, dim, block_size in zip(INPUT_FLOATS, (16, 24, 64, 256), (32, 48, 64, 32)):
+        use_rounded_blocks({formats}[-1], query_dtype, dim, block_size)
     use_other_systems_operators("float16")
     print("new:", *set(jit.compiled) - warmed)
 """
 
 
 def test_after_a_warmup_no_call_compiles_whatever_its_sizes_dtypes_and_threads():
-    formats = ["float16", "bfloat16", "int8", "int4"]
+    formats = ["float16", "bfloat16", "int8", "int4", "int8_channel"]
     code = f"from numkv.__main__ import main; raise SystemExit(main(['warmup', '--formats', *{formats}]))"
     progress = run(code, NUMBA_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1)
-    assert re.search(r"^\[ 1/(\d+)\] kernel .* s$.*^\[\1/\1\] format int4", progress, re.MULTILINE | re.DOTALL)
+    assert re.search(r"^\[ 1/(\d+)\] kernel .* s$.*^\[\1/\1\] format int8_channel", progress, re.MULTILINE | re.DOTALL)
     assert re.findall(r"format (\w+)", progress) == formats
     assert run(USE.format(formats=formats), NUMBA_NUM_THREADS=2, OPENBLAS_NUM_THREADS=2).splitlines()[-1] == "new:"
 
@@ -86,7 +88,7 @@ FOR_ARM = """
     from numkv.cpu.compiler import jit
     from numkv.cpu.runtime import processor
     processor._ARCHITECTURE = "any"  # this host compiles the kernels too, so Arm's own instructions are added below
-    assert main(["warmup", "--formats", "float16", "int8", "int4"]) == 0  # the conversions cover the others
+    assert main(["warmup", "--formats", "int8", "int4", "int4_channel"]) == 0  # the conversions cover the others
     llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
     target.TRIPLE, target.CPU_NAME, target.FEATURES = "aarch64-unknown-linux-gnu", "generic", ""
     target._ON_ARM = True

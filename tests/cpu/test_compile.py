@@ -8,20 +8,22 @@ import numpy as np
 import pytest
 from support.processes import PACKAGE, output_of, run, start
 from support.values import FLOATS, INDEX_DTYPES, INPUT_FLOATS, LAYOUTS
-from support.workout import use_every_operation, use_other_systems_operators
+from support.workout import use_every_operation, use_other_systems_operators, use_rounded_blocks
 
 import numkv
 from numkv.core import kernel_cache
+from numkv.core.formats import CHANNEL_FORMATS
 from numkv.cpu.compiler import jit
 
 CACHE_DTYPES = [*FLOATS, "float8_e4m3fn", "float8_e5m2", "int8", "int4"]
 VARIANTS = {
-    "kernels": 9,
+    "kernels": 10,
     "ways in, the replay and a table filler": 8,
     "the own threads' two functions, a pool's main function and a lender's clock": 4,
     "widening, narrowing and two sweeps for each cache format and uint8": 4 * (len(CACHE_DTYPES) + 1),
     "float64, bool, int32, all of int8 and finite e4m3": 7,
     "two sweeps in integers and the rounding of queries, for int8 and int4": 6,
+    "rounding, widening and two sweeps for each format that is scaled by channel": 8,
     "rescaling each way, folding scales, and staging": 4,
 }
 MOST_VARIANTS = sum(VARIANTS.values())
@@ -32,6 +34,8 @@ def test_the_number_of_compiled_variants_is_capped():
     for dtype in itertools.product(CACHE_DTYPES, repeat=2):
         for query_dtype in INPUT_FLOATS:
             use_every_operation(dtype, query_dtype, *next(others))
+    for dtype, (dim, block_size) in itertools.product(CHANNEL_FORMATS, [(64, 32), (24, 48)]):
+        use_rounded_blocks(dtype, "float32", dim, block_size)
     for dtype in FLOATS:
         use_other_systems_operators(dtype)
     ours = [name for name in jit.compiled if name.startswith("numkv") and "Tally" not in name]

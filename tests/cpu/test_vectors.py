@@ -77,7 +77,7 @@ WITH_SET = """
 """
 KERNEL_TESTS = (
     "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
-    " or test_integers or 16_bit or tanh or every_float16 or every_byte"
+    " or test_integers or 16_bit or tanh or every_float16 or every_byte or test_rounded"
 )
 SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use every micro-kernel of their vectors
 
@@ -91,7 +91,7 @@ SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use
 )
 def test_the_kernels_are_right_with_other_vectors(simulated, variables):
     names = "ops/test_attention ops/test_mass ops/test_rope paged/test_formats cpu/test_vectors cpu/test_integers"
-    files = [str(Path(__file__).parents[1] / f"{name}.py") for name in names.split()]
+    files = [str(Path(__file__).parents[1] / f"{name}.py") for name in [*names.split(), "cpu/test_rounded"]]
     code = WITH_SET.format(simulated=simulated, chosen=KERNEL_TESTS, files=files)
     assert int(re.search(r"(\d+) passed", run(code, **variables))[1]) > 10
 
@@ -144,7 +144,7 @@ FOR_ARM = """
     numba_internals.processor = lambda: (triple, "{processor}", "")
     from numkv.cpu.compiler import pipeline, target
     from numkv.core.formats import INT4, INT8
-    from numkv.cpu.attention.micro_kernels import INTEGERS
+    from numkv.cpu.attention.micro_kernels import INTEGERS, ROUNDED_INTEGERS
     from numkv.cpu.attention.sweeps import key_sweeps, value_sweeps
 
     def assemble(module, _, optimise=pipeline._optimise):
@@ -156,13 +156,14 @@ FOR_ARM = """
 
     print(target.INSTRUCTION_SET)
     pipeline._optimise = assemble
-    for sweeps, stored in [(key_sweeps, INT4), (value_sweeps, INT8)] * (INTEGERS in key_sweeps):
+    chosen = (key_sweeps, INTEGERS, INT4), (value_sweeps, INTEGERS, INT8), (key_sweeps, ROUNDED_INTEGERS, INT4)
+    for sweeps, numbers, stored in chosen * (INTEGERS in key_sweeps):
         with pytest.raises(SystemExit):
-            sweeps[INTEGERS][stored]
+            sweeps[numbers][stored]
 """
 
 
 def test_decode_compiles_to_sdot_on_an_arm_processor_that_has_it():
     assert run(FOR_ARM.format(processor="cortex-a72")).splitlines() == ["NEON"]
     name, *counts = run(FOR_ARM.format(processor="neoverse-n1")).splitlines()
-    assert (name, [int(count) >= 64 for count in counts]) == ("NEON sdot", [True, True])
+    assert (name, [int(count) >= 64 for count in counts]) == ("NEON sdot", [True] * 3)

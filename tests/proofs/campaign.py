@@ -18,7 +18,7 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 HERE = Path(__file__).parent
-KERNELS = "write blocks formats rope merge transform attention mass integers replay kernel_edges"
+KERNELS = "write blocks formats rope merge transform attention mass integers replay kernel_edges tiles heads rounded"
 USERS = "dynamic policies onnx onnx_group_query paddle compaction"
 # What the checker's own bookkeeping would upset: tests of memory use and lifetimes, and of gigabytes.
 _UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31)"

@@ -40,7 +40,7 @@ def outcome(*, peer=3.0, limit=0.5, error=1e-4, peer_error=1e-4, work="D1", note
 
 
 def test_rows_are_chosen_by_work_dtype_or_both():
-    assert len(rows.select([])) == 42
+    assert len(rows.select([])) == 51
     assert rows.select(["D4", "P2:int8"]) == [("D4", "fp32"), ("D4", "bf16"), ("P2", "int8")]
     assert rows.select(["int4"]) == [("D1", "int4"), ("D2", "int4"), ("D3", "int4")]
     with pytest.raises(ValueError, match="D4:int8"):
@@ -65,6 +65,17 @@ def test_the_timed_call_does_the_work(call):
     assert call == "paged_attention" or not case.read().any()
     case.run()
     assert inputs.worst_token_error(case.read(), inputs.expected(work)) < rows.FORMATS["fp16"].tolerance
+
+
+@pytest.mark.parametrize("dtype", rows.BY_CHANNEL)
+def test_a_format_scaled_by_channel_does_the_same_work_in_every_call(dtype):
+    work = Work("", 3, (400, 40, 130), **TINY)
+    case = ours.prepare(work, dtype)
+    for _ in range(3):
+        case.run()
+        assert 1e-3 < inputs.worst_token_error(case.read(), inputs.expected(work)) < rows.FORMATS[dtype].tolerance
+    with pytest.raises(ValueError, match="layout"):
+        ours.prepare(work, dtype, "NHD")
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,17 @@ def use_every_operation(dtype, query_dtype, layout, dim, index_dtype):
     numkv.apply_rope(query, batch.positions.astype(index_dtype), *numkv.rope_tables(dim, 60))
 
 
+def use_rounded_blocks(dtype, query_dtype, dim, block_size):
+    kv = numkv.KVCache(1, 2, dim, max_bytes=2**22, dtype=dtype, block_size=block_size)
+    kv.add("a", [0])
+    for count in 150, 40, 1:
+        query = np.ones((count, 4, dim), query_dtype)
+        with kv.step({"a": [0] * count}) as step:
+            step.attend(0, query, query[:, :2], query[:, 2:])
+    kv.read("a", 0)
+    kv.keep("a", np.tile(np.arange(1, 180), (1, 2, 1)))
+
+
 def use_other_systems_operators(dtype):
     from numkv.compat import onnx, paddle
 

@@ -13,10 +13,10 @@ from numkv.cpu.attention.factors import CHANNELS
 from numkv.cpu.attention.folding import fold_scales
 from numkv.cpu.attention.integer_keys import round_queries
 from numkv.cpu.attention.job import Job, Side, as_options
-from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS
+from numkv.cpu.attention.micro_kernels import BFLOAT16S, FLOATS, INTEGERS, ROUNDED_INTEGERS
 from numkv.cpu.attention.plan import Launch, Problem, outline_of, plan_attention, plan_mass, renew_plan
 from numkv.cpu.attention.prefill import HAS_BFLOAT16, HAS_INT16, prefill
-from numkv.cpu.attention.sweeps import ROUNDED_INTEGERS, key_sweeps, sweep_staged, value_sweeps
+from numkv.cpu.attention.sweeps import key_sweeps, sweep_staged, value_sweeps
 from numkv.cpu.compiler.jit import compile_address
 from numkv.cpu.formats.codecs import PerCodec, gain_of, loads_evens_first, stores_integers, swept_as
 from numkv.cpu.formats.rows import narrow, widener

@@ -195,16 +195,17 @@ def decode(job: Job, queue: Queue, scratch: Floats) -> None:
         for row in range(rows):
             state[row * pitch + width + PEAK] = NO_PEAK
         has_exact = False
-        for part in range(PARTS):
+        for part in range(PARTS):  # the exact keys come first, so that their sums are rotated only once
             for row in range(rows if part == ROUNDED and has_exact and job.values.scaling.rotated else 0):
                 rotate(state + row * pitch, width)
             first, last = part_of(job, piece, part, piece.start, piece.stop)
-            if first < last and keys_of(job, part).scaling.by_channel:
-                _fetch_steps(job.keys, job.work.tables + piece.table, piece.first_head, first, last, 0, 1)
-                prefetch_lead(job.keys.rows, job.work.tables + piece.table, piece.first_head, first, last)
             if first < last:
+                keys, table = keys_of(job, part), job.work.tables + piece.table
+                if keys.scaling.by_channel:
+                    _fetch_steps(keys, table, piece.first_head, first, last, 0, 1)
+                    prefetch_lead(keys.rows, table, piece.first_head, first, last)
                 if part == ROUNDED or not has_exact:
-                    begin(job, piece, keys_of(job, part), tile, piece.first_row, piece.rows, scratch)
+                    begin(job, piece, keys, tile, piece.first_row, piece.rows, scratch)
                 _attend_part(job, piece, part, tile, state, scratch)
                 has_exact = True
         if job.values.evens_first:

@@ -52,7 +52,8 @@ _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
 _DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
-_SUMS_BYTES = DOT.bits == 16  # int4's high codes are then weighed in their bytes, and the low ones subtracted later
+# In int16, int4's high codes are weighed as whole bytes, whose sums just fit, and the low ones are subtracted later.
+_SUMS_BYTES = DOT.bits == 16
 _CHUNKS, _VECTORS = CHANNELS // CHUNK, CHANNELS // LANES
 
 

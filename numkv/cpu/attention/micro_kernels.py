@@ -10,6 +10,7 @@ from numkv.cpu.simd.dots import BFLOAT16_DOT, INT8_DOT, INT16_DOT, Dot
 
 # What the stored numbers are taken for. Every format can be widened to floats.
 FLOATS, INTEGERS, BFLOAT16S = range(3)
+ROUNDED_INTEGERS = 3  # those of a format that is scaled by channel: the same micro-kernel, in other sweeps
 
 
 class MicroKernel(NamedTuple):

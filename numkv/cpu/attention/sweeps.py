@@ -11,7 +11,7 @@ from numkv.cpu.attention.integer_keys import interleave_keys, score_codes
 from numkv.cpu.attention.integer_values import restore_sums, round_weights, weigh_codes
 from numkv.cpu.attention.job import DECODE_KEYS, DOTS_PITCH, RUN_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import LEAD, advance, aim, aim_at, place_of, prefetch_scales
-from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, micro_kernel
+from numkv.cpu.attention.micro_kernels import FLOATS, INTEGERS, ROUNDED_INTEGERS, micro_kernel
 from numkv.cpu.compiler.jit import call, inlined
 from numkv.cpu.compiler.structs import Floats, address_of, local
 from numkv.cpu.compiler.target import LANES
@@ -205,7 +205,6 @@ def sweep_staged(side: Side, tile: Sweep) -> None:
 
 _floats, _integers = micro_kernel(FLOATS), micro_kernel(INTEGERS)
 # By what they take the stored numbers for.
-ROUNDED_INTEGERS = -1  # those of a format that is scaled by channel
 key_sweeps = {FLOATS: _sweep_with(score_keys, _floats.keys)}
 value_sweeps = {FLOATS: _sweep_with(weigh_values, _floats.values)}
 if _integers.keys:
