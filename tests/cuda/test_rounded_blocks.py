@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from support.cpu_backend import CpuBackend
-from support.cuda_attention import assert_launched
+from support.cuda_attention import assert_launched, launched
 from support.tiles import assert_attends_as_stored, blank_tiles, read, store, tokens
+from support.twin import Twin
 
 import numkv
 from numkv import reference
@@ -136,3 +137,24 @@ def test_unequal_heads_share_one_launch_in_pieces_of_like_size():
     pieces = Piece(*made.table()[launch.pieces].T[: len(Piece._fields)])
     assert np.bincount(pieces.kv_head, pieces.stop - pieces.start).tolist() == lengths
     assert (pieces.stop - pieces.start).max() < 1024
+
+
+@each_format
+def test_a_kv_cache_rounds_forks_evicts_and_saves_on_the_fast_kernels(cuda, rng, name):
+    layers = [numkv.AttentionLayer(2, 64), numkv.AttentionLayer(2, 64, sliding_window=40)]
+    kv, host = (
+        numkv.KVCache.from_layers(layers, max_bytes=500_003, dtype=name, device=each) for each in (cuda.device, "cpu")
+    )
+    twin, prompt = Twin(kv, name, device=cuda.device), list(range(4 * kv.block_size))
+    twin.add("a", prompt)
+    twin.step({"a": prompt})
+    twin.fork("a", "b")
+    twin.keep("b", [[np.sort(rng.permutation(len(prompt))[:count]) for count in (len(prompt) - 9, 20)], None])
+    twin.step({"a": [1], "b": [2]})
+    twin.check()
+    if cuda.gpu:
+        assert launched(cuda).count(f"decode_{name}_64") >= len(layers)
+        assert "general" not in launched(cuda)
+    host.load("b", twin.saved("b"))
+    for got, expected in zip(Twin(host, name).read("b", 0), twin.read("b", 0), strict=True):
+        np.testing.assert_allclose(np.hstack(got[1:]), np.hstack(expected[1:]), atol=1e-5)
