@@ -1,6 +1,7 @@
 """New device arrays. `ordinal` defaults to the current device's."""
 
 import math
+import operator
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from numkv.cuda.runtime.streams import Memory, current_stream
 def empty(shape: tuple[int, ...], dtype: np.dtype, ordinal: int | None = None) -> DeviceArray:
     if ordinal is None:
         ordinal = driver.current_device()
-    dtype = np.dtype(dtype)
+    shape, dtype = tuple(map(operator.index, shape)), np.dtype(dtype)
     with driver.use_device(ordinal):
         stream = current_stream(ordinal)
         allocation = Allocation(math.prod(shape) * dtype.itemsize, ordinal, stream)
