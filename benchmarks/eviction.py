@@ -1,4 +1,4 @@
-"""Moving and rounding tokens. `python -m benchmarks.eviction [NAME ...]` prints the comparisons that the manual gives."""
+"""Moving and rounding tokens. `python -m benchmarks.eviction [NAME ...]` prints the manual's figures."""
 
 import statistics
 import sys

@@ -154,27 +154,27 @@ def _place(rows: Rows, slots: Ints, token: int) -> tuple[int, int]:
 
 
 @helper
-def _move_rows(job: Transfer, first: int, stop: int) -> None:
+def _move_rows(job: Transfer, move: Move, first: int, stop: int) -> None:
     """Compaction's case. A row is short and seldom next to the last one, so each must cost little and come early."""
-    for side in range(2):
-        source, target = job.keys[side].source, job.keys[side].target
-        for token in range(first, stop):
-            if address_of(job.source_slots) and token + _ROWS_AHEAD < stop:
-                block, row = _place(source, job.source_slots, token + _ROWS_AHEAD)
-                for at in range(0, source.dim, _LINE):
-                    prefetch(row_address(source, block, row, 0) + at)
-            if _slot(job.target_slots, token) >= 0:
-                block, row = _place(source, job.source_slots, token)
-                read = row_address(source, block, row, 0)
-                block, row = _place(target, job.target_slots, token)
-                _copy_bytes(read, row_address(target, block, row, 0), source.dim, 0)
+    source, target = move.source, move.target
+    for token in range(first, stop):
+        if address_of(job.source_slots) and token + _ROWS_AHEAD < stop:
+            block, row = _place(source, job.source_slots, token + _ROWS_AHEAD)
+            for at in range(0, source.dim, _LINE):
+                prefetch(row_address(source, block, row, 0) + at)
+        if _slot(job.target_slots, token) >= 0:
+            block, row = _place(source, job.source_slots, token)
+            read = row_address(source, block, row, 0)
+            block, row = _place(target, job.target_slots, token)
+            _copy_bytes(read, row_address(target, block, row, 0), source.dim, 0)
 
 
 @Kernel
 def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
     if job.plain_rows:
         for first in dequeue(queue, job.tokens, _ROWS_PER_ITEM):
-            _move_rows(job, first, min(first + _ROWS_PER_ITEM, job.tokens))
+            _move_rows(job, job.keys, first, min(first + _ROWS_PER_ITEM, job.tokens))
+            _move_rows(job, job.values, first, min(first + _ROWS_PER_ITEM, job.tokens))
         return
     for first in dequeue(queue, job.tokens, _TOKENS_PER_ITEM):
         token, stop = first, min(first + _TOKENS_PER_ITEM, job.tokens)
