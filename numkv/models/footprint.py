@@ -130,8 +130,8 @@ class Layout(NamedTuple):
 
     @property
     def unit(self) -> int:
-        """The bytes in which users count: if all layers are in one group, a block of it, rounded if it can be."""
-        return self.usual_sizes[-1] if self.is_one_group else self.alignment
+        """The bytes in which users count: if all layers are in one group, a block of it, in its larger form."""
+        return max(self.usual_sizes) if self.is_one_group else self.alignment
 
     @property
     def order(self) -> list[int]:

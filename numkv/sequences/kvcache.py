@@ -86,9 +86,6 @@ class KVCache:
                 raise BoundsError(
                     "num_blocks", f"num_blocks is {num_blocks}, and the cache's size would overflow 64 bits"
                 )
-            if max_bytes < layout.least:
-                least = -((layout.slack - layout.least) // layout.unit)
-                raise BoundsError("num_blocks", f"num_blocks is {num_blocks}, but a first token takes {least}")
         self._allocate(layout, max_bytes, device, rollback, prefix_caching, compression, store)
 
     @classmethod

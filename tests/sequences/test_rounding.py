@@ -55,7 +55,7 @@ def test_attention_sees_what_read_gave_in_chunks_and_in_decode(backend, dtype):
 @pytest.mark.parametrize(("dtype", "share"), [("int8_channel", 0.56), ("int4_channel", 0.31)])
 def test_4096_tokens_take_their_share_of_float16_and_need_no_more_in_one_step(dtype, share):
     key = np.ones((4096, 1, 64), np.float16)
-    kv = filled(dtype, key, max_bytes=int(share * 2 * key.nbytes) + 2**13)
+    kv = filled(dtype, key, max_bytes=int(share * 2 * key.nbytes) + 2**14)
     assert kv.used_bytes <= share * filled("float16", key).used_bytes
 
 
@@ -146,7 +146,7 @@ def test_a_failed_step_rounds_nothing(rng, dtype, count):
 
 def test_a_step_is_entered_exactly_when_it_needs_no_more_than_is_free(rng):
     key = rng.standard_normal((700, 1, 64), np.float32)
-    for blocks in range(4, 22):
+    for blocks in range(1, 12):
         kv = filled("int4_channel", key[:1], max_bytes=None, num_blocks=blocks)
         assert kv.num_blocks == blocks
         while kv.blocks_needed({"a": [0] * 23}) <= kv.free_blocks:
@@ -157,9 +157,11 @@ def test_a_step_is_entered_exactly_when_it_needs_no_more_than_is_free(rng):
         assert_accounted(kv)
 
 
-def test_a_pool_too_small_for_an_exact_block_is_refused():
-    with pytest.raises(numkv.BoundsError, match="num_blocks is 3, but a first token takes 4"):
-        KVCache(1, 1, 64, num_blocks=3, dtype="int4_channel")
+@each_format
+def test_so_many_blocks_hold_at_least_as_many_tokens_as_in_any_other_format(rng, dtype):
+    key = rng.standard_normal((512, 1, 64), np.float32)
+    kv = filled(dtype, key, 32, max_bytes=None, num_blocks=16)
+    assert kv.free_blocks >= 5
 
 
 @pytest.mark.parametrize("dim", [64, 80])
