@@ -4,10 +4,12 @@
     python examples/llama.py
     python examples/llama.py --cache-dtype int8,int4
     python examples/llama.py --cache-blocks 12 --system "You are a patient teacher, who answers briefly and plainly."
+    python examples/llama.py --store prefixes --system "$(cat examples/prose.txt)"
     python examples/llama.py --model Qwen/Qwen2.5-0.5B-Instruct "Why is the sky blue?" "Name three rivers."
 
 Batching is continuous: requests join and leave between steps, what their prompts share is computed once, and a full
-cache pre-empts the youngest. Decoding is greedy. Text goes to stdout; progress and speed go to stderr.
+cache pre-empts the youngest. With --store, a later run loads what it can of its prompts from disk. Decoding is greedy.
+Text goes to stdout; progress and speed go to stderr.
 """
 
 import argparse
@@ -40,8 +42,13 @@ DEFAULT_PROMPTS = [
     "In one sentence, explain to a child why we have day and night.",
 ]
 MODEL_FILES = ["*config.json", "tokenizer.json", "chat_template.jinja", "model*.safetensors"]
-CACHE_DTYPES = "float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int8, int4, or KEYS,VALUES such as int8,int4"
+CACHE_DTYPES = (
+    "float32, float16, bfloat16, float8_e4m3fn, float8_e5m2, int8, int4, int8_channel, int4_channel, "
+    "or KEYS,VALUES such as int8,int4"
+)
 BLOCK_SIZE = 16
+SPARE_BLOCKS = 4  # in a format that is scaled by channel, a block is held twice while it is rounded
+STORE_BYTES = 2**32
 
 # ---- The model
 
@@ -289,6 +296,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--chunk-size", type=int, default=256, metavar="N", help="prompt tokens in one step (default: %(default)s)")
     add("--cache-dtype", default="float16", metavar="DTYPE", help=f"{CACHE_DTYPES} (default: %(default)s)")
     add("--cache-blocks", type=int, metavar="N", help=f"of {BLOCK_SIZE} tokens each (default: room for every reply)")
+    add("--store", metavar="FOLDER", help=f"keep up to {STORE_BYTES // 2**30} GiB of prompts there, for later runs")
     args = parser.parse_intermixed_args(argv)
     if not all(prompt.strip() for prompt in args.prompts):
         sys.exit("error: a prompt is empty")
@@ -300,9 +308,16 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
 def warm_up(model: Model, dtype: str) -> None:
     """A prefill and a decode step of one layer use all the kernels."""
     one_layer = replace(model, layers=model.layers[:1])
-    scheduler = numkv.Scheduler(kv := new_cache(one_layer, 2 * blocks_for(257), dtype))
+    scheduler = numkv.Scheduler(kv := new_cache(one_layer, blocks_for(257) + SPARE_BLOCKS, dtype))
     scheduler.add([0] * min(256, len(model.cos) - 1), max_new_tokens=2)
     list(generate(one_layer, kv, scheduler))
+
+
+def open_store(folder: str, weights: Path) -> numkv.PrefixStore:
+    """Keys and values depend on the weights, so a file that has changed counts as another model."""
+    files = sorted(path.resolve() for path in [weights / "config.json", *weights.glob("model*.safetensors")])
+    name = " ".join(f"{path} {path.stat().st_mtime_ns}" for path in files)
+    return numkv.PrefixStore(folder, max_bytes=STORE_BYTES, model=name)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -317,7 +332,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.cache_blocks is not None and args.cache_blocks < max(needs):
         sys.exit(f"error: --cache-blocks is {args.cache_blocks}, but one request alone may need {max(needs)}")
 
-    kv = new_cache(model, args.cache_blocks or sum(needs), args.cache_dtype)
+    store = None if args.store is None else open_store(args.store, folder)
+    kv = new_cache(model, args.cache_blocks or sum(needs) + SPARE_BLOCKS, args.cache_dtype, store=store)
     print("Compiling kernels (slow only the first time, and not counted below)...", file=sys.stderr)
     warm_up(model, args.cache_dtype)
     scheduler = numkv.Scheduler(kv, chunk_size=args.chunk_size)
@@ -330,6 +346,9 @@ def main(argv: list[str] | None = None) -> None:
         print(fresh, end="", flush=True)
         shown += len(fresh)
     print(file=sys.stderr)
+    if store is not None:
+        store.close()
+        print(f"loaded from the store: {kv.stats().stored_hit_tokens} tokens", file=sys.stderr)
     for phase, count in tokens.items():
         print(f"{phase}: {count} tokens, {count / seconds[phase]:.1f} tokens/s", file=sys.stderr)
     print(f"pre-emptions: {sum(request.preemptions for request in requests)}\n{kv}", file=sys.stderr)

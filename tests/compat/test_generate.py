@@ -160,6 +160,20 @@ def test_a_format_scaled_by_channel_shares_prefixes_and_stays_near(passes, dtype
     assert 0 < (torch.cat(rounded) - exact).norm() / exact.norm() < most
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "int4_channel"), ("gemma4_text", "float32"), ("qwen3_next", "float32")]
+)
+def test_a_new_cache_finds_the_prompts_in_a_store(tmp_path, kind, dtype):
+    model, prompts, runs = small_model(kind), random_prompts(18, 27, shared=64), []
+    for _ in range(2):
+        with numkv.PrefixStore(tmp_path, max_bytes=2**24, model=kind) as store:
+            kv = cache_for(model, 4096, dtype=dtype, store=store)
+            runs.append((generate(model, prompts, max_new_tokens=4, cache=kv), kv.stats().stored_hit_tokens))
+    assert (runs[0][1], runs[1][0]) == (0, runs[0][0])
+    assert runs[1][1] >= 64
+    assert dtype != "float32" or runs[1][0] == stock_replies(model, prompts, 4)
+
+
 def test_the_constructors_cache_and_any_format_will_do():
     exact = replies_and_logits(llama(), PROMPTS, 1, KVCache(2, 2, 16, num_blocks=20, dtype="float32", value_dim=16))[1]
     for dtype in "float16", ("int8", "bfloat16"):

@@ -267,12 +267,25 @@ def test_the_command_line_runs_without_torch(tiny_folder):
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "int8,int4"])
+@pytest.mark.parametrize(
+    "dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "int4", "int8,int4", "int4_channel"]
+)
 def test_the_cache_may_have_any_format_or_a_pair(tiny_folder, capsys, dtype):
     llama.main(["--model", str(tiny_folder), "--new-tokens", "3", "--cache-dtype", dtype, "Hello"])
     report = capsys.readouterr().err
     assert "decode: 2 tokens" in report
     assert f"KVCache: 3 layers, 2 KV heads of 16, {dtype.replace(',', '/')}," in report
+
+
+def test_a_later_run_loads_its_prompt_from_the_store_unless_the_weights_changed(tiny_folder, tmp_path, capsys):
+    def run():
+        llama.main(["--model", str(tiny_folder), "--new-tokens", "5", "--store", str(tmp_path / "store"), "Hello " * 7])
+        text, report = capsys.readouterr()
+        return text, int(re.search(r"loaded from the store: (\d+) tokens", report)[1])
+
+    (text, first), second = run(), run()
+    os.utime(next(tiny_folder.glob("model*.safetensors")), ns=(1, 1))
+    assert (first, second, run()) == (0, (text, 32), (text, 0))
 
 
 def test_a_missing_package_names_the_extra():
