@@ -5,19 +5,22 @@
     python examples/quality.py --model Qwen/Qwen2.5-0.5B-Instruct --text book.txt --tokens 2048
 
 The model of llama.py reads one text through a cache of each format, and its predictions are compared with those
-that it makes through float32. A Markdown table goes to stdout, and the trade-off is drawn to a file.
+that it makes through float32. It then does so again with outliers added to its keys. llama.cpp's q8_0 and q4_0 are
+simulated in NumPy for comparison. A Markdown table goes to stdout, and the trade-off is drawn to a file.
 
 The default text, prose.txt, is fiction written by a language model.
 """
 
 import argparse
+import dataclasses
 import math
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import llama
 import numpy as np
@@ -32,10 +35,54 @@ try:
 except ModuleNotFoundError as missing:
     sys.exit(f"error: {missing.name.partition('.')[0]} is not installed; run: pip install '.[examples]'")
 
-FORMATS = ["float32", "float16", "bfloat16", "int8", "float8_e4m3fn", "float8_e5m2", "int8,int4", "int4"]
+BY_CHANNEL = ["int8_channel", "int4_channel"]
+FORMATS = ["float32", "float16", "bfloat16", *BY_CHANNEL, "int8", "float8_e4m3fn", "float8_e5m2", "int8,int4", "int4"]
+SIMULATED = {"q8_0": (8, False), "q8_0, rotated": (8, True), "q4_0, rotated": (4, True)}  # bits, and whether rotated
 DEFAULT_TEXT = Path(__file__).with_name("prose.txt")
 CHUNK_SIZE = 256
+CHANNEL_CHUNK_SIZE = 8  # these formats round no token before its step has ended, so long steps would flatter them
 TIMED_STEPS = 25
+
+# ---- Imitating other models and other caches
+
+
+def with_outliers(model: llama.Model) -> llama.Model:
+    """Keys like Qwen2's: in every layer four channels are 8 times as large, and in four layers two have a bias."""
+    rng, last, layers = np.random.default_rng(0), len(model.layers) - 1, []
+    keys, pairs = slice(model.num_heads, model.num_heads + model.num_kv_heads), model.head_dim // 2
+    for index, layer in enumerate(model.layers):
+        gain = np.ones((keys.stop + model.num_kv_heads, 2, pairs), np.float32)
+        large = rng.choice(pairs, 2, replace=False)  # whole pairs of RoPE, and smaller queries: the scores stay the same
+        gain[: keys.start, :, large], gain[keys, :, large] = 1 / 8, 8
+        bias = np.zeros_like(gain) if layer.qkv.bias is None else layer.qkv.bias.reshape(gain.shape) * gain
+        if index in (0, 1, len(model.layers) // 2, last):
+            bias[keys, 0, -2:] += rng.uniform(100, 300, (model.num_kv_heads, 2))  # in the pairs that turn slowest
+        layers.append(layer._replace(qkv=llama.Linear(layer.qkv.weight * gain.ravel(), bias.ravel())))
+    return dataclasses.replace(model, layers=layers)
+
+
+def round_like_llama_cpp(x: np.ndarray, bits: int, is_rotated: bool) -> np.ndarray:
+    """Each 32 channels of a token share a float16 step. The rotation is a Hadamard transform of 64 channels."""
+    rotation = np.ones((1, 1), np.float32)
+    while is_rotated and len(rotation) < math.gcd(x.shape[-1], 64):
+        rotation = np.block([[rotation, rotation], [rotation, -rotation]]) / math.sqrt(2)
+    groups = (x.reshape(-1, len(rotation)) @ rotation).reshape(-1, math.gcd(x.shape[-1], 32))
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=1, keepdims=True), axis=1)
+    step, top = extreme / (127 if bits == 8 else -8), 2 ** (bits - 1)
+    rounded = np.rint(groups / np.where(step == 0, 1, step)).clip(-top, top - 1) * step.astype(np.float16)
+    return (rounded.reshape(-1, len(rotation)) @ rotation).reshape(x.shape)
+
+
+class SimulatedStep:
+    """A step that rounds keys and values on their way into a float32 cache."""
+
+    def __init__(self, step: Any, name: str) -> None:
+        self.step, self.name, self.positions = step, name, step.positions
+
+    def attend(self, layer: int, query: np.ndarray, key: np.ndarray, value: np.ndarray, **options: Any) -> np.ndarray:
+        key, value = (round_like_llama_cpp(each, *SIMULATED[self.name]) for each in (key, value))
+        return self.step.attend(layer, query, key, value, **options)
+
 
 # ---- Measuring
 
@@ -46,154 +93,170 @@ class Quality(NamedTuple):
     bytes_per_token: float
 
 
+class Cost(NamedTuple):
+    """At the end of a long context."""
+
+    bytes_per_token: float
+    seconds: float | None  # of one token's step, with every layer's attention and none of the model's weights
+
+
 class Result(NamedTuple):
     format: str
-    quality: Quality
-    step_seconds: float  # the whole model's, for one token at the end of the text
-    attention_seconds: float  # of every layer's attention alone, for one token at the end of a long context
+    plain: Quality
+    outliers: Quality
+    cost: Cost
 
 
 def allocate(model: llama.Model, length: int, dtype: str) -> numkv.KVCache:
-    return llama.new_cache(model, llama.blocks_for(length), dtype, prefix_caching=False, sliding_window=None)
+    """With as much room as float32 would take. Memory that stays unused is never touched."""
+    shape = len(model.layers), model.num_kv_heads, model.head_dim
+    max_bytes = (length + 256) * 8 * math.prod(shape)
+    return numkv.KVCache(*shape, max_bytes=max_bytes, dtype=llama.parse_dtype(dtype), prefix_caching=False)
 
 
-def predict(model: llama.Model, tokens: list[int], kv: numkv.KVCache) -> Iterator[np.ndarray]:
-    """For each token, the log-probabilities of the next. Every key and value is read from the cache, even its own."""
-    kv.add("text", tokens)
-    for start in range(0, len(tokens), CHUNK_SIZE):
-        chunk = tokens[start : start + CHUNK_SIZE]
-        with kv.step({"text": chunk}) as step:
-            states = llama.forward(model, step, chunk)
-        for logits in model.head(states):
+def log_probabilities(model: llama.Model, states: np.ndarray) -> Iterator[np.ndarray]:
+    for start in range(0, len(states), CHUNK_SIZE):
+        for logits in model.head(states[start : start + CHUNK_SIZE]):
             shifted = logits.astype(np.float64) - logits.max()  # float32 would drown the divergence of float16
             yield shifted - np.log(np.exp(shifted).sum())
+
+
+def predict(model: llama.Model, tokens: list[int], kv: numkv.KVCache, simulated: str = "") -> Iterator[np.ndarray]:
+    """For each token, the log-probabilities of the next. Every key and value is read from the cache, even its own."""
+    kv.add("text", tokens)
+    states = []
+    while chunk := kv.next_chunk("text", CHANNEL_CHUNK_SIZE if str(kv.dtype) in BY_CHANNEL else CHUNK_SIZE):
+        with kv.step({"text": chunk}) as step, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "a key channel")  # the table shows what it warns of
+            states.append(llama.forward(model, SimulatedStep(step, simulated) if simulated else step, chunk))
+    return log_probabilities(model, np.concatenate(states))
 
 
 def predict_baseline(model: llama.Model, tokens: list[int]) -> list[np.ndarray]:
     return list(predict(model, tokens, allocate(model, len(tokens), "float32")))
 
 
-def measure_quality(model: llama.Model, tokens: list[int], kv: numkv.KVCache, baseline: list[np.ndarray]) -> Quality:
+def compare(predictions: Iterable[np.ndarray], baseline: list[np.ndarray], tokens: list[int]) -> tuple[float, float]:
+    """The mean KL divergence, and the perplexity."""
     divergences, surprises = [], []
-    for position, (predicted, exact) in enumerate(zip(predict(model, tokens, kv), baseline, strict=True)):
+    for position, (predicted, exact) in enumerate(zip(predictions, baseline, strict=True)):
         divergences.append(np.exp(exact) @ (exact - predicted))
         if position + 1 < len(tokens):
             surprises.append(-predicted[tokens[position + 1]])
-    size = kv.nbytes / (kv.num_blocks * kv.block_size)
-    return Quality(statistics.fmean(divergences), math.exp(statistics.fmean(surprises)), size)
+    return statistics.fmean(divergences), math.exp(statistics.fmean(surprises))
 
 
-def median_seconds(run: Callable[[], object]) -> float:
-    run()  # compiles
-    seconds = []
-    for _ in range(TIMED_STEPS):
-        started = time.perf_counter()
-        run()
-        seconds.append(time.perf_counter() - started)
-    return statistics.median(seconds)
+def measure_quality(model: llama.Model, tokens: list[int], kv: numkv.KVCache, baseline: list[np.ndarray]) -> Quality:
+    return Quality(*compare(predict(model, tokens, kv), baseline, tokens), kv.used_bytes / len(tokens))
 
 
-def time_step(model: llama.Model, tokens: list[int], kv: numkv.KVCache) -> float:
-    """Decode the last token of the text in `kv` again."""
-
-    def decode() -> None:
-        kv.truncate("text", len(tokens) - 1)
-        llama.next_logits(model, kv, {"text": tokens[-1:]})
-
-    return median_seconds(decode)
+def simulated_bytes(model: llama.Model, name: str) -> float:
+    return 2 * len(model.layers) * model.num_kv_heads * model.head_dim * (SIMULATED[name][0] / 8 + 2 / 32)
 
 
-def time_attention(model: llama.Model, context: int, dtype: str) -> float:
-    """A small model's weights hide its cache, so time attention alone too. Speed does not depend on the data."""
-    rng = np.random.default_rng(0)
+def measure_qualities(model: llama.Model, tokens: list[int], description: str) -> list[Quality]:
+    baseline, qualities = predict_baseline(model, tokens), []
+    for name in tqdm([*FORMATS, *SIMULATED], desc=description, unit="pass"):
+        if name in SIMULATED:
+            predictions = predict(model, tokens, allocate(model, len(tokens), "float32"), name)
+            qualities.append(Quality(*compare(predictions, baseline, tokens), simulated_bytes(model, name)))
+        else:
+            qualities.append(measure_quality(model, tokens, allocate(model, len(tokens), name), baseline))
+    return qualities
+
+
+def measure_cost(model: llama.Model, context: int, name: str) -> Cost:
+    """A small model's weights hide its cache, so time the cache alone. Speed does not depend on the data."""
+    if name in SIMULATED:
+        return Cost(simulated_bytes(model, name), None)
+    rng, kv = np.random.default_rng(0), allocate(model, context + TIMED_STEPS, name)
     query = rng.standard_normal((1, model.num_heads, model.head_dim), np.float32)
     key, value = rng.standard_normal((2, context, model.num_kv_heads, model.head_dim), np.float32)
-    blocks = llama.blocks_for(context)
-    shape = blocks, llama.BLOCK_SIZE, model.num_kv_heads, model.head_dim
-    caches = [numkv.PagedCache.allocate(*shape, dtype=llama.parse_dtype(dtype)) for _ in model.layers]
-    last = numkv.Batch([range(blocks)], [context], block_size=llama.BLOCK_SIZE)
-    for cache in caches:
-        numkv.write_kv(key, value, cache, np.arange(context))
-    return median_seconds(lambda: [numkv.paged_attention(query, cache, last) for cache in caches])
+
+    def append(query: np.ndarray, **options: Any) -> float:
+        started = time.perf_counter()
+        with kv.step({"text": [0] * len(query)}) as step:
+            for layer in range(kv.num_layers):
+                step.attend(layer, query, key[: len(query)], value[: len(query)], **options)
+        return time.perf_counter() - started
+
+    kv.add("text", [0] * context)
+    append(key, sliding_window=1)  # only fills the cache
+    return Cost(kv.used_bytes / context, statistics.median(append(query) for _ in range(TIMED_STEPS)))
 
 
 def measure(model: llama.Model, tokens: list[int], context: int) -> list[Result]:
-    results = []
-    with tqdm(total=1 + len(FORMATS), desc="baseline", unit="pass") as progress:
-        baseline = predict_baseline(model, tokens)
-        progress.update()
-        for dtype in FORMATS:
-            progress.set_description(dtype)
-            kv = allocate(model, len(tokens), dtype)
-            quality = measure_quality(model, tokens, kv, baseline)
-            results.append(Result(dtype, quality, time_step(model, tokens, kv), time_attention(model, context, dtype)))
-            progress.update()
-    return results
+    names = [*FORMATS, *SIMULATED]
+    plain = measure_qualities(model, tokens, "plain keys")
+    outliers = measure_qualities(with_outliers(model), tokens, "outliers")
+    costs = [measure_cost(model, context, name) for name in tqdm(names, desc="speed", unit="format")]
+    return list(map(Result, names, plain, outliers, costs))
 
 
 # ---- Reporting
 
 
 def two_digits(number: float) -> str:
-    return np.format_float_positional(number, precision=2, unique=False, fractional=False)
+    return np.format_float_positional(number, precision=2, unique=False, fractional=False, trim="-")
+
+
+def sizes(results: list[Result]) -> np.ndarray:
+    """Each format's as a share of float16's, after the text and after the long context."""
+    held = np.array([(each.plain.bytes_per_token, each.cost.bytes_per_token) for each in results])
+    return held / held[FORMATS.index("float16")]
 
 
 def table(results: list[Result], tokens: int, context: int) -> str:
-    float16_size = next(each.quality.bytes_per_token for each in results if each.format == "float16")
-    rows = [
-        [
-            "format",
-            "mean KL",
-            "perplexity",
-            "bytes per token",
-            "of float16",
-            f"model at {tokens:,}",
-            f"attention at {context:,}",
-        ]
-    ]
-    for name, (divergence, perplexity, size), step, attention in results:
-        quality = two_digits(divergence), f"{perplexity:.2f}", f"{size:,.0f}", f"{size / float16_size:.0%}"
-        rows.append([name, *quality, f"{1 / step:.1f} tokens/s", f"{1000 * attention:.2f} ms"])
+    costs = f"size at {tokens:,}", f"size at {context:,}", f"step at {context:,}"
+    rows = [["format", "KL", "KL, outliers", "perplexity", "perplexity, outliers", *costs]]
+    for (name, plain, outliers, cost), shares in zip(results, sizes(results), strict=True):
+        cells = [two_digits(plain.divergence), two_digits(outliers.divergence)]
+        cells += [f"{plain.perplexity:.2f}", f"{outliers.perplexity:.2f}", *(f"{share:.0%}" for share in shares)]
+        rows.append([name, *cells, "simulated" if cost.seconds is None else f"{1000 * cost.seconds:.1f} ms"])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
     return "\n".join(f"| {name:{first}} | {' | '.join(map(str.rjust, cells, widths))} |" for name, *cells in rows)
 
 
-def draw_quality(axes: Axes, results: list[Result], colours: dict[str, str]) -> None:
-    lossy = [each for each in results if each.quality.divergence > 0]  # a log scale has no place for the baseline
-    for name, (divergence, _, size), _, _ in lossy:
-        axes.scatter(size / 1024, divergence, s=60, color=colours[name], zorder=3)
-        side = -1 if "int4" in name else 1  # away from the 8-bit formats
-        where = {"xytext": (8 * side, 0), "ha": "left" if side > 0 else "right", "va": "center"}
-        backing = {"facecolor": "white", "linewidth": 0, "pad": 1}
-        axes.annotate(name, (size / 1024, divergence), textcoords="offset points", bbox=backing, **where)
-    axes.set_xlim(0, 1.25 * max(each.quality.bytes_per_token for each in lossy) / 1024)
-    axes.set(yscale="log", xlabel="KiB per token, scales included", ylabel="mean KL divergence from a float32 cache")
+def colour_of(name: str) -> str:
+    return "#2a7ab9" if name in BY_CHANNEL else "#d9a441" if name in SIMULATED else "0.55"
+
+
+def draw_quality(axes: Axes, results: list[Result]) -> None:
+    for row, (name, plain, outliers, _) in enumerate(results):
+        if plain.divergence > 0 and outliers.divergence > 0:  # a log scale has no place for the baseline
+            axes.plot([plain.divergence, outliers.divergence], [row, row], color=colour_of(name))
+            axes.plot(outliers.divergence, row, "D", color=colour_of(name), markerfacecolor="white", markersize=8)
+            axes.plot(plain.divergence, row, "o", color=colour_of(name))
+    axes.plot([], "o", color="0.3", label="the model's own keys")
+    axes.plot([], "D", color="0.3", markerfacecolor="white", markersize=8, label="with imitated outliers")
+    axes.legend(loc="upper right")
+    axes.set(xscale="log", xlabel="mean KL divergence from a float32 cache")
     axes.grid(color="0.92")
 
 
-def draw_speed(axes: Axes, results: list[Result], colours: dict[str, str]) -> None:
-    names, milliseconds = [each.format for each in results], [1000 * each.attention_seconds for each in results]
-    bars = axes.barh(names, milliseconds, height=0.65, color=[colours[name] for name in names])
-    axes.bar_label(bars, fmt="{:.2f}", padding=4)
-    axes.invert_yaxis()
-    axes.margins(x=0.16)
-    axes.set_xlabel("milliseconds per token, all layers")
-    axes.tick_params(axis="y", length=0)
+def draw_bars(axes: Axes, names: list[str], lengths: Iterable[float], label: str, form: str) -> None:
+    bars = axes.barh(range(len(names)), list(lengths), height=0.65, color=list(map(colour_of, names)))
+    axes.bar_label(bars, fmt=form, padding=4)
+    axes.margins(x=0.25)
+    axes.set(xlabel=label, xticks=[])
 
 
 def draw(results: list[Result], title: str, tokens: int, context: int) -> Figure:
-    families = {"int8,int4": "#8a5cb8", "int4": "#c8452f", "int8": "#2a7ab9"}
-    colours = {name: families.get(name, "#2f9e7a" if "float8" in name else "0.5") for name in FORMATS}
-    figure = Figure(figsize=(10, 4.4), dpi=150, layout="constrained")
+    figure = Figure(figsize=(10, 4.8), dpi=150, layout="constrained")
     figure.suptitle(title, fontweight="bold")
-    quality, speed = figure.subplots(1, 2, gridspec_kw={"wspace": 0.06})
-    draw_quality(quality, results, colours)
-    draw_speed(speed, results, colours)
-    quality.set_title(f"Error against size, over {tokens:,} tokens of text", fontsize="medium")
-    speed.set_title(f"Decode attention, at a context of {context:,} tokens", fontsize="medium")
-    for axes in quality, speed:
+    quality, size, speed = figure.subplots(1, 3, sharey=True, width_ratios=[3, 1, 1])
+    names, timed = [each.format for each in results], results[: len(FORMATS)]
+    draw_quality(quality, results)
+    draw_bars(size, names, sizes(results)[:, 1], "of float16's bytes", "{:.0%}")
+    draw_bars(speed, FORMATS, [1000 * each.cost.seconds for each in timed], "milliseconds, all layers", "{:.1f}")
+    quality.set_yticks(range(len(names)), [f"simulated {name}" if name in SIMULATED else name for name in names])
+    quality.invert_yaxis()
+    titles = f"Error over {tokens:,} tokens of text", f"Size at {context:,} tokens", f"Decode at {context:,} tokens"
+    for axes, heading in zip(figure.axes, titles, strict=True):
+        axes.set_title(heading, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
+        axes.tick_params(axis="y", length=0)
     return figure
 
 
@@ -206,7 +269,7 @@ def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     add("--model", default=llama.DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     add("--text", type=Path, default=DEFAULT_TEXT, metavar="FILE", help="UTF-8 (default: model-written fiction)")
     add("--tokens", type=int, default=768, metavar="N", help="how much of the text to read (default: %(default)s)")
-    add("--context", type=int, default=8192, metavar="N", help="where attention alone is timed (default: %(default)s)")
+    add("--context", type=int, default=4096, metavar="N", help="where size and speed are taken (default: %(default)s)")
     add("--output", type=Path, default="quality.png", metavar="FILE", help="the picture (default: %(default)s)")
     args = parser.parse_args(argv)
     if args.tokens < 2 or args.context < 1:

@@ -115,6 +115,12 @@ class Layout(NamedTuple):
         return [size for number, size in enumerate(self.sizes) if number not in self.pages]
 
     @property
+    def token_bytes(self) -> int:
+        """What a token takes in all groups, once it is rounded."""
+        last = {kind.group: size for kind, size in zip(self.kinds, self.sizes, strict=False) if not kind.is_page}
+        return sum(last.values()) // self.block_size
+
+    @property
     def grain(self) -> int:
         """The bytes in which the pool counts."""
         return math.gcd(*self.sizes)
@@ -215,7 +221,8 @@ def layout_of(
 class Load(NamedTuple):
     """The most that a pool is to hold: so many `sequences`, which each reach `tokens` tokens.
 
-    In one step, `prefilling` of them (by default all) take up to `chunk` tokens (by default all), and the others one.
+    In one step, `prefilling` of them (by default all) take any number of tokens, and the others one. If a layer has a
+    window, that number is at most `chunk`.
     If prompts are compressed, a layer with full attention then holds at most `kept` tokens of a sequence.
     """
 
@@ -227,24 +234,32 @@ class Load(NamedTuple):
     kept: int | None = None
 
 
+def _blocks(layout: Layout, group: Group, load: Load, in_prompt: bool) -> tuple[int, int]:
+    """The exact and the rounded blocks that take as many bytes as one sequence ever does in a group."""
+    size, recent = layout.block_size, recent_tokens(load.rollback)
+    most = min(load.tokens, load.tokens if in_prompt or load.kept is None else load.kept)
+    ripe, new = (most - recent) // size - 1, most if in_prompt else 1
+    if group.window is not None:  # the first token that is needed may be the last of its block
+        ripe, new = (load.tokens - recent) // size - 1, (load.chunk or load.tokens) if in_prompt else 1
+        most = max(group.window - 1 + load.rollback, recent if group.head.rounded else 0) + new + size - 1
+    count = blocks_for(min(most, load.tokens), size)
+    if group.head.rounded is None or ripe < 1:
+        return count, 0
+    latest = blocks_for(recent + size - 1, size)
+    ends = min(1 + latest, count)
+    twice = min(latest, blocks_for(new, size), ripe)  # a block that a step rounds stays exact too, until the commit
+    if group.head.nbytes(1, size, True) > group.head.nbytes(1, size, False):  # tiny heads are padded when rounded
+        return ends + twice, count + 1
+    # A step after a truncation may hold one block a third time: as it was rounded before.
+    return ends + twice, count - ends + (twice == 1)
+
+
 def _counts(layout: Layout, load: Load) -> list[int]:
     """The blocks of each size class at the peak."""
     prefilling = load.sequences if load.prefilling is None else min(load.prefilling, load.sequences)
-    size, recent = layout.block_size, recent_tokens(load.rollback)
 
     def blocks(kind: Kind, in_prompt: bool) -> int:
-        group, new = layout.groups[kind.group], (load.chunk or load.tokens) if in_prompt else 1
-        most = load.tokens if in_prompt or load.kept is None else load.kept
-        if group.window is not None:  # the first token that is needed may be the last of its block
-            most = max(group.window - 1 + load.rollback, recent if group.head.rounded else 0) + new + size - 1
-        count = blocks_for(min(most, load.tokens), size)
-        if kind.is_page or group.head.rounded is None:
-            return 0 if kind.is_page else count
-        if kind.is_rounded:
-            return min(count, max((load.tokens - recent) // size - 1, 0))
-        # The first block, the latest ones, and until a longer step commits, those that were the latest before it.
-        latest = blocks_for(recent + size, size)
-        return min(count, 1 + latest + min(latest, blocks_for(new, size)))
+        return 0 if kind.is_page else _blocks(layout, layout.groups[kind.group], load, in_prompt)[kind.is_rounded]
 
     counts = [
         prefilling * blocks(kind, True) + (load.sequences - prefilling) * blocks(kind, False) for kind in layout.kinds

@@ -11,7 +11,7 @@ from numkv.core.errors import InvalidArgumentError
 from numkv.models.config import read_model
 from numkv.models.footprint import Load
 from numkv.models.report import PREFIXES, report
-from numkv.models.sizing import Request, as_dtype
+from numkv.models.sizing import BY_CHANNEL, Request, as_dtype
 
 _SIZE = re.compile(rf"\s*([0-9]{{1,30}}(?:\.[0-9]{{1,30}})?)\s*(?:B|([{PREFIXES}])(B|iB|i)?)?\s*", re.IGNORECASE)
 
@@ -43,7 +43,7 @@ def plan_cache(
     tokens: int | None = None,
     *,
     sequences: int = 1,
-    block_size: int = 16,
+    block_size: int | None = None,
     layered: bool = False,
     chunk: int | None = None,
 ) -> CachePlan:
@@ -51,16 +51,17 @@ def plan_cache(
 
     `config` is anything that `layers_of` takes. `memory` is for the cache alone: bytes, or a size such as "8GiB" or
     "500 MB". `tokens` includes those to be generated, and defaults to the model's context. A format wider than the
-    model's own would be no more exact, and is not offered.
+    model's own would be no more exact, and is not offered. `block_size` defaults to the cache's own.
 
     With `layered`, the plan is for `KVCache.from_config`: each layer counts for what it holds, and `nbytes` is the
     `max_bytes` to give. A layer with a window also holds a step's new tokens: `chunk` is the most that a step adds to
-    a sequence, by default one block. Without `layered`, the plan is for the constructor, whose layers are all alike.
+    a sequence, by default one block. The formats scaled by channel are preferred to the other quantised ones. Without
+    `layered` they are not offered, and the plan is for the constructor, whose layers are all alike.
 
     >>> config = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
     >>> plan = plan_cache(config, "3GiB", tokens=8192, sequences=4, layered=True)
     >>> plan.dtype, plan.nbytes, plan.compression
-    ('int8', 2214592512, None)
+    ('int8_channel', 2376335360, None)
     """
     layered = as_flag("layered", layered)
     model, memory = read_model(config, keys_only=not layered), _as_bytes(memory)
@@ -68,10 +69,10 @@ def plan_cache(
         raise InvalidArgumentError("tokens", "tokens must be given: config has no max_position_embeddings")
     if chunk is not None and not layered:
         raise InvalidArgumentError("chunk", "chunk is given, but only a plan with layered=True counts a step's tokens")
-    block_size = as_size("block_size", block_size)
+    block_size = None if block_size is None else as_size("block_size", block_size)
     load = Load(as_size("tokens", model.context if tokens is None else tokens), as_size("sequences", sequences))
     if layered:
-        load = load._replace(chunk=as_size("chunk", block_size if chunk is None else chunk))
+        load = load._replace(chunk=None if chunk is None else as_size("chunk", chunk))
     else:
         load = load._replace(chunk=1, rollback=0)
     request = Request(model, memory, load, block_size, layered)
@@ -91,11 +92,12 @@ def _choose(request: Request) -> tuple[str | None, SnapKV | None, Load]:
     for name in request.formats:
         if request.nbytes(name) <= request.memory:
             return name, None, request.load
-    if request.can_compress:
-        smallest = min(request.formats, key=request.nbytes)
-        room = request.room(smallest, compressed=True) or 0
+    safest = [name for name in BY_CHANNEL[-1:] if name in request.formats]
+    for name in [*safest, request.smallest] if request.can_compress else ():
+        if (room := request.room(name, compressed=True)) is None:  # stepping one prompt at a time saves enough
+            room = request.load.tokens
         if (budget := room - max(room // 8, 1)) >= SnapKV.window:  # the rest is for new tokens
-            return smallest, SnapKV(budget), request.compressed(room)
+            return name, SnapKV(budget), request.compressed(room)
     return None, None, request.load
 
 

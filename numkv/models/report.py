@@ -4,9 +4,9 @@ import collections
 import textwrap
 
 from numkv.compression.snapkv import SnapKV
-from numkv.models.footprint import Load, blocks_for, bytes_by_layer
+from numkv.models.footprint import Load, blocks_for, bytes_by_layer, layout_of
 from numkv.models.layers import AttentionLayer, Layer, SharedLayer, state_of
-from numkv.models.sizing import Request, as_dtype
+from numkv.models.sizing import BY_TOKEN, Request, as_dtype
 
 PREFIXES = "KMGTP"
 _WIDTH = 80
@@ -14,7 +14,8 @@ _WIDTH = 80
 
 def report(request: Request, name: str | None, compression: SnapKV | None, load: Load) -> str:
     """`name` is the format that holds `load`, or None if none does."""
-    shown = name or request.formats[-1]
+    shown = name or request.smallest
+    load = request.chunked(shown, load)
     question = f"{load.sequences:,} x {request.load.tokens:,} tokens of a {request.model.dtype} model"
     paragraphs = [_refuse(request) if name is None else _advise(request, name, compression, load)]
     if request.model.heads is not None:
@@ -48,23 +49,23 @@ def _by_kind(request: Request, name: str, load: Load) -> str:
         if state := state_of(layer):
             sizes[f"a state of {_show_bytes(state.nbytes)}"].append(states)
     rows = [(f"{len(each):,}", kind, _show_bytes(sum(each))) for kind, each in sizes.items()]
-    return "\n".join("{:>6}  {:<47}{:>13}".format(*row) for row in [("layers", "each holds", f"in {name}"), *rows])
+    return "\n".join("{:>6}  {:<45}{:>15}".format(*row) for row in [("layers", "each holds", f"in {name}"), *rows])
 
 
 def _by_format(request: Request) -> str:
     rows = [("format", "bytes a token", "needs", "room a sequence", "decode speed")]
     for name, layout in request.layouts.items():
-        per_token = sum(layout.sizes[: len(layout.groups)]) // request.block_size
         room = "any" if (tokens := request.room(name)) is None else f"{tokens:,}"
-        rows.append((name, f"{per_token:,}", _show_bytes(request.nbytes(name)), room, f"{request.speed(name):.1f}"))
-    return "\n".join("{:<10}{:>14}{:>13}{:>17}{:>14}".format(*row) for row in rows)
+        needs = _show_bytes(request.nbytes(name))
+        rows.append((name, f"{layout.token_bytes:,}", needs, room, f"{request.speed(name):.1f}"))
+    return "\n".join("{:<12}{:>14}{:>12}{:>17}{:>14}".format(*row) for row in rows)
 
 
 def _refuse(request: Request) -> str:
     remedy = "Give it more memory, or fewer tokens or sequences."
     if not request.can_compress:
         why = "no layer has full attention to compress" if request.layered else "sliding windows rule out compression"
-    elif request.layered and request.nbytes(request.formats[-1], request.compressed(0)) > request.memory:
+    elif request.layered and request.nbytes(request.smallest, request.compressed(0)) > request.memory:
         why = "a prompt must be held whole before it is compressed"
         remedy += " NumKVCache holds only one of its layers whole." * (not request.is_latent)
     else:
@@ -85,16 +86,19 @@ def _advise(request: Request, name: str, compression: SnapKV | None, load: Load)
             f"No format fits uncompressed. {use}, compression=SnapKV({compression.budget}), which keeps "
             f"{compression.budget / request.load.tokens:.0%} and leaves room for {spare:,} new tokens."
         )
-    windows = [group.window for group in request.layouts[name].groups if group.window]
+    layout = request.layouts[name]
+    windows = [group.window for group in layout.groups if group.window]
     if request.layered:
         advice += " Give them to KVCache.from_config."
-        advice += f" Add block_size={request.block_size}." * (request.block_size != 16)
+        if layout.block_size != layout_of(request.layers, as_dtype(name)).block_size:
+            advice += f" Add block_size={layout.block_size}."
         advice += " Step one prompt at a time, since it is whole until it is compressed." * (compression is not None)
         advice += f" A step may then add up to {load.chunk:,} tokens to a sequence." * bool(windows)
+        advice += " If the cache warns of a large key channel, this format will not do." * (name in BY_TOKEN)
     elif windows:
         advice += f" Give sliding_window={windows[0]}, and add blocks for the new tokens of a prefill step."
     elif compression is not None:
-        prompt = blocks_for(request.load.tokens, request.block_size)
+        prompt = blocks_for(request.load.tokens, layout.block_size)
         advice += f" KVCache needs {prompt} more blocks to hold a prompt until it is compressed."
     return advice
 

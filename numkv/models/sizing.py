@@ -12,19 +12,21 @@ from numkv.models.footprint import Layout, Load, layout_of, pool_bytes
 from numkv.models.layers import AttentionLayer, Layer
 
 # From the most exact down, as docs/formats.md measures. float8 is as large as int8 and less exact, so is never chosen.
-_QUANTISED = "int8", "int8,int4", "int4"
+# Those scaled by token come last, since some models' keys ruin them. They are the smallest for short sequences.
+BY_CHANNEL = "int8_channel", "int4_channel"
+BY_TOKEN = "int8", "int8,int4", "int4"
 _ENDLESS = 2**61
 
 # Decode's speed as a multiple of a 16-bit cache's, by H/G, from `python -m benchmarks.planner` on two Zen 5 cores.
 # With few query heads to share each load, memory bounds decode and smaller is faster; with many, arithmetic does.
-_MEASURED_FORMATS = "float32", *_QUANTISED
+_MEASURED_FORMATS = "float32", *BY_TOKEN, *BY_CHANNEL
 _SPEED_BY_GROUP = {
-    1: (0.54, 1.69, 1.90, 2.52),
-    2: (0.50, 1.62, 1.71, 2.07),
-    3: (0.47, 1.56, 1.52, 1.65),
-    4: (0.48, 1.51, 1.40, 1.55),
-    8: (0.52, 1.32, 1.15, 1.16),
-    16: (0.68, 1.37, 1.18, 1.24),
+    1: (0.54, 1.69, 1.90, 2.52, 1.0, 1.0),
+    2: (0.50, 1.62, 1.71, 2.07, 1.0, 1.0),
+    3: (0.47, 1.56, 1.52, 1.65, 1.0, 1.0),
+    4: (0.48, 1.51, 1.40, 1.55, 1.0, 1.0),
+    8: (0.52, 1.32, 1.15, 1.16, 1.0, 1.0),
+    16: (0.68, 1.37, 1.18, 1.24, 1.0, 1.0),
 }
 _CLEARLY_FASTER = 1.25  # smaller heads gain less, as docs/formats.md shows
 
@@ -39,12 +41,15 @@ def _attending(layers: list[Layer]) -> list[AttentionLayer]:
 
 @dataclass(frozen=True)
 class Request:
-    """Unless it is `layered`, it is for `KVCache`'s constructor, whose layers are all alike."""
+    """Unless it is `layered`, it is for `KVCache`'s constructor, whose layers are all alike.
+
+    With no `block_size` each format has its own, and with no `load.chunk` a step adds one block.
+    """
 
     model: Model
     memory: int
     load: Load
-    block_size: int
+    block_size: int | None
     layered: bool
 
     @functools.cached_property
@@ -81,14 +86,22 @@ class Request:
         if self.model.heads is None:
             return [self.model.dtype]
         floats = ["float32", "float16"] if self.model.dtype == "float32" else [self.model.dtype]
-        return [*floats, *(name for name in _QUANTISED if "," not in name or not self.is_latent)]
+        by_token = [name for name in BY_TOKEN if "," not in name or not self.is_latent]
+        return [*floats, *(BY_CHANNEL if self.layered else ()), *by_token]
+
+    @property
+    def smallest(self) -> str:
+        return min(self.formats, key=self.nbytes)
 
     @functools.cached_property
     def layouts(self) -> dict[str, Layout]:
         return {name: layout_of(self.layers, as_dtype(name), self.block_size) for name in self.formats}
 
+    def chunked(self, name: str, load: Load) -> Load:
+        return load._replace(chunk=load.chunk or self.layouts[name].block_size)
+
     def nbytes(self, name: str, load: Load | None = None) -> int:
-        return pool_bytes(self.layouts[name], load or self.load)
+        return pool_bytes(self.layouts[name], self.chunked(name, load or self.load))
 
     def num_blocks(self, name: str, load: Load) -> int:
         return (self.nbytes(name, load) - self.layouts[name].slack) // self.layouts[name].unit

@@ -13,31 +13,34 @@ from numkv.sequences.allocation import Append
 from numkv.sequences.memory import Caches
 
 _SAMPLED_TOKENS = 32
-_LARGEST_RATIO = 48  # docs/formats.md has what models reach
+_LARGEST_RATIO = 40  # docs/formats.md has what models reach
+_LEAST_TYPICAL = 1.0  # a sink's key is nearly zero in most channels, and what is lost of those moves no score
 
 
 def can_hide(group: Group | Caches) -> bool:
-    """Whether one scale decides how finely all channels are stored. In float8 each has its own exponent."""
-    return group.head.key_format.needs_scale
+    """Whether a large channel may be stored, or make others be stored, too coarsely."""
+    return group.head.key_format.quantised
 
 
 def advice(key: Any, layer: int, caches: Caches, appends: list[Append]) -> str | None:
     """For the checked keys of a step, if those of its longest part of a prompt have a channel that hides the others."""
-    if not can_hide(caches):
+    stored = caches.head.key_format
+    in_prompt = [each.added * (each.record.prompt_end > 0) for each in appends]
+    if not can_hide(caches) or not (count := max(in_prompt)):
         return None
-    number = max(range(len(appends)), key=lambda at: appends[at].added * (appends[at].record.prompt_end > 0))
-    stop = sum(each.added for each in appends[: number + 1])
-    sample = on_host(convert(as_array("key", key)[stop - min(appends[number].added, _SAMPLED_TOKENS) : stop]))
-    with np.errstate(all="ignore"):
-        sizes = np.sort(np.abs(sample).mean(axis=0))  # by head and channel
-        typical = sizes[:, sizes.shape[1] // 2]
-        ratios = np.nan_to_num(sizes[:, -1] / typical, nan=0, posinf=0)
-    if ratios.max() <= _LARGEST_RATIO:
+    stop = sum(each.added for each in appends[: in_prompt.index(count) + 1])
+    sample = np.abs(on_host(convert(as_array("key", key)[stop - min(count, _SAMPLED_TOKENS) : stop])))
+    is_finite = np.isfinite(sample)
+    sizes = sample.sum(axis=0, dtype=np.float64, where=is_finite) / np.maximum(is_finite.sum(axis=0), 1)
+    sizes.sort()  # each head's channels
+    # In float8 the largest channel sets the scale, and so is exact, and small ones have their own exponents. It is the
+    # rounding error of a second large one that drowns them.
+    large = sizes[:, -1] if stored.needs_scale else sizes[:, -2:].min(axis=1)
+    if (large / np.maximum(sizes[:, sizes.shape[1] // 2], _LEAST_TYPICAL)).max() <= _LARGEST_RATIO:
         return None
-    name = caches.head.key_format.name
     return (
-        f"a key channel in layer {layer} is {ratios.max():.0f} times as large as most, and {name} keys share one scale "
-        f'with it, which hides the others: use dtype="{name}_channel"'
+        f"a key channel in layer {layer} is over {_LARGEST_RATIO} times as large as most, which hides the others in "
+        f'{stored.name} and can ruin the model\'s output: use dtype="int{stored.bits}_channel"'
     )
 
 

@@ -1,14 +1,16 @@
+import contextlib
 import json
 import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
 import numkv
 from numkv import plan_cache
 from numkv.__main__ import main
+from numkv.models import footprint
 
 CONFIG = {
     "num_hidden_layers": 3,
@@ -159,9 +161,10 @@ def test_the_command_reads_a_file_or_its_folder(tmp_path, capsys, encoding):
     text = json.dumps(CONFIG | {"_name_or_path": "modèle", "hidden_size": 640.0}, ensure_ascii=False, indent=1)
     (tmp_path / "config.json").write_text(text, encoding, newline="\r\n")
     for path in tmp_path, tmp_path / "config.json":
-        assert main(["plan", str(path), "--memory", "4MB", "--tokens", "800", "--sequences", "4"]) == 0
+        assert main(["plan", str(path), "--memory", "4MB", "--tokens", "500", "--sequences", "4"]) == 0
         output = capsys.readouterr().out
-        assert "Use dtype='int8', max_bytes=3225600:" in output
+        assert "Use dtype='float16', max_bytes=3932160:" in output
+        assert "\nint8_channel " in output
         assert max(map(len, output.splitlines())) <= 80
     assert main(["plan", str(tmp_path), "--memory", "1kB"]) == 1
 
@@ -218,12 +221,13 @@ def step_through(kv, tokens):
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(
     config=st.sampled_from(MODELS),
-    tokens=st.integers(1, 200),
+    tokens=st.sampled_from([1, 20, 65, 200, 330]),
     sequences=st.integers(1, 4),
     chunk=st.sampled_from([None, 7, 64]),
-    block_size=st.sampled_from([4, 16]),
-    share=st.sampled_from([1, 0.5, 0.3, 0.15, 0.12, 0.1]),
+    block_size=st.sampled_from([None, 4, 16]),
+    share=st.sampled_from([1, 0.5, 0.45, 0.35, 0.25, 0.15, 0.12, 0.1]),
 )
+@example(config=CONFIG, tokens=700, sequences=4, chunk=700, block_size=None, share=0.15)  # compressed int4_channel
 def test_a_layered_plan_can_be_built_and_holds_what_was_asked(config, tokens, sequences, chunk, block_size, share):
     options = {"tokens": tokens, "sequences": sequences, "block_size": block_size, "chunk": chunk, "layered": True}
     memory = int(share * plan_cache(config, "1GB", **options).nbytes)
@@ -242,10 +246,78 @@ def test_a_layered_plan_can_be_built_and_holds_what_was_asked(config, tokens, se
         kv.add(seq, [seq] * (tokens - generated))
     for together in [[seq] for seq in range(sequences)] if plan.compression else [range(sequences)]:
         while kv.length(together[0]) < tokens - generated:
-            step_through(kv, {seq: kv.next_chunk(seq, chunk or block_size) for seq in together})
+            step_through(kv, {seq: kv.next_chunk(seq, chunk or kv.block_size) for seq in together})
     for _ in range(generated):
         step_through(kv, {seq: [seq] for seq in range(sequences)})
     assert [kv.length(seq) for seq in range(sequences)] == [tokens] * sequences
+
+
+@settings(max_examples=100, deadline=None, derandomize=True)
+@given(
+    dtype=st.sampled_from(["int8_channel", "int4_channel"]),
+    head_dim=st.sampled_from([8, 64, 64]),
+    windows=st.lists(st.sampled_from([None, 3, 40, 129]), min_size=1, max_size=2),
+    has_state=st.booleans(),
+    block_size=st.sampled_from([None, 8, 48]),
+    rollback=st.sampled_from([0, 16, 33]),
+    chunk=st.sampled_from([None, 5, 32, 70]),
+    tokens=st.integers(1, 330),
+    sequences=st.integers(1, 2),
+    moves=st.lists(st.integers(-90, 200).filter(bool), max_size=12),
+)
+def test_a_pool_of_rounded_blocks_holds_its_load(
+    dtype, head_dim, windows, has_state, block_size, rollback, chunk, tokens, sequences, moves
+):
+    layers = [numkv.AttentionLayer(2, head_dim, sliding_window=window) for window in windows]
+    layers += [numkv.StateLayer(conv=((5,), "float32"))] * has_state
+    size = footprint.pool_bytes(
+        footprint.layout_of(layers, dtype, block_size), footprint.Load(tokens, sequences, rollback, chunk)
+    )
+    kv = numkv.KVCache.from_layers(layers, max_bytes=size, dtype=dtype, block_size=block_size, rollback=rollback)
+    most, length = chunk if chunk and any(windows) else tokens, 0
+    for seq in range(sequences):
+        kv.add(seq, [seq])
+    for move in [*moves, *[tokens] * tokens]:
+        if move > 0 and (count := min(move, most, tokens - length)):
+            step_through(kv, {seq: [seq] * count for seq in kv})
+        elif move < 0:
+            for seq in kv:
+                with contextlib.suppress(numkv.BoundsError):  # past a window, or where no state is kept
+                    kv.truncate(seq, max(length + move, 0) if seq == 0 else kv.length(0))
+            assume(len(set(map(kv.length, kv))) == 1)
+        length = kv.length(0)
+    assert length == tokens
+
+
+@pytest.mark.parametrize("dtype", ["int8_channel", "int4_channel"])
+@pytest.mark.parametrize("window", [None, 129])
+def test_the_load_of_rounded_blocks_is_within_two_blocks_of_a_real_peak(dtype, window):
+    layers, peak = [numkv.AttentionLayer(1, 64, sliding_window=window)], 0
+    layout = footprint.layout_of(layers, dtype)
+    size = footprint.pool_bytes(layout, footprint.Load(400, chunk=70))
+    kv = numkv.KVCache.from_layers(layers, max_bytes=size, dtype=dtype)
+    kv.add("a", [0])
+    for count in 35, 70, 70, 70, 14, 70, 62:
+        peak = max(peak, kv.used_bytes + kv.blocks_needed({"a": [0] * count}) * layout.unit)
+        step_through(kv, {"a": [0] * count})
+    assert size - 2 * layout.sizes[0] <= peak <= size
+
+
+def test_a_layered_plan_prefers_formats_scaled_by_channel():
+    config, memory, plans = CONFIG | {"head_dim": 128, "dtype": "bfloat16"}, 2**40, []
+    for _ in range(4):
+        plans.append(plan := plan_cache(config, memory, 32768, sequences=2, layered=True))
+        memory = plan.nbytes - 1
+    assert [plan.dtype for plan in plans] == ["bfloat16", "int8_channel", "int4_channel", "int4_channel"]
+    assert [plan.compression is not None for plan in plans] == [False, False, False, True]
+    assert "block_size" not in str(plans[1])
+    assert "block_size=16" in str(plan_cache(config, plans[1].nbytes, 32768, block_size=16, sequences=3, layered=True))
+    assert re.search(r"\nint4_channel +888 ", str(plans[0]))
+    assert "_channel" not in str(plan_cache(config, memory, 32768))
+
+    short = plan_cache(config, "115kB", 64, layered=True)  # all of which would stay in float16
+    assert short.dtype == "int8"
+    assert "warns" in str(short)
 
 
 @pytest.mark.parametrize("config", [CONFIG, CONFIG | LATENT, HYBRID], ids=["plain", "latent", "hybrid"])
