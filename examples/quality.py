@@ -52,7 +52,9 @@ def with_outliers(model: llama.Model) -> llama.Model:
     keys, pairs = slice(model.num_heads, model.num_heads + model.num_kv_heads), model.head_dim // 2
     for index, layer in enumerate(model.layers):
         gain = np.ones((keys.stop + model.num_kv_heads, 2, pairs), np.float32)
-        large = rng.choice(pairs, 2, replace=False)  # whole pairs of RoPE, and smaller queries: the scores stay the same
+        large = rng.choice(
+            pairs, 2, replace=False
+        )  # whole pairs of RoPE, and smaller queries: the scores stay the same
         gain[: keys.start, :, large], gain[keys, :, large] = 1 / 8, 8
         bias = np.zeros_like(gain) if layer.qkv.bias is None else layer.qkv.bias.reshape(gain.shape) * gain
         if index in (0, 1, len(model.layers) // 2, last):

@@ -61,7 +61,7 @@ def plan_cache(
     >>> config = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "hidden_size": 4096}
     >>> plan = plan_cache(config, "3GiB", tokens=8192, sequences=4, layered=True)
     >>> plan.dtype, plan.nbytes, plan.compression
-    ('int8_channel', 2376335360, None)
+    ('int8_channel', 2378203136, None)
     """
     layered = as_flag("layered", layered)
     model, memory = read_model(config, keys_only=not layered), _as_bytes(memory)

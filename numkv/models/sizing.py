@@ -11,8 +11,8 @@ from numkv.models.config import Model
 from numkv.models.footprint import Layout, Load, layout_of, pool_bytes
 from numkv.models.layers import AttentionLayer, Layer
 
-# From the most exact down, as docs/formats.md measures. float8 is as large as int8 and less exact, so is never chosen.
-# Those scaled by token come last, since some models' keys ruin them. They are the smallest for short sequences.
+# From the most exact down, on keys with outliers: see docs/formats.md. Those scaled by token are the smallest for short
+# sequences. float8 is as large as int8 and less exact on plain keys, so is never chosen.
 BY_CHANNEL = "int8_channel", "int4_channel"
 BY_TOKEN = "int8", "int8,int4", "int4"
 _ENDLESS = 2**61
