@@ -10,11 +10,7 @@ from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, Sh
 from numkv.core.operands import Array, Indices
 from numkv.interop.views import on_host
 from numkv.paged.cache import PagedCache, check_cache
-
-
-def _stored_arrays(cache: PagedCache) -> list[Array]:
-    planes = (cache._keys,) if cache._latent else (cache._keys, cache._values)
-    return [plane.rows for plane in planes] + [plane.measured for plane in planes if plane.dynamic]
+from numkv.paged.views import stored_arrays
 
 
 def _check_same_format(cache: PagedCache, target: PagedCache) -> None:

@@ -1,13 +1,29 @@
-"""Other ways to see a cache's storage, for a manager of sequences."""
+"""Other ways to see a cache's storage."""
 
 import dataclasses
 from collections.abc import Callable
 
 import numpy as np
 
-from numkv.core.memo import Memo
+from numkv.core.formats import BOOL
+from numkv.core.memo import Memo, keep
 from numkv.core.operands import Array, Plane
 from numkv.paged.cache import PagedCache, _assemble
+
+
+def stored_arrays(cache: PagedCache) -> list[Array]:
+    """The keys and the values, and then the scales that writes measure."""
+    planes = (cache._keys,) if cache._latent else (cache._keys, cache._values)
+    return [plane.rows for plane in planes] + [plane.measured for plane in planes if plane.dynamic]
+
+
+def byte_rows(cache: PagedCache) -> list[Array]:
+    """Those arrays as bytes, for a cache in the layout HND. All of a block's rows are tokens of a single head."""
+    if (parts := cache._keys._memo.get(byte_rows)) is None:
+        shape = cache.num_blocks, cache.num_kv_heads * cache.block_size, 1
+        parts = [each.transpose(0, 2, 1, 3).reshape(*shape, each.shape[3]) for each in stored_arrays(cache)]
+        parts = keep(cache._keys._memo, byte_rows, [each.view(BOOL.dtype) for each in parts])
+    return parts
 
 
 def some_heads(cache: PagedCache, heads: range) -> PagedCache:

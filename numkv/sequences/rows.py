@@ -6,25 +6,16 @@ A *row* is what one head stores for one token.
 import numpy as np
 
 from numkv.core.formats import BOOL
-from numkv.core.memo import keep
 from numkv.core.operands import Array, Indices, Plane, block_slots
 from numkv.dispatch import backends
 from numkv.ops.blocks import _stored_arrays
 from numkv.ops.write import read_kv, write_kv
 from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
+from numkv.paged.views import byte_rows
 
 BYTE = BOOL.dtype  # every back end copies it unchanged
 _ROUNDED_AT_ONCE = 2**22  # channels
-
-
-def parts_of(cache: PagedCache) -> list[Array]:
-    """The keys, the values and their scales, as bytes. All of a block's rows are tokens of a single head."""
-    if (parts := cache._keys._memo.get(parts_of)) is None:
-        shape = cache.num_blocks, cache.num_kv_heads * cache.block_size, 1
-        parts = [part.transpose(0, 2, 1, 3).reshape(*shape, part.shape[3]).view(BYTE) for part in _stored_arrays(cache)]
-        keep(cache._keys._memo, parts_of, parts)
-    return parts
 
 
 def _in_pairs(arrays: list[Array]) -> list[tuple[Array, Array]]:
@@ -40,7 +31,7 @@ def rows_at(cache: PagedCache, slots: np.ndarray) -> np.ndarray:
 
 def gather(cache: PagedCache, rows: np.ndarray, into: list[Array] | None = None) -> list[Array]:
     """For each part, a copy `[rows, 1, bytes]`."""
-    parts, numbers = parts_of(cache), Indices(rows.ravel())
+    parts, numbers = byte_rows(cache), Indices(rows.ravel())
     copies = into or [cache._backend.empty((rows.size, *part.shape[2:]), BYTE) for part in parts]
     for (first, second), pair in zip(_in_pairs(parts), _in_pairs(copies), strict=True) if rows.size else ():
         cache._backend.read_kv(Plane(first, BOOL), Plane(second, BOOL), numbers, *pair)
@@ -50,7 +41,7 @@ def gather(cache: PagedCache, rows: np.ndarray, into: list[Array] | None = None)
 def scatter(cache: PagedCache, rows: np.ndarray, copies: list[Array]) -> None:
     """A negative row is skipped."""
     numbers = Indices(rows.ravel())
-    for into, pair in zip(_in_pairs(parts_of(cache)), _in_pairs(copies), strict=True) if rows.size else ():
+    for into, pair in zip(_in_pairs(byte_rows(cache)), _in_pairs(copies), strict=True) if rows.size else ():
         cache._backend.scatter(*pair, *into, numbers)
 
 

@@ -12,7 +12,7 @@ from numkv.ops.rope import apply_rope
 from numkv.ops.write import _read_dtype, read_kv
 from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
-from numkv.paged.views import head_of
+from numkv.paged.views import byte_rows, head_of
 from numkv.sequences import rows
 from numkv.sequences.memory import Caches
 
@@ -106,7 +106,7 @@ class Loose(NamedTuple):
 
     @property
     def parts(self) -> list[Array]:
-        return [part[0, : self.starts[-1]] for part in rows.parts_of(self.cache)]
+        return [part[0, : self.starts[-1]] for part in byte_rows(self.cache)]
 
 
 def room_for(caches: Caches, count: int) -> PagedCache:

@@ -169,6 +169,30 @@ def test_an_interrupt_while_a_growing_cache_replaces_its_arrays(name):
     assert interrupt_everywhere(make, operation, assert_sound)[-1]
 
 
+@pytest.mark.parametrize("name", ["unequal heads in a full pool", "drop", "tree"])
+def test_an_interrupt_while_tokens_move(name):
+    rows = np.arange(30 * 2 * 8, dtype=np.float32).reshape(30, 2, 8) % 7
+
+    def step(kv, count, **parents):
+        with kv.step({"a": [0] * count}, parents) as each:
+            each.attend(0, *[rows[:count]] * 3)
+            each.accept("a", 2) if parents else None
+
+    def make():
+        options = {"num_blocks": 7} if name.startswith("unequal") else {"num_blocks": 12, "dtype": "int8_channel"}
+        kv = numkv.KVCache(1, 2, 8, block_size=4, **options)
+        kv.add("a", [0])
+        step(kv, 27)
+        return kv
+
+    operations = {
+        "drop": lambda kv: kv.drop("a", 2, 5, rope=numkv.rope_tables(8, 4)),
+        "tree": lambda kv: step(kv, 3, a=[-1, -1, 1]),
+    }
+    operation = operations.get(name, lambda kv: kv.keep("a", [[range(1, 27), range(3, 22)]]))
+    assert interrupt_everywhere(make, operation, assert_accounted)[-1]
+
+
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs interval timers")
 def test_real_signals_leave_no_step_open_and_no_lock_held(rng):
     kv, tokens = make_cache(8), list(range(20))
