@@ -63,7 +63,7 @@ def generate(
 
 
 def perplexity(model: llama.Model, kv: numkv.KVCache, tokens: list[int], scored: int) -> tuple[float, list[int]]:
-    """Of the last `scored` tokens, when all are fed to a pool that may be far smaller. Also the tokens that it ends with."""
+    """Of the last `scored` tokens, in a pool that may be far too small for all. Also the tokens held at the end."""
     kv.add("chat", tokens[:1])
     losses = []
     for start in range(0, len(tokens) - 1, CHUNK):

@@ -7,7 +7,7 @@ import numpy as np
 from numkv.checks.arrays import arrays_among, check_apart, starts_like
 from numkv.checks.indices import as_vector, check_distinct, check_range, describe_range
 from numkv.core.errors import DTypeError, InvalidArgumentError, OverlapError, ShapeError
-from numkv.core.operands import Array, Indices
+from numkv.core.operands import Indices
 from numkv.interop.views import on_host
 from numkv.paged.cache import PagedCache, check_cache
 from numkv.paged.views import stored_arrays
@@ -35,11 +35,11 @@ def _as_blocks(arg: str, given: Any, count: int | None, holder: str, cache: Page
 
 def _copy_across(cache: PagedCache, target: PagedCache, src: Indices, dst: Indices) -> None:
     """Gather on one device and scatter on the other, once everything has arrived."""
-    sources, staging = _stored_arrays(cache), Indices(np.arange(len(src.values), dtype=np.int64))
+    sources, staging = stored_arrays(cache), Indices(np.arange(len(src.values), dtype=np.int64))
     gathered = [cache._backend.empty((len(src.values), *array.shape[1:]), array.dtype) for array in sources]
     cache._backend.copy_blocks(sources, gathered, src, staging)
     arrived = [target._backend.from_host(on_host(array)) for array in gathered]
-    target._backend.copy_blocks(arrived, _stored_arrays(target), staging, dst)
+    target._backend.copy_blocks(arrived, stored_arrays(target), staging, dst)
 
 
 def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | None = None) -> None:
@@ -64,7 +64,7 @@ def copy_blocks(cache: PagedCache, src: Any, dst: Any, *, target: PagedCache | N
         if len(read):
             _copy_across(cache, target, Indices(read), Indices(written))
         return
-    sources, targets = _stored_arrays(cache), _stored_arrays(target)
+    sources, targets = stored_arrays(cache), stored_arrays(target)
     if target is cache or (target.layout == cache.layout and all(map(starts_like, sources, targets))):
         if both := set(read.tolist()).intersection(written.tolist()):
             raise OverlapError("dst", f"dst writes block {min(both)}, but src reads it")

@@ -30,7 +30,7 @@ class Tiling(NamedTuple):
 
     @property
     def parts(self) -> dict[str, tuple[tuple[int, int, int], np.dtype]]:
-        """Each array's shape `[heads, rows, items]` in a block, and its dtype, in the order of `_stored_arrays`."""
+        """Each array's shape `[heads, rows, items]` in a block, and its dtype, in the order of `stored_arrays`."""
         keys, values, rows = self.format, self.format.values, (self.heads, self.block_size)
         assert values is not None
         tiles, width = -(-self.block_size // TILE), -(-self.head_dim // GROUP) * GROUP

@@ -8,11 +8,10 @@ import numpy as np
 from numkv.core.formats import BOOL
 from numkv.core.operands import Array, Indices, Plane, block_slots
 from numkv.dispatch import backends
-from numkv.ops.blocks import _stored_arrays
 from numkv.ops.write import read_kv, write_kv
 from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
-from numkv.paged.views import byte_rows
+from numkv.paged.views import byte_rows, stored_arrays
 
 BYTE = BOOL.dtype  # every back end copies it unchanged
 _ROUNDED_AT_ONCE = 2**22  # channels
@@ -47,7 +46,7 @@ def scatter(cache: PagedCache, rows: np.ndarray, copies: list[Array]) -> None:
 
 def copy_blocks(source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray) -> None:
     if len(sources):
-        source._backend.copy_blocks(_stored_arrays(source), _stored_arrays(target), Indices(sources), Indices(targets))
+        source._backend.copy_blocks(stored_arrays(source), stored_arrays(target), Indices(sources), Indices(targets))
 
 
 def convert_blocks(

@@ -9,7 +9,7 @@ from numkv.core.headroom import require
 from numkv.core.operands import Indices
 from numkv.interop.views import on_host
 from numkv.models.footprint import Head, Layout, blocks_for
-from numkv.ops.blocks import _stored_arrays
+from numkv.paged.views import stored_arrays
 from numkv.sequences import rows
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.manager import Manager
@@ -69,7 +69,7 @@ def parts_of(table: Table) -> Parts:
     caches = table.caches
     copies, backend = rows.gather(caches.exact, _exact_rows(table, 0)), caches.exact._backend
     if caches.rounded is not None:
-        places, stored = table.places[table.rounded.start : table.rounded.stop], _stored_arrays(caches.rounded)
+        places, stored = table.places[table.rounded.start : table.rounded.stop], stored_arrays(caches.rounded)
         copies += (blocks := [backend.empty((len(places), *each.shape[1:]), each.dtype) for each in stored])
         if len(places):
             backend.copy_blocks(stored, blocks, Indices(places), Indices(np.arange(len(places))))
@@ -90,7 +90,7 @@ def fill(table: Table, parts: Parts, first: int = 0) -> None:
         )
     places = table.places[max(table.rounded.start, first) : table.rounded.stop]
     if caches.rounded is not None and len(places):
-        stored, own = _stored_arrays(caches.rounded), (each for name, each in parts.items() if name.startswith(ROUNDED))
+        stored, own = stored_arrays(caches.rounded), (each for name, each in parts.items() if name.startswith(ROUNDED))
         blocks = [
             part.view(to.dtype).reshape(-1, *to.shape[1:])[-len(places) :] for part, to in zip(own, stored, strict=True)
         ]

@@ -8,9 +8,8 @@ import numkv
 from numkv import reference
 from numkv.core.formats import CHANNEL_FORMATS
 from numkv.core.operands import Indices
-from numkv.ops.blocks import _stored_arrays
 from numkv.paged.tiles import write_tiles
-from numkv.paged.views import with_tiles
+from numkv.paged.views import stored_arrays, with_tiles
 from numkv.reference._tiles import round_keys, round_values
 
 each_format = pytest.mark.parametrize("name", CHANNEL_FORMATS)
@@ -90,7 +89,7 @@ def test_rounding_again_does_not_pile_up(backend, rng, name):
 def test_a_copied_block_reads_as_its_source(backend, rng, name):
     tiles, key = blank_tiles(backend, name, 3, 64, 48), tokens(rng, 64, 48)
     write_tiles(backend.put(key), backend.put(key), tiles, np.array([1]))
-    stored, first, second = _stored_arrays(tiles), Indices(np.array([0])), Indices(np.array([1]))
+    stored, first, second = stored_arrays(tiles), Indices(np.array([0])), Indices(np.array([1]))
     outside = [tiles._backend.empty((1, *each.shape[1:]), each.dtype) for each in stored]
     tiles._backend.copy_blocks(stored, outside, second, first)
     tiles._backend.copy_blocks(outside, stored, first, first)

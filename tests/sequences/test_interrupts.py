@@ -183,6 +183,8 @@ def test_an_interrupt_while_tokens_move(name):
         kv = numkv.KVCache(1, 2, 8, block_size=4, **options)
         kv.add("a", [0])
         step(kv, 27)
+        with contextlib.suppress(EOFError), kv.step({"a": [0] * 3 if name == "tree" else [0]}):
+            raise EOFError  # The pool is now divided as the next step needs it.
         return kv
 
     operations = {

@@ -6,7 +6,6 @@ from support.hybrids import RECURRENT
 from support.sequences import assert_accounted, on_host, snapshot
 from support.twin import Twin
 
-import numkv
 from numkv import AttentionLayer, KVCache, OutOfBlocksError
 
 each_format = pytest.mark.parametrize("dtype", ["int8_channel", "int4_channel"])

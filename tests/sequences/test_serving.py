@@ -245,24 +245,24 @@ class TestTrees:
         kv, rows = twin_of().kv, np.ones((3, 2, 32), np.float32)
         kv.fork("a", "b")
         before = snapshot(kv)
-        with (
-            pytest.raises(InvalidArgumentError, match="got no accept"),
-            kv.step({"a": [1, 2], "b": [1]}, {"a": [-1, -1]}) as step,
-        ):  # noqa: PT012
-            with pytest.raises(InvalidArgumentError, match="has a tree"):
-                step.attend(0, rows, rows, rows, alibi_slopes=[1, 1])
-            for seq, last, message in (
-                ("b", 0, "no parents"),
-                ("c", 0, "no such"),
-                ("a", 2, "last is 2"),
-                ("a", -1, "last"),
-            ):
-                with pytest.raises(InvalidArgumentError, match=message):
-                    step.accept(seq, last)
-            for layer in 0, 1:
-                step.attend(layer, rows, rows, rows)
-        with pytest.raises(InvalidArgumentError, match="has been accepted"), kv.step({"a": [1]}, {"a": [-1]}) as step:  # noqa: PT012
-            step.accept("a", 0)
+
+        def refused(message, call, *args, **options):
+            with pytest.raises(InvalidArgumentError, match=message):
+                call(*args, **options)
+
+        def accept_only_b():
+            with kv.step({"a": [1, 2], "b": [1]}, {"a": [-1, -1], "b": [-1]}) as step:
+                refused("has a tree", step.attend, 0, rows, rows, rows, alibi_slopes=[1, 1])
+                refused("no such", step.accept, "c", 0)
+                refused("last is 2", step.accept, "a", 2)
+                refused("last is -1", step.accept, "a", -1)
+                step.accept("b", 0)
+                refused("has been accepted", step.accept, "b", 0)
+                for layer in 0, 1:
+                    step.attend(layer, rows, rows, rows)
+
+        refused("the tree of 'a' got no accept", accept_only_b)
+        with pytest.raises(InvalidArgumentError, match="no parents"), kv.step({"a": [1]}) as step:
             step.accept("a", 0)
         assert snapshot(kv) == before
         with pytest.raises(InvalidArgumentError, match="only one path"):
