@@ -39,7 +39,7 @@ def changed_by(
     start, reach = 0, int(options.get("sliding_window") or UNBOUNDED) - 1
     for append in appends:
         rows, record = slice(start, start := start + append.added), append.record
-        if append.seq in known or record.masked_from is not None:
+        if append.seq in known or record.masked_from is not None or record.compacted_at:
             continue
         held = append.length - record.holdings[group.number][0].dropped
         sees_ahead = not options.get("causal", True) and append.added > 1 and append.tree is None

@@ -258,5 +258,8 @@ class Run:
         else:
             scoring = self._hiding(layer, scoring, np.arange(plan.held[0])[None, None] >= start)
         backend.attend(self._turned(layer, query, rotation), *planes, batch._sequences, scoring, outs[1], lses[1])
-        backend.merge_attention(outs[:2], lses[:2], outs[2], lses[2] if lse is None else lse)
-        convert(outs[2], out)
+        outs, lses = (
+            [each[None] for each in arrays] for arrays in (outs, [*lses[:2], lses[2] if lse is None else lse])
+        )
+        backend.merge_attention(outs[:2], lses[:2], outs[2], lses[2])
+        convert(outs[2][0], out)
