@@ -251,10 +251,10 @@ def draw(results: list[Result], title: str, tokens: int, context: int) -> Figure
     names, timed = [each.format for each in results], results[: len(FORMATS)]
     draw_quality(quality, results)
     draw_bars(size, names, sizes(results)[:, 1], "of float16's bytes", "{:.0%}")
-    draw_bars(speed, FORMATS, [1000 * each.cost.seconds for each in timed], "milliseconds, all layers", "{:.1f}")
+    draw_bars(speed, FORMATS, [1000 * each.cost.seconds for each in timed], "ms, all layers", "{:.1f}")
     quality.set_yticks(range(len(names)), [f"simulated {name}" if name in SIMULATED else name for name in names])
     quality.invert_yaxis()
-    titles = f"Error over {tokens:,} tokens of text", f"Size at {context:,} tokens", f"Decode at {context:,} tokens"
+    titles = f"Error over {tokens:,} tokens of text", f"Size at {context:,}", f"Step at {context:,}"
     for axes, heading in zip(figure.axes, titles, strict=True):
         axes.set_title(heading, fontsize="medium")
         axes.spines[["top", "right"]].set_visible(False)
