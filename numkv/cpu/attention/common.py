@@ -4,8 +4,10 @@ import math
 
 import numpy as np
 
+from numkv.core.formats import TILE
 from numkv.core.operands import CHUNK, UNBOUNDED
 from numkv.cpu.attention.job import PEAK, SCORE_PITCH, TOTAL, Job, Options, Piece, Side
+from numkv.cpu.attention.lookahead import prefetch_scales
 from numkv.cpu.compiler.jit import call, helper, inlined
 from numkv.cpu.compiler.structs import Float32, Floats, Ints, Rows, address_of, floats_at
 from numkv.cpu.compiler.target import LANES
@@ -86,6 +88,8 @@ def stage(side: Side, table: Ints, head: int, start: int, stop: int, floats: Flo
         following = row_address(rows, table[entry + 1], 0, head) if start + count < stop else address
         call(side.widen, rows, address, rows.token_stride, count, rows.dim, floats, pitch, following - address)
         if side.scaling.groups.address:
+            if start + count < stop:
+                prefetch_scales(side.scaling, table[entry + 1], 0, head, min(rows.block_size, TILE))
             for key in range(count):
                 apply_groups(side.scaling, table[entry], token + key, head, floats + key * pitch, rows.dim)
         start, entry, token, address, floats = start + count, entry + 1, 0, following, floats + count * pitch

@@ -23,7 +23,7 @@ from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.formats.rows import fill
 from numkv.cpu.formats.scales import largest_magnitude
 from numkv.cpu.simd.dots import ROUNDER, from_sums
-from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, sqrt
+from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, sqrt, where
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
     Tile,
@@ -121,20 +121,25 @@ def round_values(side: Side, values: Floats, pitch: int, count: int, int16s: Flo
 
 
 @inlined
+def _are_below(floats: Floats, count: int, factor: Float32, bound: Float32) -> bool:
+    """Whether each times `factor` is, and so is not NaN."""
+    others = zeros(1, 1)
+    for at in range(0, count & -LANES, LANES):
+        others = where(load(floats + at) * factor < bound, others, ONE)
+    below = sum_lanes(others) == 0
+    for at in range(count & -LANES, count):
+        below &= floats[at] * factor < bound
+    return bool(below)
+
+
+@inlined
 def are_fine_enough(query_units: Floats, key_units: Floats, count: int) -> bool:
-    coarsest = max_lanes(lanes(query_units))
-    fine = True
-    for key in range(count):
-        fine &= key_units[key] * coarsest < _COARSEST
-    return fine
+    return bool(_are_below(key_units, count, max_lanes(lanes(query_units)), _COARSEST))
 
 
 @inlined
 def are_unspoilt(value_units: Floats, count: int) -> bool:
-    unspoilt = True
-    for key in range(count):
-        unspoilt &= value_units[key] > 0  # nor NaN
-    return unspoilt
+    return bool(_are_below(value_units, count, -ONE, ZERO))
 
 
 @inlined

@@ -20,7 +20,19 @@ from numkv.cpu.formats.minifloats import I16, bits_of, decode_float16, encode_fl
 from numkv.cpu.formats.rows import fill, row_address
 from numkv.cpu.simd.gathers import gather_columns
 from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, rint, where
-from numkv.cpu.simd.tiles import Tile, TileType, constant, emitter, load, load_as, split, store, sum_lanes, zeros
+from numkv.cpu.simd.tiles import (
+    Tile,
+    TileType,
+    constant,
+    emitter,
+    load,
+    load_as,
+    prefetch,
+    split,
+    store,
+    sum_lanes,
+    zeros,
+)
 
 _LEAST_STEP, _LARGEST = np.float32(2.0**-24), np.float32(65504)  # of float16
 _NAN = np.float32(np.nan)
@@ -153,6 +165,8 @@ def widen_items(
         gather_columns(address + item * item_stride, item_stride, last, stride, count, floats + item, pitch)
     for row in range(count):
         target = floats + row * pitch
+        for line in range(0, 4 * items * (dim // CHUNK), 64):
+            prefetch(address + ahead + row * 4 * items * (dim // CHUNK) + line)
         for chunk in range(dim // CHUNK - 1, -1, -1):
             store(target + chunk * CHUNK, load_chunk(codec, address_of(target + chunk * items)))
 
