@@ -3,65 +3,68 @@
     pip install '.[examples]'
     python examples/retrieval.py
     python examples/retrieval.py --tokens 1000 --depths 5 --budgets 25 10
+    python examples/retrieval.py --dtype int4_channel --budgets 25
 
-Prints a Markdown table of the blocks held and the answers found, for each budget and policy.
+Prints a Markdown table of the answers found and the bytes held, for each budget and scorer, with equal and with unequal
+heads, and draws it.
 """
 
 import argparse
 import random
 import re
 import sys
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llama
 import numpy as np
 
 import numkv
 
+try:
+    from matplotlib.backend_bases import FigureCanvasBase
+    from matplotlib.figure import Figure
+except ModuleNotFoundError as missing:
+    sys.exit(f"error: {missing.name} is not installed; run: pip install '.[examples]'")
+
 PROSE = Path(__file__).parent / "prose.txt"
 FACT = " The secret number of the lighthouse keeper is {}."
 QUESTION = "\n\nWhat is the secret number of the lighthouse keeper?"
 ANSWER_START = "The secret number of the lighthouse keeper is"
 ANSWER_TOKENS, CHUNK_TOKENS, WINDOW = 8, 512, 32
+SPARE_TOKENS = 192  # for the answer, each head's last block, and the tokens that a 4-bit cache keeps in 16 bits
+SCORERS = {"SnapKV": numkv.SnapKV(window=WINDOW), "KeyDiff": numkv.KeyDiff(), "Recent": numkv.Recent()}
+GUARANTEED = {"equal": 1.0, "unequal": 0.2}  # the part of the budget that each head is sure of
 
 
-class SinksAndRecent:
-    """Keep the first `sinks` tokens, on which models park spare attention, and the latest ones."""
-
-    window = 0  # It looks at no query.
-
-    def __init__(self, budget: int, sinks: int = 4) -> None:
-        self.budget, self.sinks = budget, sinks
-
-    def select(self, query: Any, key: Any, context: Any = None) -> np.ndarray:
-        length, kv_heads, _ = key.shape
-        tokens = np.arange(length)
-        kept = tokens[(tokens < self.sinks) | (tokens >= length - self.budget + self.sinks)]
-        return np.tile(kept, (kv_heads, 1))
+class Trial(NamedTuple):
+    percent: int
+    scorer: str = ""
+    heads: str = ""
 
 
-POLICIES = {
-    "SnapKV": lambda budget: numkv.SnapKV(budget, WINDOW),
-    "sinks and recent": SinksAndRecent,
-    "recent only": lambda budget: SinksAndRecent(budget, sinks=0),
-}
+WHOLE = Trial(100)
+
+
+@dataclass
+class Tally:
+    found: int = 0
+    most_bytes: int = 0
 
 
 class Poll:
-    """A policy that keeps everything, and notes what others would keep, so that one prefill serves them all."""
+    """A policy that keeps everything, and notes each scorer's scores, so that one prefill serves all trials."""
 
     window = WINDOW
 
-    def __init__(self, policies: dict[Any, Any]) -> None:
-        self.policies = policies
-        self.choices: dict[Any, dict[int, np.ndarray]] = {name: {} for name in policies}
+    def __init__(self) -> None:
+        self.scores: dict[tuple[str, int], np.ndarray] = {}
 
     def select(self, query: Any, key: Any, context: Any) -> np.ndarray:
-        for name, policy in self.policies.items():
-            self.choices[name][context.layer] = policy.select(query, key, context)
+        for name, scorer in SCORERS.items():
+            self.scores[name, context.layer] = scorer.score(query, key, context)
         return np.tile(np.arange(len(key)), (key.shape[1], 1))
 
 
@@ -93,63 +96,111 @@ def make_prompts(folder: Path, tokens: int, depths: int) -> Iterator[tuple[list[
         yield opening + filler[:at] + fact + filler[at:room] + closing, answer
 
 
-def ask(model: llama.Model, kv: numkv.KVCache, poll: Poll, prompt: list[int]) -> dict[Any, tuple[int, list[int]]]:
-    """The blocks held and the reply, for the whole prompt and for each policy's part of it."""
-    for start in range(kv.add("whole", prompt), len(prompt), CHUNK_TOKENS):
-        logits = llama.next_logits(model, kv, {"whole": prompt[start : start + CHUNK_TOKENS]})
-    blocks = {"whole": kv.num_blocks - kv.free_blocks}
-    for name, choices in poll.choices.items():
-        kv.fork("whole", name)
-        kv.keep(name, [choices[layer] for layer in range(kv.num_layers)])
-        blocks[name] = llama.blocks_for(kv.held(name))
-    replies = {name: [int(logits.argmax())] for name in blocks}
+def ask(
+    model: llama.Model, kv: numkv.KVCache, trials: list[Trial], prompt: list[int]
+) -> dict[Trial, tuple[int, list[int]]]:
+    """The bytes held and the reply, for the whole prompt and for each trial's part of it."""
+    for start in range(kv.add(WHOLE, prompt), len(prompt), CHUNK_TOKENS):
+        logits = llama.next_logits(model, kv, {WHOLE: prompt[start : start + CHUNK_TOKENS]})
+    held, scores = {WHOLE: kv.used_bytes}, kv.compression.scores
+    for trial in trials:
+        budget, before = len(prompt) * trial.percent // 100, kv.used_bytes
+        policy = numkv.Eviction(SCORERS[trial.scorer], budget, guaranteed=GUARANTEED[trial.heads])
+        kv.fork(WHOLE, trial)
+        kv.keep(trial, [policy.choose(scores[trial.scorer, layer]) for layer in range(kv.num_layers)])
+        held[trial] = kv.used_bytes - before
+    replies = {trial: [int(logits.argmax())] for trial in held}
     for _ in range(ANSWER_TOKENS - 1):
-        logits = llama.next_logits(model, kv, {name: reply[-1:] for name, reply in replies.items()})
+        logits = llama.next_logits(model, kv, {trial: reply[-1:] for trial, reply in replies.items()})
         for reply, token in zip(replies.values(), logits.argmax(axis=1).tolist(), strict=True):
             reply.append(token)
-    for name in replies:
-        kv.free(name)
-    return {name: (blocks[name], replies[name]) for name in replies}
+    for trial in replies:
+        kv.free(trial)
+    return {trial: (held[trial], replies[trial]) for trial in replies}
 
 
-def measure(folder: Path, tokens: int, depths: int, budgets: list[int]) -> tuple[dict[Any, int], Counter]:
-    """The blocks held and the answers found, by (budget in percent, policy), and for "whole"."""
+def measure(folder: Path, tokens: int, depths: int, budgets: list[int], dtype: str) -> dict[Trial, Tally]:
     model, tokenizer = llama.load_model(folder), llama.load_tokenizer(folder)
     if tokens + ANSWER_TOKENS > len(model.cos):
         sys.exit(f"error: {tokens} tokens and the answer exceed the context of {len(model.cos)}")
-    poll = Poll({(share, name): make(tokens * share // 100) for share in budgets for name, make in POLICIES.items()})
-    sizes = [tokens, tokens, *(policy.budget for policy in poll.policies.values())]
-    kv = llama.new_cache(model, sum(llama.blocks_for(size + ANSWER_TOKENS) for size in sizes), compression=poll)
-    blocks, found = {}, Counter()
+    trials = [Trial(percent, scorer, heads) for percent in budgets for scorer in SCORERS for heads in GUARANTEED]
+    # The whole prompt twice, so that the last one is still there as a prefix.
+    blocks = sum(llama.blocks_for(tokens * trial.percent // 100 + SPARE_TOKENS) for trial in [WHOLE, WHOLE, *trials])
+    kv = llama.new_cache(model, blocks, dtype, block_size=None, compression=Poll())
+    tallies = {trial: Tally() for trial in [WHOLE, *trials]}
     for done, (prompt, answer) in enumerate(make_prompts(folder, tokens, depths), 1):
-        for name, (blocks[name], reply) in ask(model, kv, poll, prompt).items():
-            found[name] += answer in tokenizer.decode(reply)
-        print(f"{done} of {depths} prompts; {found['whole']} answered from the whole cache", file=sys.stderr)
-    return blocks, found
+        for trial, (held, reply) in ask(model, kv, trials, prompt).items():
+            tallies[trial].found += answer in tokenizer.decode(reply)
+            tallies[trial].most_bytes = max(tallies[trial].most_bytes, held)
+        print(f"{done} of {depths} prompts; {tallies[WHOLE].found} answered from the whole cache", file=sys.stderr)
+    return tallies
 
 
-def main(argv: list[str] | None = None) -> None:
+def table(tallies: dict[Trial, Tally], budgets: list[int]) -> str:
+    def row(percent: int, heads: str, own: list[Tally]) -> list[Any]:
+        return [f"{percent}%", heads, f"{max(each.most_bytes for each in own) / 2**20:.1f}", *(t.found for t in own)]
+
+    rows = [["budget", "heads", "MiB held", *SCORERS], ["---:", "---", *["---:"] * (1 + len(SCORERS))]]
+    rows.append(row(100, "equal", [tallies[WHOLE]] * len(SCORERS)))
+    for percent in budgets:
+        rows += [row(percent, heads, [tallies[percent, name, heads] for name in SCORERS]) for heads in GUARANTEED]
+    return "\n".join(f"| {' | '.join(map(str, each))} |" for each in rows)
+
+
+def draw(tallies: dict[Trial, Tally], budgets: list[int], depths: int, title: str) -> Figure:
+    figure = Figure(figsize=(10, 3.8), dpi=110, layout="constrained")
+    figure.suptitle(title, fontweight="bold")
+    panels = figure.subplots(1, len(SCORERS), sharex=True, sharey=True)
+    styles = {
+        "equal": {"color": "#2a7ab9", "marker": "o", "markersize": 9},
+        "unequal": {"color": "#c8452f", "marker": "s"},
+    }
+    for axes, name in zip(panels, SCORERS, strict=True):
+        for heads, style in styles.items():
+            own = [*(tallies[percent, name, heads] for percent in sorted(budgets)), tallies[WHOLE]]
+            sizes, found = [each.most_bytes / 2**20 for each in own], [each.found for each in own]
+            axes.plot(sizes, found, label=f"{heads} heads", linestyle="-" if heads == "equal" else "--", **style)
+        axes.set(title=name, xscale="log", xlabel="MiB held", ylim=(-0.05 * depths, 1.05 * depths))
+        axes.set_xticks(sizes, [f"{size:.0f}" for size in sizes])
+        axes.minorticks_off()
+        axes.grid(color="0.92")
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set(ylabel=f"numbers found, of {depths}", yticks=range(0, depths + 1, max(depths // 4, 1)))
+    panels[0].legend(frameon=False, loc="lower right")
+    return figure
+
+
+def parse_arguments(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", default=llama.DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     add("--tokens", type=int, default=4000, metavar="N", help="the prompt's length (default: %(default)s)")
     add("--depths", type=int, default=20, metavar="N", help="places of the fact (default: %(default)s)")
     add("--budgets", type=int, nargs="+", default=[50, 25, 10, 5], metavar="PERCENT", help="(default: %(default)s)")
+    add("--dtype", default="float16", help="the cache's format, such as int4_channel (default: %(default)s)")
+    add("--output", type=Path, default="retrieval.png", metavar="FILE", help="the picture (default: %(default)s)")
     args = parser.parse_args(argv)
-    if args.depths < 1 or not all(args.tokens * share // 100 >= WINDOW and share <= 100 for share in args.budgets):
-        sys.exit(f"error: --depths must be at least 1, and each of --budgets from {WINDOW} tokens to 100 percent")
-    blocks, found = measure(llama.find_model(args.model), args.tokens, args.depths, args.budgets)
-    print(f"Answers found, of {args.depths}:\n")
-    print("| budget | tokens | blocks held |", " | ".join(POLICIES), "|")
-    print("|---:" * (3 + len(POLICIES)) + "|")
-    print(f"| 100% | {args.tokens} | {blocks['whole']} |" + f" {found['whole']} |" * len(POLICIES))
-    for share in args.budgets:
-        cells = [args.tokens * share // 100, blocks[share, "SnapKV"], *(found[share, name] for name in POLICIES)]
-        print(f"| {share}% |", " | ".join(map(str, cells)), "|")
+    args.budgets = list(dict.fromkeys(args.budgets))
+    if args.depths < 1 or not all(args.tokens * share // 100 >= WINDOW and share < 100 for share in args.budgets):
+        sys.exit(f"error: --depths must be at least 1, and each of --budgets from {WINDOW} tokens to 99 percent")
+    if not args.output.parent.is_dir():
+        sys.exit(f"error: there is no folder {args.output.parent}")
+    if args.output.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        sys.exit(f"error: {args.output} must end in a kind of picture, such as .png or .svg")
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_arguments(argv)
+    tallies = measure(llama.find_model(args.model), args.tokens, args.depths, args.budgets, args.dtype)
+    print(f"Answers found, of {args.depths}:\n\n{table(tallies, args.budgets)}")
+    title = f"A number in {args.tokens:,} tokens: {Path(args.model).name}, {args.dtype}"
+    draw(tallies, args.budgets, args.depths, title).savefig(args.output)
+    print(f"Drew {args.output}", file=sys.stderr)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except numkv.NumKVError as error:  # a model with sliding windows
+    except numkv.NumKVError as error:  # an unknown dtype, or a model with sliding windows
         sys.exit(f"error: {error}")

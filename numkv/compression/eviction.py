@@ -7,7 +7,22 @@ from typing import Any
 import numpy as np
 
 from numkv.checks.scalars import as_float, as_size
-from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError
+from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
+from numkv.interop.views import as_array, is_array, on_host
+
+
+def as_scores(arg: str, name: str, given: Any, shape: tuple[int, int] | None = None) -> np.ndarray:
+    """A private float64 `[G, L]` on the host, with no NaN."""
+    try:
+        scores = on_host(as_array(name, given)) if is_array(given) else np.asarray(given)
+    except ValueError:
+        scores = np.asarray(None)
+    if scores.dtype.kind not in "biuf" and "float" not in scores.dtype.name:
+        raise DTypeError(arg, f"{name} is a {type(given).__name__}, but must be an array of real numbers")
+    if scores.ndim != 2 or shape not in (None, scores.shape):
+        wanted = "[KV heads, tokens]" if shape is None else f"[{shape[0]} KV heads, {shape[1]} tokens]"
+        raise ShapeError(arg, f"{name} has shape {scores.shape}, but must be {wanted}")
+    return np.fmax(scores.astype(np.float64), -np.inf)
 
 
 def best(scores: np.ndarray, count: int, *ties: np.ndarray) -> np.ndarray:
@@ -75,6 +90,19 @@ class Eviction:
     def window(self) -> int:
         """The scorer's."""
         return int(self.scorer.window)
+
+    def choose(self, scores: Any, layer: int = 0) -> list[np.ndarray]:
+        """The ascending indices that each head of a layer would keep, given `scores` `[G, L]`, as `keep` takes them.
+
+        >>> policy = Eviction(KeyDiff(), 2, guaranteed=0.5)
+        >>> [each.tolist() for each in policy.choose([[9, 8, 7], [1, 3, 2]])]
+        [[0, 1, 2], [1]]
+        """
+        scores, layer = as_scores("scores", "scores", scores), as_size("layer", layer, least=0)
+        if isinstance(self.budget, tuple) and layer >= len(self.budget):
+            raise BoundsError("layer", f"layer is {layer}, but there are budgets for {len(self.budget)} layers")
+        budget = self.budget[layer] if isinstance(self.budget, tuple) else self.budget
+        return self._kept(list(scores), [np.arange(scores.shape[1])] * len(scores), budget, self.window)
 
     def _kept(
         self, scores: Sequence[np.ndarray], positions: Sequence[np.ndarray], budget: int, last: int

@@ -12,12 +12,11 @@ import numpy as np
 
 from numkv.checks.indices import as_integers, check_range, describe_range, refuse_first
 from numkv.checks.scalars import as_size
-from numkv.compression.eviction import Eviction
+from numkv.compression.eviction import Eviction, as_scores
 from numkv.compression.snapkv import PER_HEAD_OPTIONS, SnapKV, per_head
 from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
-from numkv.interop.views import as_array, is_array, on_host
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,8 @@ class Compression(NamedTuple):
         scores, positions, budget = [], [], self.budgets[layer]
         for query, key, context in (each.each(read_only) for each in shown):
             context.positions.flags.writeable = False
-            scores += list(_as_scores(policy.scorer.score(query, key, context), key.shape[1], len(key)))
+            given = policy.scorer.score(query, key, context)
+            scores += list(as_scores("compression", "compression.scorer.score()", given, (key.shape[1], len(key))))
             positions += list(context.positions)
         return policy._kept(
             scores, positions, budget, min(max(self.window, 0 if self.slack is None else rollback), budget)
@@ -128,20 +128,6 @@ def as_compression(policy: Any, layers: int) -> Compression:
     if len(budgets) != layers:
         raise ShapeError("compression", f"compression has {len(budgets)} budgets, but the model has {layers} layers")
     return Compression(policy, window, budgets, policy.slack, policy.guaranteed == 1)
-
-
-def _as_scores(given: Any, heads: int, length: int) -> np.ndarray:
-    name = "compression.scorer.score()"
-    try:
-        scores = on_host(as_array(name, given)) if is_array(given) else np.asarray(given)
-    except ValueError:
-        scores = np.asarray(None)
-    if scores.dtype.kind not in "biuf" and "float" not in scores.dtype.name:
-        raise DTypeError("compression", f"{name} gave a {type(given).__name__}, but must give an array of real numbers")
-    if scores.shape != (heads, length):
-        wanted = f"[{heads} KV heads, {length} tokens]"
-        raise ShapeError("compression", f"{name} has shape {scores.shape}, but must be {wanted}")
-    return np.fmax(scores.astype(np.float64), -np.inf)
 
 
 def check_selection(selection: Any, kv_heads: int, length: int, count: int | None = None) -> np.ndarray:

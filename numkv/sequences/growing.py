@@ -334,9 +334,36 @@ class GrowingCache(KVCache):
             raise InvalidArgumentError("rollback", "rollback cannot be changed while a step is open")
         self._manager.rollback = as_size("rollback", tokens, least=0)
 
+    @property
+    def has_warned(self) -> bool:
+        """Of keys that do not suit the format. Set it, so that a cache which takes another's place stays quiet."""
+        return self._manager.has_warned
+
+    @has_warned.setter
+    def has_warned(self, has: bool) -> None:
+        self._manager.has_warned = has
+
+    @property
+    def evicts_again(self) -> bool:
+        """Whether the policy runs after the prompt too."""
+        return self._manager.compression is not None and self._manager.compression.slack is not None
+
     def begin(self, seq: Hashable, prompt_length: int = 0) -> None:
         """`add`, for a caller who knows no tokens: its steps may give any. With no prompt, nothing is compressed."""
         self._atomically(self._manager.add, seq, b"", digest_of_salt(None), as_size("prompt_length", prompt_length, 0))
+
+    def end_prompts(self, lengths: Mapping[Hashable, int]) -> None:
+        """Move the ends of prompts. A policy finds the queries that it needs if an end never moves back."""
+        manager, checked = self._manager, {seq: as_size("prompt_length", end, 0) for seq, end in lengths.items()}
+
+        def move() -> None:
+            for seq, end in checked.items():
+                manager.journal.put(manager.records, seq, manager.get_idle(seq)._replace(prompt_end=end))
+
+        self._atomically(move)
+
+    def held_by_head(self, seq: Hashable, layer: int) -> list[int]:
+        return self._manager.held_by_head(self._atomically(self._manager.get, seq), self._with_keys(layer))
 
     def compacted_at(self, seq: Hashable) -> int:
         """How far back `truncate` can go, or 0. The end that all heads kept can still go."""

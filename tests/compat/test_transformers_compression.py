@@ -1,11 +1,12 @@
 """`NumKVCache` with a policy that compresses the prompt."""
 
+import pickle
 import types
 
 import pytest
 
 import numkv
-from numkv import SnapKV
+from numkv import Eviction, SnapKV
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -100,11 +101,57 @@ def test_a_policy_must_keep_equally_many_in_every_layer():
     assert cache.get_seq_length() == 0
 
 
-def test_compression_refuses_a_prompt_that_generate_cuts_into_chunks():
+@pytest.mark.parametrize("policy", [SnapKV(12, 6), Eviction(SnapKV(window=6), [12, 9], guaranteed=0.2)], ids=str)
+@pytest.mark.parametrize(("lengths", "chunk", "beams"), [((40,), 13, 1), ((41, 5, 22), 4, 1), ((33, 20), 16, 2)])
+def test_a_prompt_in_chunks_is_compressed_as_a_whole(policy, lengths, chunk, beams):
+    (_, ours), inputs, options = pair(), prompts(*lengths), {"num_beams": beams, "max_new_tokens": 3}
+    cache, whole = (NumKVCache(ours.config, compression=policy) for _ in range(2))
+    actual = generate(ours, inputs, cache, prefill_chunk_size=chunk, **options)
+    assert_same_generation(actual, generate(ours, inputs, whole, **options))
+    assert held_positions(cache) == held_positions(whole)
+    assert sum(map(len, cache.positions(0, 0))) == 2 * (12 + 2)
+
+
+def held_positions(cache):
+    return [[own.tolist() for own in cache.positions(row, at)] for row in range(cache.batch_size) for at in (0, 1)]
+
+
+def test_prompt_length_says_where_a_prompt_in_several_passes_ends():
+    (_, ours), (ids, mask) = pair(), prompts(30, 19).values()
+    mask[0, 25:28] = 0
+    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 6), prompt_length=end) for end in (30, None))
+    logits(ours, ids, whole, mask)
+    logits(ours, ids[:, :28], cache, mask[:, :28])
+    cache.crop(-4)
+    logits(ours, ids[:, 24:29], cache, mask[:, :29])
+    assert cache.held() == [26, 18]
+    cache = pickle.loads(pickle.dumps(cache))
+    logits(ours, ids[:, 29:], cache, mask)
+    assert held_positions(cache) == held_positions(whole)
+    logits(ours, ids[:, :20], cache, torch.nn.functional.pad(mask, (0, 20), value=1))
+    assert cache.held() == [32, 32]
+
+
+@pytest.mark.parametrize("only_new", [False, True])
+def test_generate_takes_up_a_prompt_that_was_interrupted_between_chunks(only_new):
     (_, ours), inputs = pair(), prompts(40)
-    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 4)) for _ in range(2))
-    with pytest.raises(numkv.InvalidArgumentError, match="prefill_chunk_size is 16"):
-        generate(ours, inputs, cache, prefill_chunk_size=16)
-    assert (cache.get_seq_length(), cache.nbytes) == (0, 0)
-    assert_same_generation(generate(ours, inputs, cache, prefill_chunk_size=64), generate(ours, inputs, whole))
-    assert cache.held() == [12 + 7]
+    cache, whole = (NumKVCache(ours.config, compression=SnapKV(12, 6)) for _ in range(2))
+
+    def interrupt(*_):
+        if cache.get_seq_length() == 16:
+            raise KeyboardInterrupt
+
+    with ours.model.layers[1].register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        generate(ours, inputs, cache, prefill_chunk_size=8)
+    rest = inputs | {"input_ids": inputs["input_ids"][:, 16 * only_new :]}
+    actual, expected = generate(ours, rest, cache, prefill_chunk_size=8), generate(ours, inputs, whole)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-4, rtol=0)
+
+
+def test_a_row_that_ends_before_the_last_chunk_is_refused():
+    (_, ours), (ids, mask) = pair(), prompts(30, 19).values()
+    cache, mask = NumKVCache(ours.config, compression=SnapKV(12, 6), prompt_length=30), mask.flip(1)
+    logits(ours, ids[:, :20], cache, mask[:, :20])
+    with pytest.raises(numkv.InvalidArgumentError, match=r"row 1 no token.*pad on the left"):
+        logits(ours, ids[:, 20:], cache, mask)
+    assert cache.held() == [20, 19]

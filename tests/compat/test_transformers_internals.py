@@ -72,7 +72,7 @@ def test_get_correct_attn_implementation():
 def test_a_missing_part_is_named(monkeypatch):
     monkeypatch.setattr(_internals, "GenerationMixin", type("GenerationMixin", (), {}))
     with pytest.raises(BackendUnavailableError, match=r"no GenerationMixin\._prefill"):
-        _internals.call_before_prefill(print)
+        _internals.around_prefill(print)
     monkeypatch.setattr(_internals, "DynamicCache", lambda config: types.SimpleNamespace())
     with pytest.raises(BackendUnavailableError, match=r"\.layers"):
         _internals.stock_layers(None)

@@ -336,6 +336,10 @@ def test_what_the_first_release_pickled_goes_on():
     new = NumKVCache(transformers.LlamaConfig(num_hidden_layers=1), dtype="float16", compression=SnapKV(12, 4))
     attend(new, prompts(35, 4)["attention_mask"], 35)
     assert (old.get_seq_length(), old.held()) == (35, [12, 4])
+    for row in range(2):
+        [known], [every] = old.positions(row, 0), new.positions(row, 0)
+        assert known[-4:].tolist() == every[-4:].tolist()
+        assert set(known) <= {-1, *every}
     for cache in old, new:
         cache.crop(-2)
     assert torch.equal(*(attend(cache, prompts(34, 3)["attention_mask"], 1) for cache in (old, new)))

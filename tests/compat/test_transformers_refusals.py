@@ -9,7 +9,6 @@ transformers = pytest.importorskip("transformers")
 
 from numkv.compat.transformers import NumKVCache  # noqa: E402
 from numkv.compat.transformers._attention import attention_forward  # noqa: E402
-from numkv.compat.transformers._internals import call_before_prefill  # noqa: E402
 from numkv.compat.transformers._latent import expansion_of  # noqa: E402
 from numkv.compat.transformers._masks import Visibility, causal_mask_function  # noqa: E402
 
@@ -88,11 +87,3 @@ REFUSALS = [
 def test_a_misuse_is_refused_with_its_own_reason(error, message, call):
     with pytest.raises(error, match=message):
         call()
-
-
-def test_a_compressed_prompt_that_is_one_token_longer_than_a_chunk_is_refused(monkeypatch):
-    monkeypatch.setattr(transformers.GenerationMixin, "_prefill", lambda *_: None)
-    monkeypatch.setattr("numkv.compat.transformers._cache.call_before_prefill", call_before_prefill.__wrapped__)
-    past, config = cache(compression=SnapKV()), transformers.GenerationConfig(prefill_chunk_size=3)
-    with pytest.raises(InvalidArgumentError, match="prefill_chunk_size is 3"):
-        transformers.GenerationMixin._prefill(None, torch.ones(1, 4), config, {"cache": past})

@@ -4,12 +4,9 @@ import importlib
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-import numkv
-
-for package in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
+for package in ("huggingface_hub", "jinja2", "matplotlib", "safetensors", "tokenizers"):
     pytest.importorskip(package)
 
 
@@ -21,28 +18,29 @@ def retrieval():
 
 
 @pytest.mark.model
-def test_snapkv_finds_what_recent_tokens_have_lost(retrieval, capsys):
-    retrieval.main(["--tokens", "640", "--depths", "2", "--budgets", "50", "25"])
-    whole, *rows = ([*map(int, re.findall(r"\d+", line))] for line in capsys.readouterr().out.splitlines()[-3:])
-    assert whole == [100, 640, 40, 2, 2, 2]
-    assert [row[:3] for row in rows] == [[50, 320, 20], [25, 160, 10]]
-    for *_, snapkv, sinks_and_recent, recent in rows:
-        assert snapkv > max(sinks_and_recent, recent)
+def test_snapkv_finds_what_recent_tokens_have_lost(retrieval, capsys, tmp_path):
+    retrieval.main(["--tokens", "640", "--depths", "2", "--budgets", "25", "--output", str(tmp_path / "chart.svg")])
+    lines = capsys.readouterr().out.splitlines()[-3:]
+    whole, equal, unequal = ([*map(float, re.findall(r"[\d.]+", line))] for line in lines)
+    token = 30 * 3 * 2 * 64 * 2 / 2**20
+    assert whole == [100, round(640 * token, 1), 2, 2, 2]
+    assert equal[:2] == [25, round(160 * token, 1)]
+    assert equal[1] < unequal[1] < (160 + 16) * token
+    for *_, snapkv, _, recent in equal, unequal:
+        assert snapkv > recent
+    assert "unequal heads" in (tmp_path / "chart.svg").read_text("utf-8")
 
 
-@pytest.mark.parametrize(("length", "kept"), [(40, [0, 1, 37, 38, 39]), (4, [0, 1, 2, 3])])
-def test_a_users_policy_compresses_a_cache(retrieval, backend, length, kept):
-    policy = retrieval.SinksAndRecent(5, sinks=2)
-    kv = numkv.KVCache(1, 2, 8, num_blocks=8, dtype="float32", device=backend.device, compression=policy)
-    ramp = backend.put(np.arange(length, dtype=np.float32)[:, None, None] * np.ones((2, 8), np.float32))
-    kv.add("a", range(length))
-    with kv.step({"a": range(length)}) as step:
-        step.attend(0, ramp, ramp, ramp)
-    assert backend.get(kv.read("a", 0)[1])[..., 0].T.tolist() == [kept] * 2
-    assert kv.free_blocks == 7
-
-
-@pytest.mark.parametrize("arguments", [["--depths", "0"], ["--budgets", "101"], ["--tokens", "100"]], ids=" ".join)
-def test_bad_arguments_are_explained(retrieval, arguments):
-    with pytest.raises(SystemExit, match="error: --depths must be"):
-        retrieval.main(arguments)
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--depths 0", "--depths must be"),
+        ("--budgets 100", "--depths must be"),
+        ("--tokens 100", "--depths must be"),
+        ("--output chart.txt", "chart.txt must end in"),
+        ("--output missing/chart.png", "there is no folder"),
+    ],
+)
+def test_bad_arguments_are_explained(retrieval, arguments, message):
+    with pytest.raises(SystemExit, match=f"error: {message}"):
+        retrieval.main(arguments.split())

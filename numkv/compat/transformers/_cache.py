@@ -1,5 +1,6 @@
 """The `Cache` that a model is given."""
 
+import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -9,9 +10,10 @@ from transformers import Cache, PreTrainedConfig
 
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_integer, as_size
-from numkv.compat.transformers._internals import CacheLayerMixin, DummyLayer, call_before_prefill
+from numkv.compat.transformers._internals import CacheLayerMixin, DummyLayer, around_prefill
 from numkv.compat.transformers._latent import Latents
 from numkv.compat.transformers._layers import described
+from numkv.compat.transformers._queries import as_tensor
 from numkv.compat.transformers._released import upgraded
 from numkv.compat.transformers._standin import StandIn
 from numkv.compat.transformers._states import tensors_of
@@ -19,14 +21,18 @@ from numkv.compat.transformers._store import Store
 from numkv.core.errors import BoundsError, InvalidArgumentError
 from numkv.core.formats import parse_cache_formats
 from numkv.models.layers import AttentionLayer
+from numkv.sequences.growing import GrowingCache
 
 
 class NumKVCache(Cache):
     """A paged cache, passed as `cache` to a model that was loaded with `attn_implementation="numkv"`.
 
-    `dtype` is any format of `PagedCache.allocate`, by default the model's own. With `compression`, a policy such as
-    `SnapKV`, the first forward pass is the prompt: each layer with full attention attends to all of it, and stores
-    what is kept. A sliding layer holds its window, and `rollback` tokens more, which `crop` can remove.
+    `dtype` is any format of `KVCache`, by default the model's own. A sliding layer holds its window, and `rollback`
+    tokens more, which `crop` can remove.
+
+    `compression` is a policy such as `Eviction`, for the layers with full attention. The prompt is what `generate` is
+    given, or else the first forward pass. If you feed it in several passes, `prompt_length` says where it ends,
+    padding included.
 
     Padding is not stored, and beams share their blocks. A forward pass counts only once it has reached every layer.
     """
@@ -34,7 +40,13 @@ class NumKVCache(Cache):
     layer_class_to_replicate, offloading = None, False
 
     def __init__(
-        self, config: PreTrainedConfig, *, dtype: Any = None, compression: Any = None, rollback: int = 16
+        self,
+        config: PreTrainedConfig,
+        *,
+        dtype: Any = None,
+        compression: Any = None,
+        rollback: int = 16,
+        prompt_length: int | None = None,
     ) -> None:
         layers, state_counts = described(config, compression is not None)
         if dtype is not None:
@@ -42,7 +54,9 @@ class NumKVCache(Cache):
             parse_cache_formats(dtype, by_channel=True)
         options = {"dtype": dtype, "compression": compression, "rollback": as_size("rollback", rollback, least=0)}
         depth = getattr(config.get_text_config(decoder=True), "num_hidden_layers", None)
-        self.__setstate__({"_store": Store(layers, state_counts, depth, **options)})
+        store = Store(layers, state_counts, depth, **options)
+        store.prompt_length = 0 if prompt_length is None else as_size("prompt_length", prompt_length)
+        self.__setstate__({"_store": store})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._store: Store = state["_store"] if "_store" in state else upgraded(state)
@@ -51,14 +65,14 @@ class NumKVCache(Cache):
             for index, layer in enumerate(self._store.layers)
         ]
         if self._compresses:
-            call_before_prefill(_check_whole_prompt)
+            around_prefill(_announced)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_store": self._store}
 
     @property
     def layers(self) -> list[Any]:
-        """As in the stock cache. A layer's `keys` and `values` are copies."""
+        """As in the stock cache. A layer's `keys` and `values` are copies, and need equal heads."""
         states = self._store.contents.states
         return [view if isinstance(view, _LayerView) else states.get(at, view) for at, view in enumerate(self._views)]
 
@@ -145,7 +159,7 @@ class NumKVCache(Cache):
         return (self._store.width + query_length, 0) if view is None else view.get_mask_sizes(query_length)
 
     def crop(self, tokens_to_remove: int) -> None:
-        """Remove the last `-tokens_to_remove` tokens. Of a compressed prompt, only a tail kept whole can go."""
+        """Remove the last `-tokens_to_remove` tokens. After an eviction, only a tail that every head kept can go."""
         count = -as_integer("tokens_to_remove", tokens_to_remove)
         if count < 0:
             raise BoundsError("tokens_to_remove", f"tokens_to_remove is {-count}, but must be negative or 0")
@@ -169,15 +183,34 @@ class NumKVCache(Cache):
         self._select("repeats", np.arange(self._store.rows).repeat(as_size("repeats", repeats)))
 
     def held(self, layer: int | None = None) -> list[int]:
-        """The tokens that a layer stores for each sequence, or the most that any does.
+        """For each sequence, the most tokens that any head of a layer stores, or of any layer.
 
         `get_seq_length()` counts those seen, with their padding.
         """
-        if layer is not None and not 0 <= (layer := as_integer("layer", layer)) < len(self._views):
-            where = describe_range("the cache", "layers", len(self._views))
-            raise BoundsError("layer", f"layer is {layer}, but {where}")
+        layer = None if layer is None else _as_index("layer", layer, "layers", len(self._views))
         _, columns, kv, _ = self._store.contents
         return [0] * self._store.rows if kv is None else [kv.held(row, layer) for row in range(len(columns.lengths))]
+
+    def _locate(self, row: Any, layer: Any) -> tuple[GrowingCache, int, int]:
+        layer, kv = _as_index("layer", layer, "layers", len(self._views)), self._store.contents.kv
+        row = _as_index("row", row, "sequences", self._store.rows)
+        if kv is None or not isinstance(self._views[layer], _LayerView):
+            raise InvalidArgumentError("layer", f"layer is {layer}, but that layer stores no keys")
+        return kv, row, layer
+
+    def positions(self, row: int, layer: int) -> list[np.ndarray]:
+        """For each KV head of a layer, the ascending positions of the tokens that it holds. Padding is not counted."""
+        kv, row, layer = self._locate(row, layer)
+        return [self._store.contents.columns.positions(row, each) for each in kv.positions(row, layer)]
+
+    def read(self, row: int, layer: int, head: int | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """Copies of one sequence's keys `[n, G, D]` and values `[n, G, Dv]`; float32 if they are quantised.
+
+        With `head`, which is needed where heads hold unequally many, they are `[n, D]` and `[n, Dv]`.
+        """
+        kv, row, layer = self._locate(row, layer)
+        keys, values = kv.read(row, layer, head=head)
+        return as_tensor(keys), as_tensor(values)
 
     @property
     def nbytes(self) -> int:
@@ -214,11 +247,16 @@ class NumKVCache(Cache):
         )
 
 
-def _check_whole_prompt(cache: Any, tokens: int, chunk: int | None) -> None:
-    compresses = isinstance(cache, NumKVCache) and cache._compresses and not cache.is_initialized
-    if compresses and chunk is not None and chunk < tokens:
-        reason = f"prefill_chunk_size is {chunk}, but compression needs the prompt in one pass: set it to None"
-        raise InvalidArgumentError("prefill_chunk_size", reason)
+@contextlib.contextmanager
+def _announced(cache: Any, columns: int) -> Iterator[None]:
+    if not isinstance(cache, NumKVCache):
+        yield
+        return
+    try:
+        cache._store.announced = columns
+        yield
+    finally:
+        cache._store.announced = 0
 
 
 def restart_if_dropped(cache: Any, inputs: dict[str, Any]) -> None:
@@ -296,6 +334,12 @@ class _LayerView(CacheLayerMixin):
         NewTokens._refuse()
 
     lazy_initialization = update
+
+
+def _as_index(arg: str, given: Any, what: str, count: int) -> int:
+    if not 0 <= (index := as_integer(arg, given)) < count:
+        raise BoundsError(arg, f"{arg} is {index}, but {describe_range('the cache', what, count)}")
+    return index
 
 
 def _format_name(dtype: Any) -> Any:

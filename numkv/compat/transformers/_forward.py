@@ -29,25 +29,39 @@ def check_rows(held: int, given: int) -> None:
 
 
 class Attending:
-    """A pass from its first attention on, whose mask tells the padding."""
+    """A pass from its first attention on, whose mask tells the padding.
 
-    def __init__(self, kv: GrowingCache, before: Columns, query: torch.Tensor, mask: Any, compresses: bool) -> None:
+    The prompt ends with the first pass that reaches `prompt_length` columns.
+    """
+
+    def __init__(self, kv: GrowingCache, before: Columns, query: torch.Tensor, mask: Any, prompt_length: int) -> None:
         sequences, _, count, _ = query.shape
-        is_prompt = not before.width
-        before = Columns(0, np.zeros(sequences, np.int64)) if is_prompt else before
+        if not before.width:
+            before = Columns(0, np.zeros(sequences, np.int64))
+            for row in range(sequences):
+                kv.begin(row)
         check_rows(len(before.lengths), sequences)
         new = np.ones((sequences, count), bool)
         if isinstance(mask, Visibility) and mask.padding is not None:
             new &= mask.padding[:, mask.length - count : mask.length].cpu().numpy()
         self.kv, self.dtype, self.past, self._columns = kv, query.dtype, before.width, before.extended(new)
-        self._is_compressed = compresses and (is_prompt or before.fixed > 0)
+        self._may_evict = kv.compression is not None and (before.in_prompt or kv.evicts_again)
         self._queries = {count: (queries := Queries(self._columns, before.width, count))}
         self._added = {row: tokens for row, tokens in enumerate(queries.counts) if tokens}
-        if is_prompt:
-            for row, tokens in enumerate(queries.counts):
-                kv.begin(row, tokens)
+        if before.in_prompt:
+            self._place_prompts(goes_on=self._columns.width < prompt_length)
         zeros = np.zeros(count, np.int64)
         self._step = kv.step({row: zeros[:tokens] for row, tokens in self._added.items()}).open()
+
+    def _place_prompts(self, *, goes_on: bool) -> None:
+        """How much of the rest is padding is not known, so a prompt that goes on may end with its next token."""
+        lengths = dict(enumerate(self._columns.lengths.tolist()))
+        for row, length in lengths.items() if self._may_evict and not goes_on else ():
+            if length and row not in self._added:
+                reason = f"attention_mask leaves row {row} no token in the prompt's last pass, which compresses it"
+                raise InvalidArgumentError("attention_mask", f"{reason}: pad on the left, or give it in one pass")
+        self.kv.end_prompts({row: length + goes_on for row, length in lengths.items()})
+        self._columns = self._columns._replace(in_prompt=goes_on)
 
     def _prepare(
         self, layer: int, query: torch.Tensor, mask: Any, options: dict[str, Any]
@@ -60,7 +74,7 @@ class Attending:
             self._queries[count] = Queries(self._columns, self.past, count)
         window = self.kv.layers[layer].sliding_window  # type: ignore[union-attr]
         options = self._queries[count].translate(mask, heads, window, held, options)
-        if window is None and (self._is_compressed or self._columns.fixed):
+        if window is None and (self._may_evict or self._columns.fixed):
             if "mask" in options or (options.get("sliding_window") or self._columns.width) < self._columns.width:
                 reason = "attention_mask is more than causal with padding, which has no meaning among compressed tokens"
                 raise InvalidArgumentError("attention_mask", reason)
@@ -97,7 +111,7 @@ class Attending:
     @property
     def columns(self) -> Columns:
         """Once it is committed."""
-        if self.past or not self._is_compressed:
+        if not self._may_evict:
             return self._columns
-        fixed = max((self._columns.after(row, self.kv.compacted_at(row)) for row in self._added), default=0)
-        return self._columns._replace(fixed=fixed)
+        fixed = [self._columns.after(row, self.kv.compacted_at(row)) for row in self._added]
+        return self._columns._replace(fixed=max([self._columns.fixed, *fixed]))

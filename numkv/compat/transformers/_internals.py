@@ -5,6 +5,7 @@ import copy
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
 import transformers
@@ -94,21 +95,25 @@ def logits_processors(model: Any, config: GenerationConfig, prompt: Any, new_tok
 
 
 @functools.cache
-def call_before_prefill(check: Callable[[Any, int, int | None], None]) -> None:
-    """From now on, `generate` calls `check(cache, prompt length, prefill_chunk_size)` before its first pass.
+def around_prefill(context: Callable[[Any, int], AbstractContextManager[None]]) -> None:
+    """From now on, `generate` computes a prompt within `context(cache, its columns, or 0 for one pass)`.
 
     It tells neither the model nor the cache that more chunks will follow, so its own method has to be wrapped.
     """
     prefill = _part(GenerationMixin, "_prefill")
 
     @functools.wraps(prefill)
-    def checked(
+    def announced(
         model: Any, input_ids: Any, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        check(model_kwargs.get("cache"), input_ids.shape[-1], generation_config.prefill_chunk_size)
-        return prefill(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
+        # The ids may be only the new ones. The mask is whole, and leaves its length behind if it hides nothing.
+        mask = model_kwargs.get("attention_mask")
+        columns = mask.shape[-1] if hasattr(mask, "shape") else getattr(generation_config, "_mask_length", 0)
+        is_chunked = generation_config.prefill_chunk_size is not None
+        with context(model_kwargs.get("cache"), max(input_ids.shape[-1], columns) if is_chunked else 0):
+            return prefill(model, input_ids, generation_config, model_kwargs, *args, **kwargs)
 
-    GenerationMixin._prefill = checked
+    GenerationMixin._prefill = announced
 
 
 def on_approval(implementation: str, *actions: Callable[[Any], None]) -> None:

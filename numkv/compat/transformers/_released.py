@@ -72,5 +72,6 @@ def upgraded(state: dict[str, Any]) -> Store:
     slots = pages.tables[:, :, None] * size + np.arange(size)
     slots = np.concatenate([slots[row].ravel()[:count] for row, count in enumerate(held)])
     kv = _filled(layers, state["_dtype"], held, lambda layer: read_kv(storage[layer], slots))
-    store.contents = Contents({}, Columns(pages.real.shape[1], pages.held, pages.real, pages.fixed), kv, torch.float32)
+    columns = Columns(pages.real.shape[1], pages.held, pages.real, pages.fixed, in_prompt=False)
+    store.contents = Contents({}, columns, kv, torch.float32)
     return store

@@ -47,7 +47,9 @@ class Store:
     _forward: Forward | None = None
     _ended: tuple[int, set[tuple[int, Any]]] | None = None  # the layer that ended the last pass, and that one's calls
     _recorded_from: int | None = None
+    _has_warned = False  # It outlasts each `GrowingCache`.
     states_to_keep = 0
+    prompt_length = announced = 0  # where the user says that the prompt ends, and where `generate` does
     latents: Latents | None = None
 
     def __init__(self, layers: list[Layer], state_counts: dict[int, int], depth: int | None, **options: Any) -> None:
@@ -72,6 +74,7 @@ class Store:
         forward, self._forward, self._ended, self.latents = self._forward, None, None, None
         if forward is not None and forward.attending is not None:
             forward.attending.abandon()
+            self._has_warned |= forward.attending.kv.has_warned
         return self.contents
 
     def reset(self) -> None:
@@ -142,7 +145,8 @@ class Store:
             recorded = columns.width + query.shape[2] - (self._recorded_from or 0) if self.is_recording else 0
             kv.rollback = max(self.options["rollback"], recorded)
             forward.is_foreign = getattr(getattr(module, "config", None), "num_hidden_layers", None) != self._depth
-            forward.attending = Attending(kv, columns, query, mask, self.options["compression"] is not None)
+            kv.has_warned |= self._has_warned
+            forward.attending = Attending(kv, columns, query, mask, max(self.prompt_length, self.announced))
         return forward.attending
 
     def attended(self, layer: int) -> None:
@@ -167,6 +171,7 @@ class Store:
         if attending is None:
             self.contents = Contents(forward.states)
         else:
+            self._has_warned |= attending.kv.has_warned
             try:
                 attending.commit()
             finally:  # An interrupt may come just after the manager has committed.
@@ -177,7 +182,7 @@ class Store:
     def record(self, states_to_keep: int) -> None:
         """From now on, all that was added since the last crop can be cropped."""
         if self.options["compression"] is not None:
-            reason = "compression would take the first drafts of assisted decoding for a part of the prompt"
+            reason = "compression would let the drafts of assisted decoding decide which tokens are kept"
             raise InvalidArgumentError("compression", f"{reason}: use a quantised cache instead")
         for layer in self.settle().states.values():
             layer.activate_past_recording(recurrent_states_to_keep=states_to_keep)
@@ -233,10 +238,14 @@ class Store:
         layer, (_, columns, kv, dtype) = self.layers[index], self.contents
         if kv is None or not columns.width or not isinstance(layer, AttentionLayer):
             return None, None
+        for row in range(self.rows):
+            if len(set(counts := kv.held_by_head(row, index))) > 1:
+                reason = f"past_key_values holds {counts} tokens in the heads of layer {index}, which make no tensor"
+                raise InvalidArgumentError("past_key_values", f"{reason}: use its read({row}, {index}, head)")
         rows = [[as_tensor(each).to(dtype) for each in kv.read(row, index)] for row in range(self.rows)]
         if columns.fixed and layer.sliding_window is None:  # Which columns were kept differs from head to head.
-            counts = np.array([len(keys) for keys, _ in rows])
-            real = np.arange(counts.max())[::-1] < counts[:, None]
+            held = np.array([len(keys) for keys, _ in rows])
+            real = np.arange(held.max())[::-1] < held[:, None]
         else:
             real = columns.last(min(columns.width, (layer.sliding_window or columns.width + 1) - 1))
         sides = []
