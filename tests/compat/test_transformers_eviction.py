@@ -117,8 +117,8 @@ def test_slack_bounds_what_is_held_through_chunks_beams_and_crops(kind):
 def test_crop_reaches_back_to_the_last_token_that_a_head_lost():
     (_, ours), ids = pair(), prompts(60)["input_ids"]
     cache = NumKVCache(ours.config, compression=Eviction(Recent(2), 10, slack=4), rollback=2)
-    logits(ours, ids[:, :12], cache)
-    for at in range(12, 19):
+    logits(ours, ids[:, :10], cache)
+    for at in range(10, 19):
         logits(ours, ids[:, at : at + 1], cache)
     assert cache.positions(0, 1)[0].tolist() == [0, 1, *range(7, 19)]
     with pytest.raises(numkv.BoundsError, match=r"only 12 can be removed.*compressed"):

@@ -5,10 +5,14 @@ kvpress needs an older Transformers, so it runs in an environment of its own, wh
     python -m venv ../kvpress && ../kvpress/bin/pip install kvpress
     python tests/proofs/against_kvpress.py ../kvpress/bin/python
 
-Both sides load the same small random Llama. The status is 1 if they differ.
+Both sides load the same small random Llama. AdaKVPress hides a key by putting another in its place, to which a query
+may still give some weight. So its choice is also run with a true mask, and the status is 1 if numkv differs from that.
 """
 
 import argparse
+import contextlib
+import copy
+import functools
 import importlib.metadata
 import itertools
 import subprocess
@@ -45,8 +49,25 @@ def later_logits(model, cache):
     return torch.cat([model(IDS[:, at], position_ids=at[None], past_key_values=cache).logits for at in parts], dim=1)
 
 
+def masked_logits(model, cache, kept):
+    """The stock model's, with a true mask for each head."""
+
+    def hide(own, module, args, kwargs):
+        past, new = cache.get_seq_length(module.layer_idx), kwargs["hidden_states"].shape[1]
+        seen = torch.nn.functional.pad(own, (0, past + new - PROMPT), value=True)
+        seen = seen.repeat_interleave(module.num_key_value_groups, dim=1)[:, :, None]
+        module.masked_key_indices = None
+        return args, kwargs | {"attention_mask": seen & torch.ones(new, past + new, dtype=torch.bool).tril(past)}
+
+    with contextlib.ExitStack() as hooks:
+        for own, layer in zip(kept, model.model.layers, strict=True):
+            hook = functools.partial(hide, own)
+            hooks.enter_context(layer.self_attn.register_forward_pre_hook(hook, with_kwargs=True))
+        return later_logits(model, cache)
+
+
 def pressed(model, name, safeguard, ratio):
-    """What kvpress keeps `[layers, B, G, L]`, its scores, and the later logits."""
+    """What kvpress keeps `[layers, B, G, L]`, its scores, its later logits, and those of a true mask."""
     import kvpress
 
     scores, keys = [], []
@@ -65,7 +86,9 @@ def pressed(model, name, safeguard, ratio):
     for own, layer in zip(kept, model.model.layers, strict=True):
         if safeguard is not None:
             own[layer.self_attn.masked_key_indices] = False
-    return torch.stack(kept), torch.stack(scores), later_logits(model, cache)
+    logits = later_logits(model, copy.deepcopy(cache))
+    exact = logits if safeguard is None else masked_logits(model, cache, kept)
+    return torch.stack(kept), torch.stack(scores), logits, exact
 
 
 class Given:
@@ -110,15 +133,15 @@ def compare(folder):
 
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="numkv")
     theirs, results = torch.load(folder / "results.pt")
-    whole, agree = model(IDS).logits[:, PROMPT:], True
+    agree = True
     print(f"{theirs}; against numkv with {versions('transformers', 'torch')}\n")
-    print("| press | AdaKV | ratio | a head holds | tokens that differ | logits differ by | eviction moves them by |")
+    print("| press | AdaKV | ratio | a head holds | tokens that differ | logits: from kvpress | from a true mask |")
     print("|---" + "|---:" * 6 + "|")
-    for ((name, safeguard), ratio), (expected, scores, wanted) in zip(CASES, results, strict=True):
+    for ((name, safeguard), ratio), (expected, scores, *wanted) in zip(CASES, results, strict=True):
         kept, logits = evicted(model, name, safeguard, ratio, scores)
-        counts, differing, error = kept.sum(3), int((kept != expected).sum()), float((logits - wanted).abs().max())
-        held, effect = f"{counts.min()} to {counts.max()}", (logits - whole).abs().max()
-        print(f"| {name} | {safeguard} | {ratio} | {held} | {differing} | {error:.1e} | {effect:.1f} |")
+        held, differing = f"{kept.sum(3).min()} to {kept.sum(3).max()}", int((kept != expected).sum())
+        apart, error = (float((logits - each).abs().max()) for each in wanted)
+        print(f"| {name} | {safeguard} | {ratio} | {held} | {differing} | {apart:.1e} | {error:.1e} |")
         agree &= not differing and error <= TOLERANCE
     return agree
 
