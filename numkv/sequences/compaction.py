@@ -49,7 +49,8 @@ def compacted(manager: Manager, seq: Hashable, record: Record, choice: Choice) -
     if turn is not None:  # Heads part ways, so the tokens are rotated back for good.
         angles = {layer: each for layer, each in turn.angles.items() if layer not in kept}
         turn = turn._replace(angles=angles) if angles else None
-    return {"compacted_at": record.length - tail, "positions": positions, "turn": turn}, jobs
+    changed = {"positions": positions, "turn": turn, "reworked": record.length, "started": True}
+    return {"compacted_at": record.length - tail, **changed}, jobs
 
 
 def keep(manager: Manager, seq: Hashable, kept: Kept) -> None:

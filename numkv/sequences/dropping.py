@@ -1,5 +1,6 @@
 """Forgetting a range of a sequence's positions, and moving the later tokens down."""
 
+import itertools
 from collections.abc import Hashable
 from typing import Any
 
@@ -7,10 +8,10 @@ import numpy as np
 
 from numkv.checks.arrays import check_axes, check_shape
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, ShapeError
-from numkv.core.formats import FLOAT_FORMATS, format_of
+from numkv.core.formats import FLOAT16, FLOAT32, FLOAT_FORMATS, format_of
 from numkv.core.operands import UNBOUNDED
 from numkv.interop.views import as_array, is_array, on_host
-from numkv.models.footprint import Head
+from numkv.models.footprint import Head, blocks_for
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
 from numkv.sequences.manager import Manager
 from numkv.sequences.record import TOKEN_BYTES, Record, Turn
@@ -55,6 +56,11 @@ def _angles(manager: Manager, rope: Any, distance: int) -> dict[int, np.ndarray]
     return {at: _angles_at(pairs[at], distance, each.head) for at, each in caches.items() if pairs[at] is not None}
 
 
+def _is_coarse(head: Head) -> bool:
+    """Whether keys would lose too much by being rotated at every drop."""
+    return head.rounded is not None or head.key_format not in (FLOAT32, FLOAT16)
+
+
 def _check(manager: Manager, seq: Hashable, record: Record, start: int, stop: int) -> None:
     if manager.states is not None:
         raise InvalidArgumentError("seq", f"seq {seq!r} cannot drop tokens: a layer's state has taken them in")
@@ -82,36 +88,48 @@ def _turned(turn: Turn | None, start: int, angles: dict[int, np.ndarray], interl
     return Turn(start, {**turn.angles, **sums}, turn.interleaved)
 
 
+def _rotations(
+    layer: int, gap: range, angles: np.ndarray | None, before: Turn | None, after: Turn | None, interleaved: bool
+) -> list[Rotation]:
+    """Of a layer's stored keys, by their indices before the `gap` closes. Turned keys that stay turned need none."""
+    was, will_be = (
+        turn if turn and layer in turn.angles else Turn(UNBOUNDED, {}, interleaved) for turn in (before, after)
+    )
+    turned_from = will_be.start + len(gap) * (will_be.start >= gap.start)
+    rotations = []
+    for start, stop in itertools.pairwise(sorted({0, was.start, gap.start, gap.stop, turned_from, UNBOUNDED})):
+        is_turned = start >= turned_from
+        terms = (is_turned - (start >= was.start), was.angles.get(layer)), (is_turned - (start >= gap.stop), angles)
+        if start not in gap and (own := [sign * each for sign, each in terms if sign and each is not None]):
+            rotations.append(Rotation(start, stop, np.sum(own, axis=0), was.interleaved))
+    return rotations
+
+
 def drop(manager: Manager, seq: Hashable, start: int, stop: int, rope: Any, interleaved: bool) -> None:
-    record, caches, distance = manager.get_idle(seq), manager.memory.caches, stop - start
+    record, caches, distance, size = manager.get_idle(seq), manager.memory.caches, stop - start, manager.block_size
     _check(manager, seq, record, start, stop)
-    angles = _angles(manager, rope, distance)
+    angles = _angles(manager, rope, distance if stop < record.length else 0)
     if not distance:
         return
-    deferred = {
-        at: each for at, each in angles.items() if caches[at].head.rounded or caches[at].head.key_format.quantised
-    }
-    before, length, holdings, jobs = record.turn, record.length - distance, list(record.holdings), []
-    turn = _turned(before, start, deferred, interleaved)
+    length, holdings, jobs = record.length - distance, list(record.holdings), []
+    served = start if record.masked_from is None else min(start, record.masked_from)
+    # A tile must not mix turned keys with others: a biased channel would then span a wide range.
+    first = min(blocks_for(start, size) * size, length) if any(each.is_rounded for each in manager.groups) else start
+    coarse = {layer: each for layer, each in angles.items() if _is_coarse(caches[layer].head)}
+    turn = _turned(record.turn, first, coarse, interleaved) if served < length else None
     for group in manager.groups:
-        [holding], rotations = holdings[group.number], {}
-        moved = max(stop - holding.dropped, 0)
-        for layer in group.layers:
-            if layer in angles and layer not in deferred:
-                rotations[layer] = [Rotation(moved, UNBOUNDED, -angles[layer], interleaved)]
-            elif before is not None and layer in before.angles and group.window is None:
-                # Only tokens that come to lie on the other side of the turn's start are rotated.
-                ahead, style = before.angles[layer], before.interleaved
-                changes = Rotation(before.start, start, -ahead, style), Rotation(stop, before.start, ahead, style)
-                rotations[layer] = [each for each in changes if each.start < each.stop]
-        indices = np.r_[: start if group.window is None else 0, moved : record.length - holding.dropped]
-        if moved or rotations:
+        [holding], turns = holdings[group.number], [record.turn, turn]
+        gap = range(start, stop) if group.window is None else range(max(stop - holding.dropped, 0))
+        if group.window is not None:  # All that it holds moves.
+            turns = [each and each._replace(start=0) for each in turns]
+        rotations = {at: _rotations(at, gap, angles.get(at), turns[0], turns[1], interleaved) for at in group.layers}
+        indices = np.r_[: gap.start, gap.stop : record.length - holding.dropped]
+        if gap or any(rotations.values()):
             kept = {layer: [indices] * caches[layer].heads for layer in group.layers}
             jobs.append(Job(seq, group, (holding,), record.length, length, kept, rotations))
         else:
             holdings[group.number] = (holding._replace(dropped=holding.dropped - distance),)
     chores = Rewrite(manager, jobs).chores
-    served = start if record.masked_from is None else min(start, record.masked_from)
     record = record._replace(
         tokens=record.tokens.cut(start * TOKEN_BYTES).extended(record.tokens.read(stop * TOKEN_BYTES)),
         digests=record.digests.cut((1 + start // manager.block_size) * DIGEST_BYTES),
@@ -121,7 +139,8 @@ def drop(manager: Manager, seq: Hashable, start: int, stop: int, rope: Any, inte
         prompt_end=record.prompt_end and record.prompt_end - distance,
         queries=(),
         started=True,
-        turn=turn if served < length else None,
+        turn=turn,
+        reworked=length,
     )
     manager.journal.put(manager.records, seq, record)
     manager.finish(chores)

@@ -187,17 +187,15 @@ def _tables_by_group(metadata: dict[str, str], layout: Layout, version: int) -> 
     return tables
 
 
-def _holdings(tables: list[str], group: Group, length: int, block_size: int) -> Holdings:
+def _holdings(tables: list[str], group: Group, length: int, block_size: int, is_served: bool) -> Holdings:
     holdings = []
     for table in tables:
         held, *entries = map(int, re.split("[:-]", table))
         start, stop = entries or (1, 1)
-        first = int(group.window is None or held == length) if entries else 1
-        if (
-            bool(entries) != bool(group.head.rounded)
-            or start != first
-            or not start <= stop <= max(blocks_for(held, block_size), start)
-        ):
+        # A window that a drop has moved to position 0 may begin with a rounded block. It is then never served.
+        firsts = (1,) if group.window is None or not entries else (0,) if held < length else (1, int(is_served))
+        blocks = max(blocks_for(held, block_size), start)
+        if bool(entries) != bool(group.head.rounded) or start not in firsts or not start <= stop <= blocks:
             raise FormatError(f"its table {table} does not fit its format")
         holdings.append(Holding(NO_BLOCKS, length - held, range(start, stop)))
     return tuple(holdings)
@@ -226,7 +224,8 @@ def check_metadata(metadata: dict[str, str], manager: Manager) -> Header:
     if max(length, prompt_end) > _MOST_TOKENS:
         raise FormatError(f"it has {max(length, prompt_end)} tokens, but a file may have {_MOST_TOKENS}")
     holdings = tuple(
-        _holdings(own, group, length, block_size) for own, group in zip(tables, layout.groups, strict=True)
+        _holdings(own, group, length, block_size, unmasked > 0 or not length)
+        for own, group in zip(tables, layout.groups, strict=True)
     )
     held, turn = [length - each.dropped for own in holdings for each in own], None
     in_full = [each.dropped for group in manager.full_groups for each in holdings[group.number]]
@@ -253,6 +252,7 @@ def check_metadata(metadata: dict[str, str], manager: Manager) -> Header:
         prompt_end,
         started=length > 0,
         turn=turn,
+        reworked=compacted_at,
     )
     _check_fit(fitted(manager, record, block_size), manager)
     return Header(int(version), record, block_size)

@@ -59,7 +59,9 @@ def write(path: Path | BinaryIO, saved: Saved, layout: Layout) -> None:
         require("the file's bytes", 2 * sum(each.nbytes for each in tensors.values()))  # safetensors would panic
         rest = memoryview(safetensors.numpy.save(tensors, metadata))
         while rest:  # An unbuffered file may take only a part.
-            rest = rest[path.write(rest) or len(rest) :]
+            if (count := path.write(rest)) == 0:
+                raise OSError("the file object takes no more bytes")
+            rest = rest[count or len(rest) :]
         return
     path = Path(os.path.realpath(path))  # a link stays a link
     if path.exists() and not path.is_file():

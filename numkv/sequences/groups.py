@@ -108,6 +108,10 @@ class Group:
         dropped = holdings[0].dropped
         return dropped + self.window - 1 if self.window is not None and dropped else 0
 
+    def first_rounded(self, dropped: int) -> int:
+        """The first entry of a new table that may be rounded. The block of a sequence's first tokens is not."""
+        return int(self.window is None or not dropped)
+
     def ripe(self, first: int, held: int, recent: int) -> range:
         """The entries from `first` on that may be rounded, in a table of so many tokens."""
         return range(first, max((held - recent) // self.block_size, first) if self.is_rounded else first)
@@ -125,7 +129,8 @@ class Group:
         counts = [blocks_for(length - each.dropped, self.block_size) for each in holdings]
         for holding, count in zip(holdings, counts, strict=True):
             self.pager(holdings).release(holding, count)
-        return tuple(map(leading, holdings, counts))
+        # After a `drop`, a window's first block may be a rounded one. A fresh start must not inherit that.
+        return tuple(map(leading, holdings, counts)) if length else (Holding(),)
 
     def slide(self, holdings: Holdings, length: int) -> Holdings:
         """Release the blocks that no token from position `length` on attends to."""
@@ -144,7 +149,7 @@ class Group:
     def holdings_of_hit(self, found: Sequence[int | None]) -> Holdings:
         """From a block for each of a prompt's leading ones. Those that the window has passed may be missing."""
         first = self.first_needed(len(found) * self.block_size) // self.block_size
-        rounded = self.ripe(int(not first), (len(found) - first) * self.block_size, 0)
+        rounded = self.ripe(self.first_rounded(first), (len(found) - first) * self.block_size, 0)
         return (Holding(np.array(found[first:], np.int64), first * self.block_size, rounded),)
 
     def unpublished(self, holding: Holding, offered: int) -> Iterable[tuple[int, int]]:

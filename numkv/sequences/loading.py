@@ -15,12 +15,14 @@ from numkv.sequences.record import TOKEN, TOKEN_BYTES, Holding, Holdings, Record
 from numkv.sequences.saved import ROUNDED, Parts, Saved, State, blocks_of, fill, parts_of
 from numkv.sequences.tables import Table, put_back, take_out
 
+_MOST_RELATIVES = 256  # the youngest are compared; the prefix index finds the blocks of any other
+
 
 def fitted(manager: Manager, record: Record, block_size: int) -> Record:
     """A saved record, with the entries that are rounded in this cache's block size."""
 
     def fit(group: Group, holding: Holding) -> Holding:
-        first = int(group.window is None or not holding.dropped)
+        first = group.first_rounded(holding.dropped)
         return holding._replace(rounded=group.ripe(first, record.length - holding.dropped, manager.recent))
 
     if block_size == manager.block_size:
@@ -33,14 +35,16 @@ def _closest_relative(manager: Manager, record: Record) -> Record | None:
     """The live sequence that most likely shares blocks with this one, as a fork does."""
     tokens, first = np.frombuffer(record.tokens.read(), TOKEN), record.tokens_between(0, manager.block_size)
 
+    def kept(each: Record) -> tuple[int, list[bytes]]:
+        return each.compacted_at, [own.tobytes() for own in next(iter((each.positions or {}).values()), ())]
+
     def likeness(other: Record) -> tuple[bool, int]:
         theirs = np.frombuffer(other.tokens_between(0, min(other.length, record.length)), TOKEN)
-        return other.compacted_at == record.compacted_at, int(
-            np.append(theirs == tokens[: len(theirs)], False).argmin()
-        )
+        return kept(other) == kept(record), int(np.append(theirs == tokens[: len(theirs)], False).argmin())
 
-    alike = (each for each in manager.records.values() if each.tokens_between(0, manager.block_size) == first)
-    return max((each for each in alike if each.digest_after(0) == record.digest_after(0)), key=likeness, default=None)
+    alike = (each for each in reversed(manager.records.values()) if each.tokens_between(0, manager.block_size) == first)
+    alike = (each for each in alike if each.digest_after(0) == record.digest_after(0))
+    return max(itertools.islice(alike, _MOST_RELATIVES), key=likeness, default=None)
 
 
 def _candidates(manager: Manager, record: Record, group: Group, relative: Record | None) -> Iterator[Holdings]:
@@ -51,7 +55,7 @@ def _candidates(manager: Manager, record: Record, group: Group, relative: Record
         keys = enumerate(chain(record.digest_after(0), record.tokens_between(0, record.length), size * TOKEN_BYTES))
         found = (group.serving(at).index.find(key) for at, (key, _) in itertools.islice(keys, gone, None))
         blocks = np.array(list(itertools.takewhile(lambda block: block is not None, found)), np.int64)
-        yield (Holding(blocks, 0, group.ripe(int(not gone), len(blocks) * size, 0)),)
+        yield (Holding(blocks, 0, group.ripe(group.first_rounded(gone), len(blocks) * size, 0)),)
     theirs = () if relative is None else relative.holdings[group.number]
     if relative and len(theirs) == len(own) and (group.window is None or theirs[0].dropped == own[0].dropped):
         yield tuple(leading(each, (relative.length - each.dropped) // size) for each in theirs)

@@ -77,7 +77,7 @@ class Manager:
         self.has_warned = not any(map(outliers.can_hide, layout.groups))
         self._has_windows = len(self.full_groups) < len(self.groups)
         self._rounds = any(group.is_rounded for group in self.groups)
-        self._chores: Sequence[Callable[[], None]] = ()
+        self._chores: list[Callable[[], None]] = []  # the last goes first
         self._seen: OrderedDict[bytes, None] = OrderedDict()  # a hint for `next_chunk`, where no layer attends
 
     def attach(self, link: StoreLink) -> None:
@@ -90,18 +90,18 @@ class Manager:
 
     def _after_tidying(self, change: Callable[..., T], args: tuple[object, ...]) -> T:
         if self._chores:
-            self.finish(self._chores)
+            self.finish(())
         if self.open is not None and self.open.is_abandoned():
             self.tidy()
         return change(*args)
 
     def finish(self, chores: Sequence[Callable[[], None]]) -> None:
         """Commit the running change, and then do these in turn. After an interrupt, the next change does the rest."""
-        self.journal.assign(self, "_chores", chores)
+        self.journal.replace_tail(self._chores, 0, [*reversed(chores), *self._chores])
         self.journal.settle()
         while self._chores:
-            self._chores[0]()
-            self.journal.assign(self, "_chores", self._chores[1:])
+            self._chores[-1]()
+            self.journal.replace_tail(self._chores, len(self._chores) - 1, [])
             self.journal.settle()
 
     def look(self, query: Callable[..., T], *args: object) -> T:
@@ -322,6 +322,7 @@ class Manager:
             masked_from=None if is_plain else record.masked_from,
             queries=tuple(queries[:-removed] for queries in record.queries),
             started=True,
+            reworked=min(record.reworked, length),
             turn=None if is_plain or not record.turn else record.turn._replace(start=min(record.turn.start, length)),
         )
         self.journal.put(self.records, seq, record)
@@ -432,14 +433,21 @@ class Manager:
             masked_from = before.masked_from
             if masked and masked_from is None and added and seq in masked:
                 masked_from = before.length
-            prompt_end = before.prompt_end if length < before.prompt_end else 0
-            tokens, holdings = before.tokens.extended(unknown), reservation.holdings[seq]
-            records.append(
-                Record(
-                    tokens, before.digests, length, holdings, recurrence, before.compacted_at, masked_from, prompt_end,
-                    (), True, before.parts_at, before.positions, before.turn,
-                )
-            )  # fmt: skip
+            record = Record(
+                before.tokens.extended(unknown),
+                before.digests,
+                length,
+                reservation.holdings[seq],
+                recurrence,
+                compacted_at=before.compacted_at,
+                masked_from=masked_from,
+                prompt_end=before.prompt_end if length < before.prompt_end else 0,
+                parts_at=before.parts_at,
+                positions=before.positions,
+                turn=before.turn,
+                reworked=reservation.reworked.get(seq, before.reworked),
+            )
+            records.append(record)
         return records
 
     def commit(self, reservation: Reservation, records: list[Record]) -> None:

@@ -29,7 +29,7 @@ Positions = Mapping[int, Sequence[np.ndarray]]  # by layer and head
 
 
 class Turn(NamedTuple):
-    """After a `drop`, quantised keys are not rotated back, which would round them again each time.
+    """After a `drop`, keys of low precision are not rotated back, which would round them again each time.
 
     They are ahead of their positions by their layer's `angles`, and new keys and queries are turned to match. With full
     attention, the keys before position `start` are not.
@@ -67,6 +67,7 @@ class Record(NamedTuple):
     parts_at: int = 0  # where its prompt parts from the longest prefix that the attention layers had cached
     positions: Positions | None = None  # of the tokens held before `compacted_at`; older files do not have them
     turn: Turn | None = None
+    reworked: int = 0  # the position before which exact tokens may have been rounded already
 
     @property
     def most_held(self) -> int:

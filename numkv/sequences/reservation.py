@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.models.footprint import blocks_for
 from numkv.sequences import rows
 from numkv.sequences.allocation import Allocation, Append, Growth
 from numkv.sequences.blocks.size_class import NO_BLOCKS, SizeClass
@@ -31,7 +32,7 @@ class Reservation:
     after the commit. `ripening` is by sequence, group and table, and `staged` has each sequence and group that stages.
     """
 
-    __slots__ = "appends", "holdings", "is_abandoned", "pinned", "ripening", "staged", "taken", "unwanted"
+    __slots__ = "appends", "holdings", "is_abandoned", "pinned", "reworked", "ripening", "staged", "taken", "unwanted"
 
     def __init__(self, appends: list[Append], plan: Allocation, is_abandoned: Callable[[], bool]) -> None:
         self.appends, self.is_abandoned, self.pinned = appends, is_abandoned, plan.pinned
@@ -39,6 +40,7 @@ class Reservation:
         self.taken = [NO_BLOCKS] * len(plan.counts)
         self.unwanted: list[tuple[SizeClass, np.ndarray]] = []
         self.ripening: dict[tuple[Hashable, Group, int], Ripening] = {}
+        self.reworked: dict[Hashable, int] = {}  # `Record.reworked`, where the step unrounds a block
         self.staged: set[tuple[Hashable, Group]] = set()
 
     def _replace(self, changed: Mapping[tuple[Hashable, Group, int], Holding]) -> None:
@@ -68,6 +70,8 @@ class Reservation:
                 outgrown.setdefault((group, pager, kind), []).append((blocks.item(-1), new.item(0)))
                 blocks, new = np.append(blocks[:-1], new[0]), new[1:]
                 rounded = range(rounded.start, rounded.stop - growth.unrounds)
+            if growth.unrounds:
+                self.reworked[seq] = self.appends[growth.number].record.length
             if growth.stored is not None:
                 stored, new = new, np.full(growth.added, -1)
                 new[growth.stored] = stored
@@ -100,7 +104,7 @@ class Reservation:
                     append.record.length - holding.dropped + np.array([path[moving], moving]), size
                 )
                 slots.append(pager.exact.places[holding.blocks[blocks]] * size + offsets)
-                count = -(-(append.length - holding.dropped) // size)
+                count = blocks_for(append.length - holding.dropped, size)
                 changed[seq, group, table] = leading(holding, count)
                 self.unwanted.append((pager.exact, holding.blocks[count:]))
                 if (planned := self.ripening.get((seq, group, table))) and pager.rounded is not None:
@@ -123,7 +127,7 @@ class Reservation:
             pager, (blocks, dropped, rounded) = group.pager(holdings), holdings[table]
             blocks, sources = blocks.copy(), blocks[entries.start : entries.stop]
             for at in np.flatnonzero((sources >= 0) & (targets >= 0)).tolist():
-                again = entries[at] * group.block_size + dropped < records[seq].compacted_at and group.window is None
+                again = entries[at] * group.block_size + dropped < self.reworked.get(seq, records[seq].reworked)
                 work.setdefault((group, pager, again), []).append((sources.item(at), targets.item(at)))
             self.unwanted.append((pager.exact, sources[sources >= 0]))
             blocks[entries.start : entries.stop] = targets

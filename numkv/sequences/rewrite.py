@@ -17,7 +17,7 @@ from numkv.sequences.groups import Group, leading
 from numkv.sequences.manager import Manager
 from numkv.sequences.memory import Caches
 from numkv.sequences.record import Holding, Holdings
-from numkv.sequences.tables import Loose, Rotation, put_back, room_for, take_out
+from numkv.sequences.tables import Loose, Rotation, Table, put_back, room_for, take_out, take_tiles
 
 Kept = Mapping[int, Sequence[np.ndarray]]  # by layer and head, ascending indices of held tokens
 
@@ -66,11 +66,23 @@ def _targets(job: Job, recent: int) -> list[_Target]:
     for number, (held, unmoved) in enumerate(heads):
         staying = can_stay * (blocks_for(held, size) if unmoved == held else unmoved // size)
         old = job.before[number if can_stay else 0].rounded
-        first = old.start if staying else int(group.window is None or held == job.new_length)
+        first = old.start if staying else group.first_rounded(job.new_length - held)
         staying = min(staying, old.stop) if group.is_rounded and not recent else staying
         stop = old.stop if staying > old.stop else max(group.ripe(first, held, recent).stop, staying)
         targets.append(_Target(held, staying, range(first, stop if group.is_rounded else first)))
     return targets
+
+
+def _take(
+    tables: Sequence[Table],
+    indices: list[np.ndarray],
+    rotations: Sequence[Rotation],
+    unmoved: list[int],
+    room: PagedCache | None,
+) -> Loose:
+    """Each head's `unmoved` blocks become pages bit for bit."""
+    tiles = [take_tiles(tables[0], head, blocks) for head, blocks in enumerate(unmoved)]
+    return take_out(tables, indices, rotations, room)._replace(tiles=tiles)
 
 
 class _Move:
@@ -95,29 +107,26 @@ class Rewrite:
 
     def __init__(self, manager: Manager, jobs: Sequence[Job], *, is_reserved: bool = False) -> None:
         self._manager, self._jobs, pool, fixed = manager, jobs, manager.pool, manager.fixed_states
-        for recent in manager.recent, 0:  # Exact blocks are larger, so a full pool may have to round recent tokens.
-            self._targets = [_targets(job, recent) for job in jobs]
-            needed, lacking, net = self._counts()
-            if pool.lacking(net, None if is_reserved else fixed) <= 0:
-                break
+        needed, lacking, net = self._plan(manager.recent)
+        if pool.lacking(net, None if is_reserved else fixed) > 0:  # Exact blocks are larger, so round the latest too.
+            needed, lacking, net = self._plan(0)
         if not is_reserved:
             pool.require(net, fixed)
-        has_room = pool.lacking(lacking, fixed) <= 0
-        if has_room:
+        if has_room := pool.lacking(lacking, fixed) <= 0:
             manager.make_room(lacking, needed)
-        moves = [self._moves(job, targets) for job, targets in zip(jobs, self._targets, strict=True)]
+        moves = list(map(self._moves, jobs, self._targets))
         self._prepare(moves, at_once=not has_room)
-        self.chores: list[Callable[[], None]] = [self._place]
-        if not has_room:
-            self.chores[:0] = self._release, functools.partial(manager.make_room, needed)
-        for job, by_layer in zip(jobs, moves, strict=True):
-            self.chores += [
-                functools.partial(_finish, manager, job._replace(loose=None), *each) for each in by_layer.items()
-            ]
-        self._jobs = [job._replace(loose=None) for job in jobs]
+        making_room = [] if has_room else [self._release, functools.partial(manager.make_room, needed)]
+        finishing = [
+            functools.partial(_finish, manager, job, layer, move)
+            for job, by_layer in zip(jobs, moves, strict=True)
+            for layer, move in by_layer.items()
+        ]
+        self.chores: list[Callable[[], None]] = [*making_room, self._place, *finishing]  # type: ignore[list-item]
 
-    def _counts(self) -> tuple[list[int], list[int], list[int]]:
+    def _plan(self, recent: int) -> tuple[list[int], list[int], list[int]]:
         """By size class: the blocks to fill; those beyond what each table gives back; and the net change."""
+        self._targets = [_targets(job, recent) for job in self._jobs]
         needed, lacking, net = ([0] * len(self._manager.pool.classes) for _ in range(3))
         for job, targets in zip(self._jobs, self._targets, strict=True):
             group, in_place = job.group, len(targets) == len(job.before)
@@ -142,7 +151,10 @@ class Rewrite:
             indices = [own[first:] for own, first in zip(job.kept[layer], firsts, strict=True)]
             if rows := sum(map(len, indices)):
                 tables = () if job.loose else manager.tables(layer, job.before, job.length)
-                take = functools.partial(take_out, tables, indices, job.rotations.get(layer, ()))
+                unmoved = []
+                if job.group.is_rounded and len(targets) > len(job.before):
+                    unmoved = [_unmoved(job, layer, own) // manager.block_size for own in indices]
+                take = functools.partial(_take, tables, indices, job.rotations.get(layer, ()), unmoved)
                 moves[layer] = _Move(take, job.loose[layer] if job.loose else None, rows)
         return moves
 

@@ -13,7 +13,7 @@ from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
 from numkv.paged.views import byte_rows, stored_arrays
 
-BYTE = BOOL.dtype  # every back end copies it unchanged
+BITS = BOOL.dtype  # every back end copies it unchanged
 _ROUNDED_AT_ONCE = 2**22  # channels
 
 
@@ -31,7 +31,7 @@ def rows_at(cache: PagedCache, slots: np.ndarray) -> np.ndarray:
 def gather(cache: PagedCache, rows: np.ndarray, into: list[Array] | None = None) -> list[Array]:
     """For each part, a copy `[rows, 1, bytes]`."""
     parts, numbers = byte_rows(cache), Indices(rows.ravel())
-    copies = into or [cache._backend.empty((rows.size, *part.shape[2:]), BYTE) for part in parts]
+    copies = into or [cache._backend.empty((rows.size, *part.shape[2:]), BITS) for part in parts]
     for (first, second), pair in zip(_in_pairs(parts), _in_pairs(copies), strict=True) if rows.size else ():
         cache._backend.read_kv(Plane(first, BOOL), Plane(second, BOOL), numbers, *pair)
     return copies

@@ -183,8 +183,9 @@ class Run:
         return next(iter(self._manager.rotations(self.appends[0].record, layer)), None)
 
     def _turned(self, layer: int, tokens: Array, rotation: Rotation) -> Array:
-        rotation._replace(angles=-rotation.angles).apply(tokens := convert(tokens), self._pool(layer).head.latent)
-        return tokens
+        floats = convert(tokens)
+        rotation._replace(angles=-rotation.angles).apply(floats, self._pool(layer).head.latent)
+        return floats
 
     def write(self, layer: int, key: Array, value: Array | None) -> None:
         """The run's own checked tokens."""

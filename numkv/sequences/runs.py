@@ -107,10 +107,8 @@ class Runs:
             cache, batch = only.launch(layer, counts)
             result = paged_attention(query, cache, batch, **options)
             if only.is_paged and not only.is_staged and not self._is_prepared:
-                self._is_prepared, launches = (
-                    True,
-                    (only.launch(each, counts) for each in self._layers if each != layer),
-                )
+                self._is_prepared = True
+                launches = [only.launch(each, counts) for each in self._layers if each != layer]
                 carry_over(cache, batch, [other for own, other in launches if own is cache])
             return result
         query, scoring = self.check(layer, query, scoring_options(options), sum(counts))

@@ -86,7 +86,7 @@ def fill(table: Table, parts: Parts, first: int = 0) -> None:
         rows.scatter(
             caches.exact,
             targets,
-            [backend.from_host(each.view(rows.BYTE).reshape(-1, 1, each.shape[2])) for each in own],
+            [backend.from_host(each.view(rows.BITS).reshape(-1, 1, each.shape[2])) for each in own],
         )
     places = table.places[max(table.rounded.start, first) : table.rounded.stop]
     if caches.rounded is not None and len(places):

@@ -1,6 +1,6 @@
 """Showing a policy each sequence's last queries, whichever steps they come in, and collecting what it keeps."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,20 +118,32 @@ class Selector:
         each = map(shown, [None] if len(set(held)) == 1 else range(len(held)))
         watched.kept[layer] = self._compression.choose(layer, each, manager.rollback, count)
 
-    def outcomes(self, records: list[Record], accepted: Mapping[Hashable, np.ndarray]) -> dict[int, Outcome]:
-        """By the number of each sequence, given the `records` that the step leaves."""
+    def follow(self, number: int, path: np.ndarray) -> None:
+        """A tree has been cut down to this path."""
+        if (watched := self.watched.get(number)) is None:
+            return
+        manager, append = self._manager, self._reservation.appends[number]
+        if not manager.planner.evicts(append):
+            self._evicting.discard(number)
+        record = append.record._replace(length=append.length)
+        for layer, options in watched.options.items():
+            last = watched.queries[layer] = self._last(
+                append, layer, watched.queries[layer][path], self._compression.window
+            )
+            if number in self._evicting:
+                holdings = self._reservation.holdings[append.seq][manager.routes[layer][1].number]
+                self._select(
+                    watched, append.seq, record, layer, manager.tables(layer, holdings, append.length), last, options
+                )
+
+    def outcomes(self) -> dict[int, Outcome]:
+        """By the number of each sequence."""
         manager, compression, outcomes = self._manager, self._compression, {}
         undoable = UNBOUNDED if manager.IS_FRUGAL else 0 if compression.slack is None else manager.rollback
         for number, watched in self.watched.items():
-            append, record = self._reservation.appends[number], records[number]
-            evicts, queries = number in self._evicting and manager.planner.evicts(append), dict(watched.queries)
-            for layer, options in watched.options.items():
-                queries[layer] = self._last(append, layer, queries[layer][accepted[append.seq]], compression.window)
-                if evicts:
-                    tables = manager.tables(layer, record.holdings[manager.routes[layer][1].number], record.length)
-                    self._select(watched, append.seq, record, layer, tables, queries[layer], options)
-            count = self._remembered(append, evicts)
-            remembered = tuple(queries[layer][-count:].astype(np.float32) for layer in manager.full_layers if count > 0)
+            append, evicts = self._reservation.appends[number], number in self._evicting
+            layers = manager.full_layers if (count := self._remembered(append, evicts)) else ()
+            remembered = tuple(watched.queries[layer][-count:].astype(np.float32) for layer in layers)
             choice = Choice(watched.kept, undoable, watched.loose, again=compression.slack is not None)
             outcomes[number] = Outcome(append.seq, remembered, choice if evicts else None)
         return outcomes

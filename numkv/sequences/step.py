@@ -143,6 +143,8 @@ class Step:
         with self._journal.lock:
             try:
                 if error_type is None:
+                    if self._trees:
+                        self._follow_paths()
                     self._manager.atomically(self._commit)
             finally:
                 self._ended, self._selector, self._runs_by_group = True, None, {}
@@ -153,12 +155,18 @@ class Step:
                         if type(array) is np.ndarray:
                             array.flags.writeable = False
 
-    def _commit(self) -> None:
+    def _follow_paths(self) -> None:
+        """This changes only the step's own blocks. It may call a policy, which may call the cache."""
         manager, reservation = self._manager, self._check_complete()
         for seq, path in self._accepted.items():
             number, tokens = self._numbers[seq], np.frombuffer(self._tokens[seq], TOKEN)[path].tobytes()
             append = as_append(seq, self._appends[number].record, tokens)
             reservation.accept(number, append, path, manager.groups, manager.memory, manager.recent)
+            if self._selector is not None:
+                self._selector.follow(number, path)
+
+    def _commit(self) -> None:
+        manager, reservation = self._manager, self._check_complete()
         records = manager.stepped(reservation, self._masked)
         if self._selector is None:
             manager.commit(reservation, records)
@@ -167,7 +175,7 @@ class Step:
 
     def _commit_with_policy(self, reservation: Reservation, records: list[Record], selector: Selector) -> None:
         manager, changes, jobs = self._manager, {}, []
-        for number, (seq, queries, choice) in selector.outcomes(records, self._accepted).items():
+        for number, (seq, queries, choice) in selector.outcomes().items():
             records[number] = records[number]._replace(queries=queries)
             if choice is not None:
                 changes[seq], own = compacted(manager, seq, records[number], choice)

@@ -8,11 +8,12 @@ import numpy as np
 
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
+from numkv.models.footprint import blocks_for
 from numkv.ops.rope import apply_rope
 from numkv.ops.write import _read_dtype, read_kv
 from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
-from numkv.paged.views import byte_rows, head_of
+from numkv.paged.views import byte_rows, head_of, some_heads
 from numkv.sequences import rows
 from numkv.sequences.memory import Caches
 
@@ -36,7 +37,7 @@ class Table(NamedTuple):
     def slots(self, start: int, stop: int, heads: int = 1) -> np.ndarray:
         """With the cache's `heads`, the rows of its first head instead."""
         size = self.block_size
-        starts = self.places[start // size : -(-stop // size), None] * (size * heads)
+        starts = self.places[start // size : blocks_for(stop, size), None] * (size * heads)
         return (starts + np.arange(size)).ravel()[start % size : start % size + stop - start]
 
     def stretches(self, start: int, stop: int) -> Iterator[tuple[PagedCache, int, int]]:
@@ -99,10 +100,14 @@ def _read_into(cache: PagedCache, head: int | None, slots: np.ndarray, key: Arra
 
 
 class Loose(NamedTuple):
-    """Tokens outside the pool, as exact rows in one block, one head after the other. Head g's start at `starts[g]`."""
+    """Tokens outside the pool, as exact rows in one block, one head after the other. Head g's start at `starts[g]`.
+
+    If heads leave their blocks for pages, `tiles` has each one's leading rounded blocks in which nothing moves.
+    """
 
     cache: PagedCache
     starts: list[int]
+    tiles: Sequence[PagedCache | None] = ()
 
     @property
     def parts(self) -> list[Array]:
@@ -157,6 +162,16 @@ def take_out(
     return loose
 
 
+def take_tiles(table: Table, head: int, blocks: int) -> PagedCache | None:
+    """A copy of one head's rounded blocks among a table's first."""
+    places = table.places[table.rounded.start : min(table.rounded.stop, blocks)]
+    if table.caches.rounded is None or not len(places):
+        return None
+    tiles = table.caches.scratch(0, table.block_size, 1, rounded=len(places)).rounded
+    rows.copy_blocks(some_heads(table.caches.rounded, range(head, head + 1)), tiles, places, np.arange(len(places)))  # type: ignore[arg-type]
+    return tiles
+
+
 def put_back(loose: Loose, tables: Sequence[Table], again: bool) -> None:
     """Make the loose tokens each head's last ones. They start at the start of a block. See `write_tiles`."""
     caches, counts, cache = tables[0].caches, np.diff(loose.starts).tolist(), loose.cache
@@ -168,7 +183,7 @@ def put_back(loose: Loose, tables: Sequence[Table], again: bool) -> None:
     rows.scatter(caches.exact, np.concatenate(targets), loose.parts)
     for number, table in enumerate(tables if caches.rounded is not None else ()):
         heads, count, size = caches.heads, counts[number], table.block_size
-        staying, start = -(-(table.held - count) // size), loose.starts[number]
+        staying, start = blocks_for(table.held - count, size), loose.starts[number]
         if blocks := range(max(table.rounded.start, staying), table.rounded.stop):
             tokens = slice((blocks.start - staying) * size, (blocks.stop - staying) * size)
             key, value = (
@@ -177,3 +192,7 @@ def put_back(loose: Loose, tables: Sequence[Table], again: bool) -> None:
             )
             places = table.places[blocks.start : blocks.stop]
             write_tiles(key, None if cache.latent else value, caches.rounded, places, again=again)  # type: ignore[arg-type]
+    for table, tiles in zip(tables, loose.tiles, strict=False):
+        if tiles is not None and caches.rounded is not None:
+            places = table.places[table.rounded.start : table.rounded.stop][: tiles.num_blocks]
+            rows.copy_blocks(tiles, caches.rounded, np.arange(len(places)), places)

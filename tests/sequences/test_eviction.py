@@ -185,6 +185,22 @@ def test_keep_leaves_a_layer_alone_and_gives_back_the_rest():
     assert "single heads" in kv._repr_html_()
 
 
+def test_a_compacted_sequence_takes_no_later_hit():
+    twin = started(length=8)
+    assert twin.add("b", TOKENS[:30]) == 8
+    twin.keep("b", [[[0, 7]] * 3] * 2)
+    twin.step({"a": TOKENS[8:24]})
+    assert (twin.kv.next_chunk("b", 2), twin.kv.held("b")) == ([8, 9], 2)
+    twin.check()
+
+
+def test_a_scorer_may_call_the_cache_in_a_tree_s_step():
+    twin = started(Eviction(scorer := ByPosition(), 10, slack=0), 10)
+    scorer.score = lambda query, key, context: context.positions + len(twin.kv.tokens(context.seq))
+    twin.step({"a": [5, 6]}, {"a": [-1, -1]}, {"a": 1})
+    assert positions(twin.kv, 0) == [TOKENS[1:11]] * 3
+
+
 def test_keep_needs_memory_for_no_more_than_the_tokens_that_move():
     kv, rows = KVCache(8, 2, 128, num_blocks=64), np.ones((1024, 2, 128), np.float16)
     for seq in "warm", "a":

@@ -6,7 +6,7 @@ from support.hybrids import RECURRENT
 from support.sequences import assert_accounted, on_host, snapshot
 from support.twin import Twin
 
-from numkv import AttentionLayer, KVCache, OutOfBlocksError
+from numkv import AttentionLayer, BoundsError, KVCache, OutOfBlocksError
 
 each_format = pytest.mark.parametrize("dtype", ["int8_channel", "int4_channel"])
 TOKENS = list(range(400))
@@ -161,6 +161,32 @@ def test_so_many_blocks_hold_at_least_as_many_tokens_as_in_any_other_format(rng,
     key = rng.standard_normal((512, 1, 64), np.float32)
     kv = filled(dtype, key, 32, max_bytes=None, num_blocks=16)
     assert kv.free_blocks >= 5
+
+
+def test_the_first_block_must_hold_the_first_tokens():
+    assert KVCache(1, 1, 64, num_blocks=3, block_size=4, dtype="int4_channel").block_size == 4
+    with pytest.raises(BoundsError, match="block_size is 3"):
+        KVCache(1, 1, 64, num_blocks=3, block_size=3, dtype="int4_channel")
+
+
+@each_format
+def test_going_back_to_one_point_again_and_again_does_not_pile_up_rounding(rng, dtype):
+    key = rng.standard_normal((144, 1, 64), np.float32)
+    kv, errors = filled(dtype, key), []
+    for _ in range(60):
+        kv.truncate("a", 84)
+        feed(kv, "a", rng.standard_normal((60, 1, 64), np.float32), most=40)
+        errors.append(rms(kv.read("a", 0, 64, 84)[0] - key[64:84]))
+    assert errors[-1] <= 2 * errors[0]
+
+
+@each_format
+def test_rounded_blocks_in_which_nothing_moves_become_pages_bit_for_bit(rng, dtype):
+    kv = filled(dtype, rng.standard_normal((200, 2, 64), np.float32))
+    before = np.array(kv.read("a", 0))
+    kv.keep("a", [[range(200), np.delete(np.arange(200), 100)]])
+    np.testing.assert_array_equal(kv.read("a", 0, head=0), before[:, :, 0])
+    np.testing.assert_array_equal(kv.read("a", 0, 0, 96, head=1), before[:, :96, 1])
 
 
 @pytest.mark.parametrize("dim", [64, 80])

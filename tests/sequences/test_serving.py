@@ -2,6 +2,7 @@
 
 import io
 import re
+import types
 
 import numpy as np
 import pytest
@@ -186,6 +187,22 @@ class TestSwapping:
         with pytest.raises(numkv.FormatError, match="ends before its tensors do"):
             kv.load("cut", io.BytesIO((tmp_path / "both").read_bytes()[:1500]))
 
+    def test_a_fork_finds_the_sibling_that_kept_the_same_tokens(self):
+        twin = twin_of(length=40)
+        twin.fork("a", "other")
+        twin.keep("other", [[range(1, 33)] * 2] * 2)
+        twin.keep("a", [[range(2, 34)] * 2] * 2)
+        twin.fork("a", "b")
+        twin.fork("other", "younger")
+        free, file = twin.kv.free_blocks, twin.saved("b")
+        twin.kv.free("b")
+        twin.kv.load("b", file)
+        assert twin.kv.free_blocks == free
+
+    def test_a_file_object_that_takes_nothing_is_an_error(self):
+        with pytest.raises(OSError, match="no more bytes"):
+            twin_of().kv.save("a", types.SimpleNamespace(write=lambda _: 0))
+
 
 class TestTrees:
     def test_a_token_sees_its_ancestors_within_its_window(self, backend):
@@ -298,7 +315,39 @@ class TestDrop:
         assert twin.add("c", TOKENS[:60]) >= 24
         twin.check()
 
-    @pytest.mark.parametrize("dtype", ["int8", "int4", "int4_channel"])
+    def test_a_biased_channel_does_not_spoil_the_tile_in_which_drops_start(self, rng):
+        kv, rope = KVCache(1, 1, 64, max_bytes=2**18, dtype="int4_channel"), numkv.rope_tables(64, 512)
+        kv.add("a", [0])
+
+        def feed(count):
+            with kv.step({"a": [0] * count}) as step:
+                key = rng.standard_normal((count, 1, 64), np.float32) + 200 * (np.arange(64) == 31)
+                step.attend(0, *[key := numkv.apply_rope(key, step.positions, *rope)] * 3)
+            return key
+
+        prompt, errors = feed(300)[32:60], []
+        for _ in range(40):
+            kv.drop("a", 60, 188, rope=rope)
+            feed(128)
+            errors.append(np.linalg.norm(kv.read("a", 0, 32, 60)[0] - prompt))
+        assert errors[-1] <= 2 * errors[0]
+
+    def test_a_window_that_moves_to_position_0_can_be_saved_and_start_again(self):
+        twin = twin_of("int8_channel", [AttentionLayer(1, 32, sliding_window=64)], 200, block_size=32, rollback=0)
+        twin.drop("a", 0, 128)
+        twin.kv.load("b", twin.saved("a"))
+        twin.copy("a", "b")
+        twin.truncate("a", 0)
+        twin.private["a"] = False
+        twin.step({"a": [7] * 60})
+        assert twin.add("c", [7] * 60) == 32
+        twin.check()
+
+    def test_dropping_the_end_needs_no_angle(self):
+        (kv := twin_of().kv).drop("a", 0, 20, rope=numkv.rope_tables(8, 1))
+        assert (kv.length("a"), kv.used_bytes) == (0, 0)
+
+    @pytest.mark.parametrize("dtype", ["bfloat16", "int8", "int4", "int4_channel"])
     def test_repeated_drops_do_not_pile_up_rounding(self, dtype):
         twin, errors = twin_of(dtype, [AttentionLayer(1, 64)], 300, block_size=None), []
         for _ in range(60):
