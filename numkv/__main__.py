@@ -30,6 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
     meaning = "the most tokens that a step adds to a sequence, which windows hold too (default: one block)"
     plan.add_argument("--chunk", type=int, metavar="N", help=meaning)
+    summary = "show what a prefix store holds for each model, or clear it"
+    store = commands.add_parser("store", help=summary, description=summary)
+    store.set_defaults(module="numkv.cli.store")
+    store.add_argument("folder", help="a PrefixStore's")
+    store.add_argument("--clear", action="store_true", help="remove every prefix")
     summary = "compile the kernels ahead of time, as for a container image"
     warmup = commands.add_parser("warmup", help=summary, description=summary)
     warmup.set_defaults(module="numkv.cli.warmup")

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import re
 import zlib
@@ -14,7 +15,7 @@ from numkv.sequences.outliers import warn
 VERSION = 1
 INDEX = f"index-{VERSION}.sqlite3"
 JOURNAL = f"{INDEX}-journal"
-PARTIAL = "partial"
+PARTIAL = "entry.partial"
 STATE = "state"  # the part that is no group's
 CHECK_BYTES = 4
 ENTRY = re.compile(rf"[0-9a-f]{{64}}\.([0-9]+|{STATE})")
@@ -70,8 +71,16 @@ class Folder:
     def entries(self) -> set[str]:
         return set(filter(ENTRY.fullmatch, os.listdir(self.path)))
 
+    def nbytes(self) -> int:
+        """Of the entries' data. It needs no index, so it waits for no lock."""
+        total = 0
+        for name in self.entries() if os.path.isdir(self.path) else ():
+            with contextlib.suppress(FileNotFoundError):
+                total += max(os.stat(self.path_of(name)).st_size - CHECK_BYTES, 0)
+        return total
+
     def check_is_store(self) -> None:
-        others = sorted(name for name in set(os.listdir(self.path)) - _NO_ENTRIES if not ENTRY.fullmatch(name))
+        others = sorted(set(itertools.filterfalse(ENTRY.fullmatch, os.listdir(self.path))) - _NO_ENTRIES)
         for later in filter(None, (re.fullmatch(r"index-([0-9]+)\.sqlite3", name) for name in others)):
             raise FormatError(f"{self.path} is a store of version {later[1]}, but this numkv reads version {VERSION}")
         if others:

@@ -4,8 +4,8 @@ Prefixes form trees, and only a leaf is evicted, so a prefix goes from its end. 
 file is made, and the file is removed before the row. So whenever a process is killed, the index counts every file.
 """
 
+import collections
 import contextlib
-import functools
 import os
 import sqlite3
 import threading
@@ -42,8 +42,17 @@ _SCHEMA = (
     "INSERT INTO totals VALUES (0, 0, 0)",
     f"PRAGMA user_version = {VERSION}",
 )
+_SHARES = f"""
+    SELECT models.name, sum(tokens * has_keys), sum(has_state), sum(nbytes)
+    FROM (
+        SELECT prefix, max(part != '{STATE}') has_keys, max(part = '{STATE}') has_state, sum(nbytes) nbytes
+        FROM entries WHERE is_written GROUP BY prefix
+    ) JOIN prefixes ON prefixes.name = prefix JOIN models ON id = model
+    GROUP BY model ORDER BY models.name
+"""
 _IS_LEAF = "NOT EXISTS (SELECT 1 FROM prefixes WHERE parent = :name)"
 _OUTSIDE_CAUSES = "BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM"
+_locks: dict[str, Any] = {}  # by folder
 
 
 class Share(NamedTuple):
@@ -59,16 +68,16 @@ def _footprint(nbytes: int) -> int:
     return -(-(nbytes + CHECK_BYTES) // _DISK_BLOCK) * _DISK_BLOCK + _ROW_BYTES
 
 
-@functools.cache
 def _lock_of(path: str) -> Any:
-    """No connection is open without it, since SQLite's must not cross a fork."""
-    forks.hold_during_forks(lock := threading.RLock())
-    return lock
+    """No connection is open without it: one must not cross a fork, and to close a file is to lose the locks on it."""
+    if _locks.setdefault(path, lock := threading.RLock()) is lock:
+        forks.hold_during_forks(lock)
+    return _locks[path]
 
 
-def code_of(error: Exception) -> str:
+def _code_of(error: Exception) -> str:
     """Such as BUSY, if it is one of SQLite's."""
-    return [*getattr(error, "sqlite_errorname", "_").split("_")][1]
+    return getattr(error, "sqlite_errorname", "_").split("_")[1]
 
 
 class Transaction:
@@ -158,27 +167,27 @@ class Transaction:
             self._execute(inherit, {"name": parent, "used": used})
 
     def clear(self) -> None:
+        for name in self._folder.entries():  # first, since on a full disk the index cannot change
+            self._folder.remove(name)
         for table in "entries", "prefixes", "models":
             self._execute(f"DELETE FROM {table}")
-        for name in self._folder.entries():
-            self._folder.remove(name)
         self._nbytes = self._footprint = 0
 
     def reconcile(self, was_killed: bool) -> None:
         """Make the index agree with the files. A process that `was_killed` may have been removing some."""
-        files = self._folder.entries()
+        files = set(os.listdir(self._folder.path))
         listed = dict(self._execute("SELECT lower(hex(prefix)) || '.' || part, is_written FROM entries"))
-        self._remove_unlisted(files - listed.keys(), "its index lacked some files")
+        self._remove_unlisted(set(filter(ENTRY.fullmatch, files.difference(listed))), "its index lacked some files")
         for name in listed.keys() - files:
             if listed[name]:
                 prefix, part = name.split(".")
                 self.set_written(bytes.fromhex(prefix), part, False)
                 if not was_killed:
                     self._folder.trouble.damaged(f"{name} is missing")
-        self._execute("DELETE FROM models WHERE id NOT IN (SELECT DISTINCT model FROM prefixes)")
-        sizes = self._execute("SELECT nbytes, count(*) FROM entries GROUP BY nbytes").fetchall()
-        self._nbytes = sum(nbytes * count for nbytes, count in sizes)
-        self._footprint = sum(_footprint(nbytes) * count for nbytes, count in sizes)
+        self._execute("DELETE FROM models WHERE NOT EXISTS (SELECT 1 FROM prefixes WHERE model = id)")
+        sizes = collections.Counter(self._execute("SELECT nbytes FROM entries")).items()
+        self._nbytes = sum(nbytes * count for [nbytes], count in sizes)
+        self._footprint = sum(_footprint(nbytes) * count for [nbytes], count in sizes)
         self._footprint += _ROW_BYTES * self._one("SELECT count(*) FROM prefixes")
 
 
@@ -199,7 +208,7 @@ class Index:
                 return self._change(change, patience)
             except (sqlite3.DatabaseError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
                 is_writable = os.access(self._path, os.W_OK) and os.access(self._folder.path, os.W_OK)
-                if code_of(error) in _OUTSIDE_CAUSES or not is_writable:
+                if _code_of(error) in _OUTSIDE_CAUSES or not is_writable:
                     raise
                 self._folder.trouble.damaged(f"{INDEX}: {error}")
             os.truncate(self._path, 0)  # Other processes' locks are on this very file.
@@ -227,27 +236,13 @@ class Index:
         try:
             self.change(repair, PATIENCE / 10)
         except (OSError, sqlite3.Error) as error:
-            if code_of(error) != "BUSY":
+            if _code_of(error) != "BUSY":
                 self._folder.trouble.unwritable(error)
 
-    def read(self, query: str) -> list[Any]:
+    def shares(self) -> list[Share]:
         with self._lock:
             if not self._folder.has(INDEX):
                 return []
             with self._connect(PATIENCE) as connection:
                 is_empty = not connection.execute("SELECT 1 FROM sqlite_master").fetchall()
-                return [] if is_empty else connection.execute(query).fetchall()
-
-    def nbytes(self) -> int:
-        return sum(int(nbytes) for [nbytes] in self.read("SELECT total(nbytes) FROM entries WHERE is_written"))
-
-    def shares(self) -> list[Share]:
-        rows = self.read(f"""
-            SELECT models.name, sum(tokens * has_keys), sum(has_state), sum(nbytes)
-            FROM (
-                SELECT prefix, max(part != '{STATE}') has_keys, max(part = '{STATE}') has_state, sum(nbytes) nbytes
-                FROM entries WHERE is_written GROUP BY prefix
-            ) JOIN prefixes ON prefixes.name = prefix JOIN models ON id = model
-            GROUP BY model ORDER BY models.name
-        """)
-        return [Share(*row) for row in rows]
+                return [] if is_empty else [Share(*row) for row in connection.execute(_SHARES)]

@@ -50,8 +50,7 @@ class PrefixStore:
         self._model, self._folder, self._is_open = model, as_folder(folder, create=True), True
         self._links: list[weakref.ref[Link]] = []
         self._writers: list[weakref.ref[Writer]] = []  # One outlives its cache until it has written all.
-        self._index = Index(self._folder)
-        self._index.open(self._max_bytes)
+        Index(self._folder).open(self._max_bytes)
         self._folder.trouble.report()
         weakref.finalize(self._folder, self._folder.trouble.report)  # what no later call could
 
@@ -68,12 +67,7 @@ class PrefixStore:
     @property
     def nbytes(self) -> int:
         """The size of the blocks and states in the folder, those of other models included."""
-        try:
-            return self._index.nbytes()
-        except (sqlite3.Error, ValueError) as error:
-            self._folder.trouble.damaged(error)
-            self._folder.trouble.report()
-            return 0
+        return self._folder.nbytes()
 
     def clear(self) -> None:
         """Remove every prefix from the folder, those of other models included. It raises `OSError` if it cannot."""

@@ -63,6 +63,7 @@ class Writer:
         self._naming, self._lag = naming, lag
         self.jobs: dict[Job, bool] = {}  # in their order, until they are done
         self._turn, self._is_hurried = threading.Lock(), False
+        self._patience: float | None = None  # short after a failure, so that steps wait out a stuck lock only once
         forks.renew_in_children(self)
 
     def after_fork(self) -> None:
@@ -104,8 +105,10 @@ class Writer:
             try:
                 self._is_hurried = False
                 self._round(list(self.jobs.copy()))
+                self._patience = None
             except Exception as error:
                 self._folder.trouble.unwritable(error)
+                self._patience = 0.1
                 for job in self.jobs.copy():
                     self.finish(job)
             finally:
@@ -114,7 +117,7 @@ class Writer:
     def _round(self, jobs: list[Job]) -> None:
         new = [job for job in jobs if not job.is_noted]
         for first in range(0, len(new), _BATCH_JOBS):
-            self._index.change(functools.partial(self._note, new[first : first + _BATCH_JOBS]))
+            self._index.change(functools.partial(self._note, new[first : first + _BATCH_JOBS]), self._patience)
         for job in jobs:
             if job.is_done or not isinstance(job, Write):
                 self.finish(job)
@@ -127,7 +130,7 @@ class Writer:
                 if (data := queue[0].copy()) is not None:
                     batch[queue[0]], nbytes = data, nbytes + len(data)
                 queue.popleft()
-            for write in self._index.change(functools.partial(self._write, batch)):
+            for write in self._index.change(functools.partial(self._write, batch), self._patience):
                 self.finish(write)
 
     def _prefix(self, write: Write, count: int) -> bytes:
