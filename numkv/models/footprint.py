@@ -18,7 +18,7 @@ from numkv.models.layers import AttentionLayer, Layer, state_of
 from numkv.paged.tiles import Tiling
 
 _LINE = 64  # where blocks of several sizes share memory, each starts on a cache line
-_EXACT_FIRST, _LEAST_RECENT = 4, 16  # the tokens at either end that are not rounded
+EXACT_FIRST, _LEAST_RECENT = 4, 16  # the tokens at either end that are not rounded
 STATES_IN_A_STEP = 3  # a sequence's state, the one before it, to which it can be truncated, and the next one
 
 
@@ -204,8 +204,8 @@ def layout_of(
                 state_bytes += _round_up(math.prod(shape) * item.itemsize, _LINE)
     groups = list(alike.values())
     block_size = block_size or (TILE if any(group.head.rounded for group in groups) else 16)
-    if block_size < _EXACT_FIRST and any(group.head.rounded for group in groups):
-        reason = f"in a format that is scaled by channel, the first block keeps {_EXACT_FIRST} tokens exact"
+    if block_size < EXACT_FIRST and any(group.head.rounded for group in groups):
+        reason = f"in a format that is scaled by channel, the first block keeps {EXACT_FIRST} tokens exact"
         raise BoundsError("block_size", f"block_size is {block_size}, but {reason}")
     kinds = [Kind(number) for number in range(len(groups))]
     kinds += [Kind(number, is_rounded=True) for number, group in enumerate(groups) if group.head.rounded]

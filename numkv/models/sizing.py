@@ -8,7 +8,7 @@ from typing import Any
 
 from numkv.core.errors import InvalidArgumentError
 from numkv.models.config import Model
-from numkv.models.footprint import Layout, Load, layout_of, pool_bytes
+from numkv.models.footprint import EXACT_FIRST, Layout, Load, layout_of, pool_bytes
 from numkv.models.layers import AttentionLayer, Layer
 
 # From the most exact down, on keys with outliers: see docs/formats.md. Those scaled by token are the smallest for short
@@ -87,7 +87,8 @@ class Request:
             return [self.model.dtype]
         floats = ["float32", "float16"] if self.model.dtype == "float32" else [self.model.dtype]
         by_token = [name for name in BY_TOKEN if "," not in name or not self.is_latent]
-        return [*floats, *(BY_CHANNEL if self.layered else ()), *by_token]
+        by_channel = BY_CHANNEL if self.layered and (self.block_size is None or self.block_size >= EXACT_FIRST) else ()
+        return [*floats, *by_channel, *by_token]
 
     @property
     def smallest(self) -> str:

@@ -314,6 +314,7 @@ def test_a_layered_plan_prefers_formats_scaled_by_channel():
     assert "block_size=16" in str(plan_cache(config, plans[1].nbytes, 32768, block_size=16, sequences=3, layered=True))
     assert re.search(r"\nint4_channel +888 ", str(plans[0]))
     assert "_channel" not in str(plan_cache(config, memory, 32768))
+    assert "_channel" not in str(plan_cache(config, memory, 32768, block_size=3, layered=True))  # which they refuse
 
     short = plan_cache(config, "115kB", 64, layered=True)  # all of which would stay in float16
     assert short.dtype == "int8"
