@@ -242,6 +242,13 @@ class TestEviction:
                 kv.flush()
             assert stored_hit(store, LONG) == 12
 
+    def test_blocks_whose_beginning_is_gone_take_no_room(self, store):
+        start(kv := make_cache(store=store), "a", A)
+        store.clear()
+        advance(kv, {"a": A + A})
+        kv.flush()
+        assert store.nbytes == 0
+
     def test_a_smaller_bound_holds_from_opening_on(self, tmp_path):
         fill(tmp_path, A, B)
         with open_store(tmp_path, 2 * BLOCK_BYTES, "other") as store:

@@ -39,8 +39,8 @@ class Link:
     def __init__(self, folder: Folder, max_bytes: int, model: str, manager: Manager, memory: Arena) -> None:
         self._folder, self._journal, self._block_size = folder, manager.journal, manager.block_size
         self._naming, self._codecs = Naming(model, manager.layout), codecs_of(manager.layout, memory)
-        lag = manager.recent // manager.block_size + 2 if manager.full_groups else None
-        self.writer = Writer(folder, max_bytes, self._naming, lag)
+        lag = (manager.recent // manager.block_size + 2) * any(group.is_rounded for group in manager.groups)
+        self.writer = Writer(folder, max_bytes, self._naming, lag if manager.full_groups else None)
         self.is_open = True
         # By part and key. A job is dropped from here when it is done.
         self._writes: weakref.WeakValueDictionary[tuple[str, bytes], Write] = weakref.WeakValueDictionary()
