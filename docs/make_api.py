@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numkv
-from numkv.sequences.step import Step
+from numkv.sequences.steps.step import Step
 
 PAGE = Path(__file__).with_name("api.md")
 MODULES = "numkv", "numkv.compat.onnx", "numkv.compat.paddle", "numkv.compat.transformers"

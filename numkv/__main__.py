@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     plan.add_argument("--memory", required=True, metavar="SIZE", help="for the cache alone, such as 8GiB or 500MB")
     plan.add_argument("--tokens", type=int, metavar="N", help="in each sequence (default: the model's context)")
     plan.add_argument("--sequences", type=int, default=1, metavar="N", help="held at once (default: %(default)s)")
-    plan.add_argument("--block-size", type=int, default=16, metavar="N", help="tokens (default: %(default)s)")
+    plan.add_argument("--block-size", type=int, metavar="N", help="tokens (default: the format's own)")
     meaning = "the most tokens that a step adds to a sequence, which windows hold too (default: one block)"
     plan.add_argument("--chunk", type=int, metavar="N", help=meaning)
     summary = "show what a prefix store holds for each model, or clear it"

@@ -9,10 +9,10 @@ from numkv.checks.indices import as_integers
 from numkv.compression.policies import Compression, as_compression, as_kept
 from numkv.core.errors import DTypeError, InvalidArgumentError, ShapeError
 from numkv.models.footprint import Layout
+from numkv.sequences.blocks.record import TOKEN_BYTES, Record, as_tokens
 from numkv.sequences.manager import Manager, Tokens, Trees
-from numkv.sequences.record import TOKEN_BYTES, Record, as_tokens
-from numkv.sequences.rewrite import Kept
-from numkv.sequences.trees import as_tree
+from numkv.sequences.moving.rewrite import Kept
+from numkv.sequences.reserving.trees import as_tree
 
 NO_FULL_LAYER = "no layer has full attention, and a sliding_window has no meaning after compaction"
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from numkv.paged.cache import PagedCache
+from numkv.sequences.blocks.record import Record
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import Record
 
 _LISTED_SEQUENCES = 12
 _MAPPED_BLOCKS = 1024

@@ -22,15 +22,15 @@ from numkv.models.footprint import Head, Kind, Layout, layout_of
 from numkv.models.layers import Layer, as_layers
 from numkv.ops.attention import paged_attention
 from numkv.sequences.arguments import as_step_tokens, as_trees, compression_for
+from numkv.sequences.blocks.groups import Group
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import digest_of_salt
-from numkv.sequences.groups import Group
 from numkv.sequences.kvcache import KVCache
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import BYTE, Caches, copy_places
-from numkv.sequences.step import Step
-from numkv.sequences.tables import read
+from numkv.sequences.steps.step import Step
+from numkv.sequences.storage.memory import BYTE, Caches, copy_places
+from numkv.sequences.storage.tables import read
 
 T = TypeVar("T")
 

@@ -15,15 +15,18 @@ from numkv.dispatch import parse_device
 from numkv.models.config import layers_of
 from numkv.models.footprint import Layout, layout_of
 from numkv.models.layers import AttentionLayer, Layer, as_layers
-from numkv.sequences import compaction, display, dropping, files, loading, saved, tables
+from numkv.sequences import display
 from numkv.sequences.arguments import NO_FULL_LAYER, as_kept_by_layer, as_step_tokens, as_trees, compression_for
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import digest_of_salt
+from numkv.sequences.blocks.record import TOKEN, TOKEN_BYTES, as_tokens
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import Arena
-from numkv.sequences.record import TOKEN, TOKEN_BYTES, as_tokens
-from numkv.sequences.step import Step, as_layer, refuse_layer
+from numkv.sequences.moving import compaction, dropping
+from numkv.sequences.saving import files, loading, saved
+from numkv.sequences.steps.step import Step, as_layer, refuse_layer
+from numkv.sequences.storage import tables
+from numkv.sequences.storage.memory import Arena
 from numkv.sequences.store.prefix_store import PrefixStore, check_store
 
 _LAYER_BYTES = 2**14  # the objects that describe it

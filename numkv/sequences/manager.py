@@ -11,20 +11,19 @@ from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, Out
 from numkv.core.operands import UNBOUNDED
 from numkv.models.footprint import Layout, recent_tokens
 from numkv.models.layers import SharedLayer
-from numkv.sequences import outliers
-from numkv.sequences.allocation import Allocation, Append, Planner, as_append
+from numkv.sequences.blocks.groups import Group
+from numkv.sequences.blocks.history import History
+from numkv.sequences.blocks.hits import Elsewhere, Hit, Search, chunk_end, longest_hit, search
 from numkv.sequences.blocks.pool import BlockPool
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES, chain
+from numkv.sequences.blocks.record import TOKEN_BYTES, Holding, Holdings, Record, Recurrence
 from numkv.sequences.blocks.size_class import SizeClass, Watcher
-from numkv.sequences.groups import Group
-from numkv.sequences.history import History
-from numkv.sequences.hits import Elsewhere, Hit, Search, chunk_end, longest_hit, search
-from numkv.sequences.memory import Memory
-from numkv.sequences.record import TOKEN_BYTES, Holding, Holdings, Record, Recurrence
-from numkv.sequences.reservation import Reservation
-from numkv.sequences.states import States
-from numkv.sequences.tables import Rotation, Table
-from numkv.sequences.trees import Tree
+from numkv.sequences.blocks.states import States
+from numkv.sequences.reserving.allocation import Allocation, Append, Planner, as_append
+from numkv.sequences.reserving.reservation import Reservation
+from numkv.sequences.reserving.trees import Tree
+from numkv.sequences.storage.memory import Memory
+from numkv.sequences.storage.tables import Rotation, Table
 
 T = TypeVar("T")
 Tokens = Mapping[Hashable, bytes]
@@ -74,7 +73,7 @@ class Manager:
         self.open: Reservation | None = None
         self.link: StoreLink | None = None
         self.prompt_tokens = self.hit_tokens = self.stored_hit_tokens = 0
-        self.has_warned = not any(map(outliers.can_hide, layout.groups))
+        self.has_warned = not any(group.head.key_format.quantised for group in layout.groups)  # of outliers
         self._has_windows = len(self.full_groups) < len(self.groups)
         self._rounds = any(group.is_rounded for group in self.groups)
         self._chores: list[Callable[[], None]] = []  # the last goes first

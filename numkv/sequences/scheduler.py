@@ -13,8 +13,8 @@ from numkv.compression.eviction import Eviction
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
 from numkv.models.footprint import Load, layout_of, pool_bytes
+from numkv.sequences.blocks.record import as_tokens
 from numkv.sequences.kvcache import KVCache
-from numkv.sequences.record import as_tokens
 
 CHUNK_SIZE, MAX_RUNNING = 512, 128
 _MOST_AWAITED = 64

@@ -42,7 +42,7 @@ from support.sequences import (
 
 import numkv
 from numkv import FormatError
-from numkv.sequences import file_format, tensor_file
+from numkv.sequences.saving import file_format, tensor_file
 
 DATA = Path(__file__).parent / "data"
 fuzz = hypothesis.settings(

@@ -75,7 +75,7 @@ def test_what_another_thread_was_doing_does_not_count_in_the_child(where, monkey
                     pause()
 
     if where == "attend":
-        pause_after(numkv.sequences.step, "write_kv")
+        pause_after(numkv.sequences.steps.step, "write_kv")
     elif where == "commit":
         pause_after(kv._manager, "store")
     thread = threading.Thread(target=run)

@@ -27,7 +27,7 @@ from support.sequences import DIM, assert_accounted, marks, snapshot
 
 import numkv
 from numkv import AttentionLayer, StateLayer
-from numkv.sequences import tensor_file
+from numkv.sequences.saving import tensor_file
 
 DATA, TOKENS = Path(__file__).parent / "data", list(range(30))
 

@@ -31,8 +31,8 @@ from support.sequences import (
 
 import numkv
 from numkv import AttentionLayer
-from numkv.sequences import files
 from numkv.sequences.growing import GrowingCache
+from numkv.sequences.saving import files
 
 TOKENS, CACHED = list(range(14)), [9] * 9
 BY_BYTECODE = "journal.py", "step.py"  # The other files run inside the journal, and go line by line.

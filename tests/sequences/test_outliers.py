@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numkv
-from numkv.sequences import outliers
+from numkv.sequences.steps import outliers
 
 pytestmark = pytest.mark.filterwarnings("error")
 

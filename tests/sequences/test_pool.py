@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from numkv import OutOfBlocksError
 from numkv.models.footprint import Group, Layout
+from numkv.sequences.blocks.history import _CHUNK, History
 from numkv.sequences.blocks.journal import Journal
 from numkv.sequences.blocks.pool import BlockPool
-from numkv.sequences.history import _CHUNK, History
 
 quickly = hypothesis.settings(max_examples=60, deadline=None, database=None, derandomize=True)
 

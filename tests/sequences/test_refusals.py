@@ -11,7 +11,7 @@ from support.sequences import DIM, HEADS, KV_HEADS, Halves, advance, attend, inp
 import numkv
 from numkv import BoundsError, DTypeError, InvalidArgumentError, OverlapError, ShapeError, SnapKV
 from numkv.models import config as model_config
-from numkv.sequences import file_format, files, tensor_file
+from numkv.sequences.saving import file_format, files, tensor_file
 
 
 def ones(*shape, dtype="float32"):

@@ -6,7 +6,7 @@ import numkv
 from numkv import AttentionLayer, SharedLayer, StateLayer
 from numkv.dispatch import backends
 from numkv.models.layers import state_of
-from numkv.sequences.rows import copy_whole
+from numkv.sequences.storage.rows import copy_whole
 from support.sequences import BLOCK, DIM, marks, on_host, rows, states_of
 
 WINDOW = 5

@@ -11,7 +11,8 @@ import numpy as np
 
 import numkv
 from numkv.dispatch import backends
-from numkv.sequences import display, rewrite
+from numkv.sequences import display
+from numkv.sequences.moving import rewrite
 
 LAYERS, KV_HEADS, HEADS, DIM, BLOCK = 2, 2, 4, 16, 4
 FORMATS = {

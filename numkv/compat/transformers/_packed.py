@@ -22,7 +22,7 @@ from numkv.interop.views import as_array
 from numkv.models.layers import AttentionLayer, Layer, SharedLayer, state_of
 from numkv.sequences.kvcache import KVCache
 from numkv.sequences.scheduler import Chunks, Request
-from numkv.sequences.step import Step
+from numkv.sequences.steps.step import Step
 
 # The arguments that an error names when the model itself is the cause.
 _OF_THE_MODEL = {"model", "attn_implementation", "past_key_values", "layer", "position_bias", "indices", "dropout"}

@@ -13,9 +13,9 @@ from numkv.dispatch import backends
 from numkv.interop.views import on_host
 from numkv.models.footprint import Kind, Layout
 from numkv.models.layers import state_of
-from numkv.sequences.file_format import _describe_each
-from numkv.sequences.memory import Arena
-from numkv.sequences.rows import copy_whole
+from numkv.sequences.saving.file_format import _describe_each
+from numkv.sequences.storage.memory import Arena
+from numkv.sequences.storage.rows import copy_whole
 from numkv.sequences.store.folder import STATE, VERSION
 
 

@@ -10,7 +10,7 @@ import zlib
 import numpy as np
 
 from numkv.core.errors import FormatError, InvalidArgumentError
-from numkv.sequences.outliers import warn
+from numkv.sequences.steps.outliers import warn
 
 VERSION = 1
 INDEX = f"index-{VERSION}.sqlite3"

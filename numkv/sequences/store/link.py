@@ -13,12 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.sequences.blocks.hits import Search
 from numkv.sequences.blocks.prefixes import is_portable
+from numkv.sequences.blocks.record import Record
 from numkv.sequences.blocks.size_class import SizeClass
-from numkv.sequences.hits import Search
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import Arena
-from numkv.sequences.record import Record
+from numkv.sequences.storage.memory import Arena
 from numkv.sequences.store.entries import Naming, codecs_of
 from numkv.sequences.store.folder import STATE, Folder, entry_name
 from numkv.sequences.store.index import Transaction

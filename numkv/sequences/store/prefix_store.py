@@ -8,7 +8,7 @@ from typing import Any, Self
 from numkv.checks.scalars import as_size
 from numkv.core.errors import DTypeError, InvalidArgumentError
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import Arena
+from numkv.sequences.storage.memory import Arena
 from numkv.sequences.store.folder import Folder
 from numkv.sequences.store.index import Index, Transaction
 from numkv.sequences.store.link import Link

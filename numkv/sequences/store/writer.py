@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.core import forks
+from numkv.sequences.blocks.history import History
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
-from numkv.sequences.history import History
 from numkv.sequences.store.entries import Codec, Naming
 from numkv.sequences.store.folder import Folder, entry_name
 from numkv.sequences.store.index import Index, Transaction

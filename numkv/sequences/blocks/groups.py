@@ -8,8 +8,8 @@ import numpy as np
 
 from numkv.models.footprint import Kind, Layout, blocks_for
 from numkv.sequences.blocks.pool import BlockPool
+from numkv.sequences.blocks.record import Holding, Holdings
 from numkv.sequences.blocks.size_class import SizeClass
-from numkv.sequences.record import Holding, Holdings
 
 
 class Pager(NamedTuple):

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from numkv.sequences.blocks.record import Record
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import Record
-from numkv.sequences.rewrite import Job, Kept, Rewrite
-from numkv.sequences.tables import Loose
+from numkv.sequences.moving.rewrite import Job, Kept, Rewrite
+from numkv.sequences.storage.tables import Loose
 
 
 class Choice(NamedTuple):

@@ -15,9 +15,9 @@ import numpy as np
 from numkv.core.errors import BackendUnavailableError, DTypeError, FormatError, InvalidArgumentError
 from numkv.core.headroom import require
 from numkv.models.footprint import Layout
-from numkv.sequences import file_format, tensor_file
 from numkv.sequences.manager import Manager
-from numkv.sequences.saved import Saved
+from numkv.sequences.saving import file_format, tensor_file
+from numkv.sequences.saving.saved import Saved
 
 _open_private = functools.partial(os.open, mode=0o600)  # No bytecode, so no interrupt, while a descriptor has no owner.
 

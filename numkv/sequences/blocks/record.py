@@ -8,9 +8,9 @@ import numpy as np
 from numkv.checks.indices import as_vector, refuse_first
 from numkv.checks.scalars import INT64_MAX
 from numkv.core.errors import InvalidArgumentError
+from numkv.sequences.blocks.history import History
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
 from numkv.sequences.blocks.size_class import NO_BLOCKS
-from numkv.sequences.history import History
 
 TOKEN = np.dtype("<i8")
 TOKEN_BYTES = TOKEN.itemsize

@@ -9,8 +9,8 @@ from typing import NoReturn
 import numpy as np
 
 from numkv.core.errors import BoundsError
+from numkv.sequences.blocks.record import Record, Recurrence
 from numkv.sequences.blocks.size_class import SizeClass
-from numkv.sequences.record import Record, Recurrence
 
 
 class States:

@@ -9,14 +9,14 @@ from numkv.compression.policies import Compression, Context, Shown
 from numkv.core.errors import ShapeError
 from numkv.core.operands import UNBOUNDED
 from numkv.interop.views import on_host
-from numkv.sequences.allocation import Append
-from numkv.sequences.compaction import Choice
+from numkv.sequences.blocks.record import Record
 from numkv.sequences.manager import Manager
-from numkv.sequences.masks import own_part
-from numkv.sequences.record import Record
-from numkv.sequences.reservation import Reservation
-from numkv.sequences.runs import Runs, scoring_options
-from numkv.sequences.tables import Loose, Table, by_head, read, take_out
+from numkv.sequences.moving.compaction import Choice
+from numkv.sequences.reserving.allocation import Append
+from numkv.sequences.reserving.reservation import Reservation
+from numkv.sequences.steps.masks import own_part
+from numkv.sequences.steps.runs import Runs, scoring_options
+from numkv.sequences.storage.tables import Loose, Table, by_head, read, take_out
 
 
 class Outcome(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import NamedTuple
 
+from numkv.sequences.blocks.groups import Group
 from numkv.sequences.blocks.prefixes import chain
+from numkv.sequences.blocks.record import TOKEN_BYTES, Holdings, Record
 from numkv.sequences.blocks.size_class import SizeClass
-from numkv.sequences.groups import Group
-from numkv.sequences.record import TOKEN_BYTES, Holdings, Record
-from numkv.sequences.states import States
+from numkv.sequences.blocks.states import States
 
 Elsewhere = Callable[[SizeClass, bytes], int | None]  # for a digest, what stands for its block, if that can be had
 

@@ -13,10 +13,10 @@ from numkv.core.operands import UNBOUNDED
 from numkv.interop.views import as_array, is_array, on_host
 from numkv.models.footprint import Head, blocks_for
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
+from numkv.sequences.blocks.record import TOKEN_BYTES, Record, Turn
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import TOKEN_BYTES, Record, Turn
-from numkv.sequences.rewrite import Job, Rewrite
-from numkv.sequences.tables import Rotation
+from numkv.sequences.moving.rewrite import Job, Rewrite
+from numkv.sequences.storage.tables import Rotation
 
 
 def _is_pair(given: Any) -> bool:

@@ -13,13 +13,13 @@ from numkv.ops.checked import carry_over
 from numkv.ops.scoring import check_scoring
 from numkv.ops.write import _as_tokens
 from numkv.paged.batch import Batch
-from numkv.sequences.allocation import Append
-from numkv.sequences.groups import Group
+from numkv.sequences.blocks.groups import Group
 from numkv.sequences.manager import Manager
-from numkv.sequences.masks import own_part
-from numkv.sequences.reservation import Reservation
-from numkv.sequences.run import Run, batch_of
-from numkv.sequences.tables import Table, read
+from numkv.sequences.reserving.allocation import Append
+from numkv.sequences.reserving.reservation import Reservation
+from numkv.sequences.steps.masks import own_part
+from numkv.sequences.steps.run import Run, batch_of
+from numkv.sequences.storage.tables import Table, read
 
 _DEFAULT_SCORING = dict(attention_mass.__kwdefaults__ or {})
 

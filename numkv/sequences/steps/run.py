@@ -15,14 +15,14 @@ from numkv.ops.write import convert, write_kv
 from numkv.paged.batch import Batch
 from numkv.paged.cache import PagedCache
 from numkv.paged.views import as_heads
-from numkv.sequences import rows
-from numkv.sequences.allocation import Append
+from numkv.sequences.blocks.groups import Group
 from numkv.sequences.blocks.size_class import NO_BLOCKS
-from numkv.sequences.groups import Group
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import Caches
-from numkv.sequences.reservation import Reservation
-from numkv.sequences.tables import Rotation, Table
+from numkv.sequences.reserving.allocation import Append
+from numkv.sequences.reserving.reservation import Reservation
+from numkv.sequences.storage import rows
+from numkv.sequences.storage.memory import Caches
+from numkv.sequences.storage.tables import Rotation, Table
 
 
 def batch_of(

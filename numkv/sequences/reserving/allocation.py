@@ -8,12 +8,12 @@ import numpy as np
 from numkv.compression.policies import Compression
 from numkv.core.errors import InvalidArgumentError
 from numkv.models.footprint import blocks_for, recent_tokens
+from numkv.sequences.blocks.groups import Group, Pager
 from numkv.sequences.blocks.pool import BlockPool
+from numkv.sequences.blocks.record import TOKEN, TOKEN_BYTES, Holding, Record
 from numkv.sequences.blocks.size_class import SizeClass
-from numkv.sequences.groups import Group, Pager
-from numkv.sequences.memory import Memory
-from numkv.sequences.record import TOKEN, TOKEN_BYTES, Holding, Record
-from numkv.sequences.trees import Tree
+from numkv.sequences.reserving.trees import Tree
+from numkv.sequences.storage.memory import Memory
 
 
 class Append(NamedTuple):

@@ -13,11 +13,11 @@ import numpy as np
 from numkv.core.headroom import require
 from numkv.models.footprint import Head, blocks_for
 from numkv.paged.cache import PagedCache
-from numkv.sequences.groups import Group, leading
+from numkv.sequences.blocks.groups import Group, leading
+from numkv.sequences.blocks.record import Holding, Holdings
 from numkv.sequences.manager import Manager
-from numkv.sequences.memory import Caches
-from numkv.sequences.record import Holding, Holdings
-from numkv.sequences.tables import Loose, Rotation, Table, put_back, room_for, take_out, take_tiles
+from numkv.sequences.storage.memory import Caches
+from numkv.sequences.storage.tables import Loose, Rotation, Table, put_back, room_for, take_out, take_tiles
 
 Kept = Mapping[int, Sequence[np.ndarray]]  # by layer and head, ascending indices of held tokens
 

@@ -7,26 +7,20 @@ from typing import Any
 import numpy as np
 
 from numkv.interop.views import as_array, on_host
-from numkv.models.footprint import Group
 from numkv.ops.write import convert
-from numkv.sequences.allocation import Append
-from numkv.sequences.memory import Caches
+from numkv.sequences.reserving.allocation import Append
+from numkv.sequences.storage.memory import Caches
 
 _SAMPLED_TOKENS = 32
 _LARGEST_RATIO = 40  # docs/formats.md has what models reach
 _LEAST_TYPICAL = 1.0  # a sink's key is nearly zero in most channels, and what is lost of those moves no score
 
 
-def can_hide(group: Group | Caches) -> bool:
-    """Whether a large channel may be stored, or make others be stored, too coarsely."""
-    return group.head.key_format.quantised
-
-
 def advice(key: Any, layer: int, caches: Caches, appends: list[Append]) -> str | None:
     """For the checked keys of a step, if those of its longest part of a prompt have a channel that hides the others."""
     stored = caches.head.key_format
     in_prompt = [each.added * (each.record.prompt_end > 0) for each in appends]
-    if not can_hide(caches) or not (count := max(in_prompt)):
+    if not stored.quantised or not (count := max(in_prompt)):
         return None
     stop = sum(each.added for each in appends[: in_prompt.index(count) + 1])
     sample = np.abs(on_host(convert(as_array("key", key)[stop - min(count, _SAMPLED_TOKENS) : stop])))

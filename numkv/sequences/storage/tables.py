@@ -14,8 +14,8 @@ from numkv.ops.write import _read_dtype, read_kv
 from numkv.paged.cache import PagedCache
 from numkv.paged.tiles import write_tiles
 from numkv.paged.views import byte_rows, head_of, some_heads
-from numkv.sequences import rows
-from numkv.sequences.memory import Caches
+from numkv.sequences.storage import rows
+from numkv.sequences.storage.memory import Caches
 
 
 class Table(NamedTuple):

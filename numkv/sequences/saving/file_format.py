@@ -16,14 +16,14 @@ import numpy as np
 from numkv.core.errors import BoundsError, FormatError, ShapeError
 from numkv.models.footprint import Group, Head, Layout, blocks_for
 from numkv.models.layers import SharedLayer, state_of
-from numkv.sequences import tensor_file
+from numkv.sequences.blocks.history import History
 from numkv.sequences.blocks.prefixes import DIGEST_BYTES
+from numkv.sequences.blocks.record import TOKEN, Holding, Holdings, Record, Recurrence, Turn
 from numkv.sequences.blocks.size_class import NO_BLOCKS
-from numkv.sequences.history import History
-from numkv.sequences.loading import fitted
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import TOKEN, Holding, Holdings, Record, Recurrence, Turn
-from numkv.sequences.saved import Saved, blocks_of, is_uniform, part_shapes
+from numkv.sequences.saving import tensor_file
+from numkv.sequences.saving.loading import fitted
+from numkv.sequences.saving.saved import Saved, blocks_of, is_uniform, part_shapes
 
 _FORMAT = "numkv.sequence"
 # The pool bounds the keys, values and states that a file may ask memory for. These bound the rest.

@@ -7,8 +7,8 @@ import numpy as np
 
 from numkv.core.operands import UNBOUNDED
 from numkv.interop.views import as_array, on_host
-from numkv.sequences.allocation import Append
-from numkv.sequences.groups import Group
+from numkv.sequences.blocks.groups import Group
+from numkv.sequences.reserving.allocation import Append
 
 
 def own_part(mask: Any, rows: slice, held: int) -> Any:

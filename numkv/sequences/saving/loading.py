@@ -7,13 +7,13 @@ import numpy as np
 
 from numkv.dispatch import backends
 from numkv.models.footprint import blocks_for
-from numkv.sequences import rows
+from numkv.sequences.blocks.groups import Group, leading
 from numkv.sequences.blocks.prefixes import chain
-from numkv.sequences.groups import Group, leading
+from numkv.sequences.blocks.record import TOKEN, TOKEN_BYTES, Holding, Holdings, Record, Recurrence
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import TOKEN, TOKEN_BYTES, Holding, Holdings, Record, Recurrence
-from numkv.sequences.saved import ROUNDED, Parts, Saved, State, blocks_of, fill, parts_of
-from numkv.sequences.tables import Table, put_back, take_out
+from numkv.sequences.saving.saved import ROUNDED, Parts, Saved, State, blocks_of, fill, parts_of
+from numkv.sequences.storage import rows
+from numkv.sequences.storage.tables import Table, put_back, take_out
 
 _MOST_RELATIVES = 256  # the youngest are compared; the prefix index finds the blocks of any other
 

@@ -17,17 +17,17 @@ from numkv.interop.views import as_array
 from numkv.ops.attention import attention_mass, paged_attention
 from numkv.ops.write import write_kv
 from numkv.paged.batch import Batch, Once
-from numkv.sequences import outliers
-from numkv.sequences.allocation import as_append
-from numkv.sequences.compaction import compacted
-from numkv.sequences.groups import Group
+from numkv.sequences.blocks.groups import Group
+from numkv.sequences.blocks.record import TOKEN, Record
 from numkv.sequences.manager import Manager, Tokens, Trees
-from numkv.sequences.masks import changed_by
-from numkv.sequences.record import TOKEN, Record
-from numkv.sequences.reservation import Reservation
-from numkv.sequences.rewrite import Rewrite
-from numkv.sequences.runs import Runs, plain_batch
-from numkv.sequences.selection import Selector
+from numkv.sequences.moving.compaction import compacted
+from numkv.sequences.moving.rewrite import Rewrite
+from numkv.sequences.reserving.allocation import as_append
+from numkv.sequences.reserving.reservation import Reservation
+from numkv.sequences.steps import outliers
+from numkv.sequences.steps.masks import changed_by
+from numkv.sequences.steps.runs import Runs, plain_batch
+from numkv.sequences.steps.selection import Selector
 
 Arrays = dict[str, Array]
 

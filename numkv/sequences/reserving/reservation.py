@@ -6,12 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numkv.models.footprint import blocks_for
-from numkv.sequences import rows
-from numkv.sequences.allocation import Allocation, Append, Growth
+from numkv.sequences.blocks.groups import Group, Pager, leading
+from numkv.sequences.blocks.record import Holding, Holdings
 from numkv.sequences.blocks.size_class import NO_BLOCKS, SizeClass
-from numkv.sequences.groups import Group, Pager, leading
-from numkv.sequences.memory import Caches, Memory
-from numkv.sequences.record import Holding, Holdings
+from numkv.sequences.reserving.allocation import Allocation, Append, Growth
+from numkv.sequences.storage import rows
+from numkv.sequences.storage.memory import Caches, Memory
 
 
 class Ripening(NamedTuple):

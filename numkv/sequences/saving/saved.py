@@ -10,11 +10,11 @@ from numkv.core.operands import Indices
 from numkv.interop.views import on_host
 from numkv.models.footprint import Head, Layout, blocks_for
 from numkv.paged.views import stored_arrays
-from numkv.sequences import rows
+from numkv.sequences.blocks.record import Holdings, Record, Recurrence
 from numkv.sequences.blocks.size_class import NO_BLOCKS
 from numkv.sequences.manager import Manager
-from numkv.sequences.record import Holdings, Record, Recurrence
-from numkv.sequences.tables import Table
+from numkv.sequences.storage import rows
+from numkv.sequences.storage.tables import Table
 
 State = dict[tuple[int, str], np.ndarray]  # by layer and name, an array's bytes
 Parts = dict[str, np.ndarray]  # by name, what a table holds of one layer: `[rows, heads, bytes]`

@@ -1,0 +1,1 @@
+"""Changing which tokens a sequence holds: compaction and `drop`."""

@@ -1,0 +1,1 @@
+"""An open step: writing and attending, layer by layer."""
