@@ -91,4 +91,4 @@ def test_entering_and_committing_run_no_loop_over_layers_heads_or_blocks():
             type(opened).__exit__(opened, None)
         return count + len(visited)
 
-    assert lines(8, 8, 1600) <= lines(1, 1, 64) + 10
+    assert lines(8, 8, 1600) <= lines(1, 2, 64) + 10  # a single head would have no pages to count
