@@ -28,13 +28,14 @@ from numkv.sequences.storage.tables import Rotation, Table
 T = TypeVar("T")
 Tokens = Mapping[Hashable, bytes]
 Trees = Mapping[Hashable, Tree]
+Published = tuple[SizeClass, int, int]  # with a block's number in its sequence, and the block or state
 _MOST_SEEN = 2**16
 
 
 class StoreLink(Watcher, Protocol):
     """See `numkv.sequences.store.link`."""
 
-    def offer(self, record: Record, blocks: Iterable[tuple[SizeClass, int, int]], is_lasting: bool) -> None: ...
+    def offer(self, record: Record, blocks: Iterable[Published], is_lasting: bool) -> None: ...
 
     def used(self, manager: "Manager", record: Record) -> None: ...
 
@@ -344,20 +345,23 @@ class Manager:
         """Make `record`, whose blocks are held and written, the sequence's. Its finished blocks are dealt with here."""
         if self.prefix_caching and not record.compacted_at:
             servable = record.length if record.masked_from is None else record.masked_from
-            if servable // self.block_size > record.offered:
-                record = self._offer(record, servable, in_prompt)
-            elif self._rounds:
-                self._publish(record, [], in_prompt)
-            if self.link is not None and seq not in self.records:  # it was loaded, and may share blocks
-                self.link.used(self, record)
+            published: list[Published] = []
+            if is_longer := servable // self.block_size > record.offered:
+                record, published = self._offer(record, servable, in_prompt)
+            if is_longer or self._rounds:
+                published += self._publish(record)
+            if self.link is not None and seq not in self.records:
+                self.link.used(self, record)  # It was loaded, and the blocks that it shares must be written first.
+            elif self.link is not None and published:
+                self.link.offer(record, published, in_prompt)
         if self._has_windows:
             earliest = record.length - self.rollback
             holdings = [group.slide(each, earliest) for group, each in zip(self.groups, record.holdings, strict=True)]
             record = record._replace(holdings=tuple(holdings))
         self.journal.put(self.records, seq, record)
 
-    def _offer(self, record: Record, servable: int, in_prompt: bool) -> Record:
-        """Give the full blocks their keys and publish them, and keep the state if it is at the end of one."""
+    def _offer(self, record: Record, servable: int, in_prompt: bool) -> tuple[Record, list[Published]]:
+        """Give the full blocks their keys, and publish the state if it is at the end of one."""
         size, first, published = self.block_size, record.offered, []
         tokens = record.tokens_between(first * size, servable)
         keys, digests = zip(*chain(record.digest_after(first), tokens, size * TOKEN_BYTES), strict=True)
@@ -368,18 +372,15 @@ class Manager:
             self._seen.update(dict.fromkeys(digests))
             while len(self._seen) > _MOST_SEEN:
                 self._seen.popitem(last=False)
-        record = record._replace(digests=record.digests.extended(b"".join(digests)))
-        self._publish(record, published, in_prompt)
-        return record
+        return record._replace(digests=record.digests.extended(b"".join(digests))), published
 
-    def _publish(self, record: Record, published: list[tuple[SizeClass, int, int]], in_prompt: bool) -> None:
-        """The store is offered these blocks, after those that are `published` already."""
+    def _publish(self, record: Record) -> list[Published]:
+        published = []
         for group, [holding] in zip(self.groups, record.holdings, strict=True):
             for number, block in group.unpublished(holding, record.offered):
                 (kind := group.serving(number)).publish(record.key_of(number, self.block_size), block)
                 published.append((kind, number, block))
-        if published and self.link is not None:
-            self.link.offer(record, published, in_prompt)
+        return published
 
     # ---- Steps
 

@@ -5,7 +5,9 @@ import pytest
 
 from numkv.cpu.kernels.transfer import NO_MOVE, Move, Transfer, transfer_tokens
 
-JOB = Transfer(keys=NO_MOVE, values=NO_MOVE, source_slots=None, target_slots=None, tokens=0, streams=False)
+JOB = Transfer(
+    keys=NO_MOVE, values=NO_MOVE, source_slots=None, target_slots=None, tokens=0, streams=False, plain_rows=False
+)
 
 
 @pytest.mark.parametrize(

@@ -124,16 +124,17 @@ def mixed_step(backend, rng, name, sequences, **options):
         (9, {"dim": 72, "value_dim": 40, "latent": True}),
     ],
 )
-@pytest.mark.parametrize("options", [{}, {"sliding_window": 77, "softcap": 5.0}, {"alibi_slopes": 0.01, "sinks": 1.0}])
-def test_attention_reads_each_block_in_its_own_format(backend, rng, name, group, sizes, options):
+def test_attention_reads_each_block_in_its_own_format(backend, rng, name, group, sizes):
+    every = [{}, {"sliding_window": 77, "softcap": 5.0}, {"alibi_slopes": 0.01, "sinks": 1.0}]
     size = sizes.get("size", 32)
     short = [(40, 1, 0, 0), (2 * size - 3, 1, 1, 1)]
     long = [(1100, 1, 1, 1050 // size - 1), (200, 2, 0, 2), (300, 45, 1, 2), (700, 1, 3, 0), (600, 3, 0, 999)]
     sequences = short + backend.size(long, [(2 * size + 30, 2, 1, 1), (size + 20, 18, 0, 1)])
     step = mixed_step(backend, rng, name, sequences, **sizes)
     query = rng.standard_normal((sum(each[1] for each in sequences), HEADS * group, sizes.get("dim", 64)), np.float32)
-    by_head = {name: np.full(HEADS * group, options[name]) for name in ("alibi_slopes", "sinks") if name in options}
-    assert_attends_as_stored(backend, query, *step, **options | by_head)
+    for options in backend.size(every, [every[group % 3]]):
+        by_head = {name: np.full(HEADS * group, options[name]) for name in ("alibi_slopes", "sinks") if name in options}
+        assert_attends_as_stored(backend, query, *step, **options | by_head)
 
 
 @each_format
