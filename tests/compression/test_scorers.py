@@ -1,6 +1,7 @@
 """Eviction's arguments and its choice among scores, and the scorers that need no queries."""
 
 import pickle
+import types
 
 import hypothesis
 import numpy as np
@@ -58,7 +59,9 @@ def test_recent_prefers_the_sinks_and_then_the_latest():
     ("make", "error", "arg"),
     [
         (lambda: Eviction(KeyDiff, 8), DTypeError, "scorer"),
-        (lambda: Eviction(object(), 8), DTypeError, "scorer"),
+        (lambda: Eviction(types.SimpleNamespace(window=0), 8), DTypeError, "scorer"),
+        (lambda: Eviction(types.SimpleNamespace(score=len), 8), DTypeError, "scorer"),
+        (lambda: Eviction(KeyDiff(), 8).choose(np.ones((1, 2, 3))), numkv.ShapeError, "scores"),
         (lambda: Eviction(type("Odd", (), {"window": -1, "score": len})(), 8), BoundsError, "scorer"),
         (lambda: Eviction(numkv.SnapKV(), 31), BoundsError, "budget"),
         (lambda: Eviction(numkv.SnapKV(), [32, 31]), BoundsError, "budget"),

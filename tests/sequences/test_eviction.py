@@ -263,9 +263,27 @@ def test_bad_scores_are_refused(scores, error, message):
     assert caught.value.arg == "compression"
 
 
-def test_budgets_must_be_one_for_each_layer():
-    with pytest.raises(numkv.ShapeError, match="3 budgets, but the model has 2 layers"):
-        twin_of(Eviction(KeyDiff(), [8, 8, 8]))
+@pytest.mark.parametrize("count", [1, 3])
+def test_budgets_must_be_one_for_each_layer(count):
+    with pytest.raises(numkv.ShapeError, match=f"{count} budgets, but the model has 2 layers"):
+        twin_of(Eviction(KeyDiff(), [8] * count))
+
+
+def test_a_step_that_is_split_into_runs_checks_its_arguments_too():
+    kv, rows = KVCache(1, 2, 16, num_blocks=9, latent=True, value_dim=8), np.ones((2, 2, 16), np.float32)
+    kv.add("a", [1, 2])
+    with kv.step({"a": [1, 2]}) as step:
+        step.attend(0, rows, rows)
+    kv.fork("a", "b")
+    with pytest.raises(numkv.ShapeError, match=r"must be \[layers, KV heads, tokens kept\]"):
+        kv.keep("a", np.zeros((1, 2, 1, 1), np.int64))
+    kv.keep("a", [[[0], [0, 1]]])
+    with kv.step({"a": [3], "b": [3]}) as step:
+        with pytest.raises(numkv.OverlapError, match="value must be None"):
+            step.attend(0, rows, rows, rows[..., :8])
+        with pytest.raises(InvalidArgumentError, match="share no columns"):
+            step.attend(0, rows, rows, mask=np.ones(1, bool))
+        step.attend(0, rows, rows)
 
 
 class TestDynamicCache:

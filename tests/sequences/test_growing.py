@@ -163,6 +163,31 @@ def test_staged_keys_are_gone_once_the_next_layer_is_written():
             step.read(0, 0)
 
 
+def test_one_staged_block_that_is_gone_is_enough():
+    kv, rows = GrowingCache([AttentionLayer(1, 8, sliding_window=2)] * 2, block_size=4), np.ones((6, 1, 8), "f4")
+    kv.begin(0)
+    with kv.step({0: TOKENS[:6]}) as step:
+        for layer in 0, 1:
+            step.write(layer, rows, rows)
+        with pytest.raises(InvalidArgumentError, match="are gone"):
+            step.read(0, 0)
+
+
+def test_what_the_first_tokens_tell_must_suit_the_layers():
+    kv, rows = GrowingCache([AttentionLayer(1, 16, latent=True, value_dim=9)]), np.ones((4, 2, 16), "f4")
+    kv.begin(0)
+    with pytest.raises(numkv.ShapeError, match="latent values are the first 9"), kv.step({0: [0] * 4}) as step:
+        step.write(0, rows[..., :8])
+    with pytest.raises(BoundsError, match="prompt_length"):
+        kv.end_prompts({0: -1})
+    (kv := GrowingCache([AttentionLayer(2, 16)] * 2)).begin(0)
+    with kv.step({0: [0] * 4}) as step:
+        step.write(0, rows, rows)
+        step.write(1, rows[..., :8], rows)
+    with pytest.raises(InvalidArgumentError, match="differ in head size"):
+        kv.keep(0, [[[0], [0, 1]], None])
+
+
 def test_a_step_by_hand_writes_reads_and_attends_with_its_last_queries():
     kv, marked = begun([9]), marks(TOKENS[:13])
     kv.step({0: TOKENS[9:13]}).open().abandon()

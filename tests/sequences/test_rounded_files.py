@@ -84,6 +84,24 @@ def test_they_hold_what_the_manual_says():
     np.testing.assert_allclose(values[32:96], signs * ((codes * step + zero) @ hadamard) / np.sqrt(32), atol=1e-5)
 
 
+def test_a_file_must_fit_the_pool_to_the_page(path):
+    kv, rows = numkv.KVCache(1, 2, 8, num_blocks=2, block_size=4), np.ones((8, 2, 8), np.float32)
+    kv.add("a", range(8))
+    with kv.step({"a": range(8)}) as step:
+        step.attend(0, rows, rows, rows)
+    kv.keep("a", [[range(8), range(4)]])
+    kv.save("a", path)
+    assert_refused(numkv.KVCache(1, 2, 8, num_blocks=1, block_size=4), path, "it takes 384 bytes")
+
+
+def test_a_latent_layer_with_no_rotary_channel_has_no_angles(path):
+    metadata, tensors = contents(DATA / "version3-dropped.safetensors")
+    metadata["layers"] = metadata["layers"].replace('"value_dim":32,"latent":1', '"value_dim":40,"latent":1')
+    write_with_checksum(path, metadata, tensors | {"1.angles": np.zeros(())})
+    layers = [LAYERS[0], AttentionLayer(1, 40, latent=True, sliding_window=30)]
+    assert_refused(numkv.KVCache.from_layers(layers, max_bytes=2**18, dtype="int4_channel"), path, "not finite vectors")
+
+
 def test_an_older_file_does_not_know_its_positions(path):
     from support import hybrids
 
@@ -104,7 +122,10 @@ def test_an_older_file_does_not_know_its_positions(path):
         ("unequal", {"held": "117/30/,56"}, {}, "does not fit its format"),
         ("unequal", {"compacted_at": "0"}, {}, "contradict"),
         ("unequal", {"block_size": "0"}, {}, "block_size"),
-        ("unequal", {"block_size": "100000"}, {}, "at most 65536"),
+        ("unequal", {"held": "117:1-3/30:1-0/,56:0-1"}, {}, "does not fit its format"),
+        ("unequal", {"held": "120:1-3/120:1-3/,56:0-1", "compacted_at": "0"}, {}, "contradict"),
+        ("dropped", {"turned_from": "115", "unmasked": "115"}, {}, "contradict"),
+        ("unequal", {"block_size": "65537"}, {}, "at most 65536"),
         ("unequal", {}, {"0.positions": np.zeros(147, np.int64)}, "do not ascend"),
         ("unequal", {}, {"0.positions": np.arange(147)}, "do not ascend"),
         ("unequal", {}, {"0.angles": np.zeros(4)}, "0.angles"),

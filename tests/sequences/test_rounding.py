@@ -6,7 +6,7 @@ from support.hybrids import RECURRENT
 from support.sequences import assert_accounted, on_host, snapshot
 from support.twin import Twin
 
-from numkv import AttentionLayer, BoundsError, KVCache, OutOfBlocksError
+from numkv import AttentionLayer, BoundsError, DTypeError, KVCache, OutOfBlocksError
 
 each_format = pytest.mark.parametrize("dtype", ["int8_channel", "int4_channel"])
 TOKENS = list(range(400))
@@ -161,6 +161,11 @@ def test_so_many_blocks_hold_at_least_as_many_tokens_as_in_any_other_format(rng,
     key = rng.standard_normal((512, 1, 64), np.float32)
     kv = filled(dtype, key, 32, max_bytes=None, num_blocks=16)
     assert kv.free_blocks >= 5
+
+
+def test_such_a_format_is_no_half_of_a_pair():
+    with pytest.raises(DTypeError, match="names keys and values alone"):
+        KVCache(1, 1, 64, num_blocks=3, dtype=("int4_channel", "int8"))
 
 
 def test_the_first_block_must_hold_the_first_tokens():

@@ -286,3 +286,15 @@ def test_bad_arguments_are_named(call, arg):
     with pytest.raises(InvalidArgumentError) as caught:
         call(make_cache(4))
     assert caught.value.arg == arg
+
+
+def test_only_a_due_request_of_its_own_takes_a_token():
+    kv = make_cache(8)
+    with numkv.Scheduler(kv) as scheduler:
+        request = scheduler.add([5, 6], 2)
+        chunks = scheduler.schedule()
+        with pytest.raises(numkv.InvalidArgumentError, match="not due"):
+            scheduler.append(request, 7)
+        next_tokens(kv, chunks)
+        with pytest.raises(numkv.InvalidArgumentError, match="not due"):
+            numkv.Scheduler(kv).append(request, 7)

@@ -84,7 +84,10 @@ class TestLooking:
             ((-1,), {}, BoundsError, "start"),
             ((5, 4), {}, BoundsError, "start"),
             ((0, 10), {}, BoundsError, "stop"),
+            ((0, -1), {}, BoundsError, "stop"),
             ((0.0,), {}, DTypeError, "start"),
+            ((0, 1.0), {}, DTypeError, "stop"),
+            ((), {"head": 1.0}, DTypeError, "head"),
             ((), {"head": 2}, BoundsError, "head"),
             ((), {"head": -1}, BoundsError, "head"),
         ],
@@ -156,6 +159,16 @@ class TestSwapping:
         assert twin.kv.stats().evicted_blocks == 1
         twin.check()
 
+    def test_cached_blocks_that_it_would_share_need_room_too(self):
+        twin = twin_of(length=18, max_bytes=6 * 4096)
+        file = twin.saved("a")
+        twin.free("a")
+        twin.add("b", [9] * 8)
+        twin.step({"b": [9] * 8})
+        with pytest.raises(numkv.OutOfBlocksError):
+            twin.kv.load("a", file)
+        assert twin.kv.match(TOKENS) == 16
+
     def test_equal_tokens_with_other_bytes_are_not_shared(self):
         kv, other, file = make_cache(), make_cache(), io.BytesIO()
         start(kv, "a", TOKENS[:12])
@@ -186,6 +199,9 @@ class TestSwapping:
             kv.save(1, io.StringIO())
         with pytest.raises(numkv.FormatError, match="ends before its tensors do"):
             kv.load("cut", io.BytesIO((tmp_path / "both").read_bytes()[:1500]))
+        kv.save(1, whole := io.BytesIO())
+        with pytest.raises(numkv.FormatError, match="ends before its tensors do"):
+            kv.load("cut", io.BytesIO(whole.getvalue()[:-1]))
 
     def test_a_fork_finds_the_sibling_that_kept_the_same_tokens(self):
         twin = twin_of(length=40)
@@ -273,6 +289,7 @@ class TestTrees:
                 refused("no such", step.accept, "c", 0)
                 refused("last is 2", step.accept, "a", 2)
                 refused("last is -1", step.accept, "a", -1)
+                refused("last", step.accept, "a", 0.0)
                 step.accept("b", 0)
                 refused("has been accepted", step.accept, "b", 0)
                 for layer in 0, 1:
@@ -281,6 +298,7 @@ class TestTrees:
         refused("the tree of 'a' got no accept", accept_only_b)
         with pytest.raises(InvalidArgumentError, match="no parents"), kv.step({"a": [1]}) as step:
             step.accept("a", 0)
+        refused("not been entered", kv.step({"a": [1]}, {"a": [-1]}).accept, "a", 0)
         assert snapshot(kv) == before
         with pytest.raises(InvalidArgumentError, match="only one path"):
             hybrids.make_cache().step({"a": [1]}, {"a": [-1]})
@@ -343,6 +361,13 @@ class TestDrop:
         assert twin.add("c", [7] * 60) == 32
         twin.check()
 
+    def test_the_rotated_channels_must_fit_and_the_flag_be_one(self):
+        kv = twin_of(layers=[AttentionLayer(1, 33)]).kv
+        with pytest.raises(ShapeError, match="34 channels"):
+            kv.drop("a", 0, 1, rope=numkv.rope_tables(34, 9))
+        with pytest.raises(DTypeError, match="interleaved"):
+            kv.drop("a", 0, 1, rope=None, interleaved="no")
+
     def test_dropping_the_end_needs_no_angle(self):
         (kv := twin_of().kv).drop("a", 0, 20, rope=numkv.rope_tables(8, 1))
         assert (kv.length("a"), kv.used_bytes) == (0, 0)
@@ -368,7 +393,7 @@ class TestDrop:
     def test_a_window_moves_with_it(self):
         twin = twin_of(layers=[AttentionLayer(1, 32), AttentionLayer(1, 32, sliding_window=6)], length=30, rollback=9)
         with pytest.raises(BoundsError, match="still attends from position 25"):
-            twin.drop("a", 4, 26)
+            twin.drop("a", 25, 26)
         twin.drop("a", 4, 25)
         with pytest.raises(BoundsError, match="window was released"):
             twin.truncate("a", 8)
@@ -381,6 +406,12 @@ class TestDrop:
             ((5, 4), ROPE, BoundsError, "start is 5"),
             ((-1, 4), ROPE, BoundsError, "start is -1"),
             ((4, 21), ROPE, BoundsError, "stop is 21"),
+            ((0, -1), ROPE, BoundsError, "stop is -1"),
+            ((4.0, 8), ROPE, DTypeError, "start"),
+            ((4, 8.0), ROPE, DTypeError, "stop"),
+            ((4, 8), [ROPE], ShapeError, "1 entries"),
+            ((4, 8), (np.ones((9, 0)),) * 2, ShapeError, "rotates 0 channels"),
+            ((4, 8), numkv.rope_tables(10, 9), ShapeError, "earlier drop"),
             ((4, 8), ROPE[0], DTypeError, r"must be \(cos, sin\)"),
             ((4, 8), [ROPE] * 3, ShapeError, "3 entries"),
             ((4, 8), (ROPE[0], ROPE[1][:9]), ShapeError, "that of its cos"),

@@ -14,6 +14,7 @@ from support.processes import run
 from support.sequences import hit_of, make_cache
 from support.stores import BLOCK_BYTES, assert_within, compute, entries, fill, open_store, prompt_of, stored_hit
 
+import numkv
 from numkv.sequences.store import index
 from numkv.sequences.store.folder import INDEX
 
@@ -329,3 +330,42 @@ def test_a_full_disk_and_a_read_only_folder_still_give_hits(tmp_path):
     assert len(list(tmp_path.iterdir())) == 4
     fill(tmp_path, B)
     assert [stored_hit(open_store(tmp_path), each) for each in (A, B)] == [12, 12]
+
+
+@pytest.mark.parametrize("name", ["", "a\0b"])
+def test_a_name_that_no_folder_can_have_is_refused(name):
+    with pytest.raises(numkv.InvalidArgumentError, match="no folder's name"):
+        open_store(name)
+
+
+def test_an_index_that_is_locked_or_read_only_is_not_taken_for_damaged(tmp_path, monkeypatch):
+    fill(tmp_path, A)
+    monkeypatch.setattr(index, "PATIENCE", 0.01)
+    store, before = open_store(tmp_path), (tmp_path / INDEX).read_bytes()
+
+    def fail(*_):
+        raise error
+
+    monkeypatch.setattr(index.Index, "_change", fail)
+    for name, is_writable in ("SQLITE_BUSY", True), ("SQLITE_READONLY", False):
+        (error := sqlite3.OperationalError(name)).sqlite_errorname = name
+        monkeypatch.setattr(os, "access", lambda *_, answer=is_writable: answer)
+        with pytest.raises(OSError, match="cannot be cleared"):
+            store.clear()
+        assert (tmp_path / INDEX).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("forgery", "message"),
+    [
+        ("INSERT INTO entries SELECT prefix, '../x', nbytes, is_lasting, is_written FROM entries", "a wrong name"),
+        ("CREATE TRIGGER stays BEFORE DELETE ON prefixes BEGIN SELECT RAISE(IGNORE); END", "not where it should be"),
+    ],
+)
+def test_eviction_does_not_believe_a_damaged_index(tmp_path, forgery, message):
+    fill(tmp_path, A)
+    with closing(sqlite3.connect(tmp_path / INDEX)) as connection, connection:
+        connection.execute(forgery)
+    with pytest.warns(RuntimeWarning, match=message):
+        open_store(tmp_path, BLOCK_BYTES).close()
+    assert_within(tmp_path, BLOCK_BYTES)

@@ -32,7 +32,8 @@ def _angles_at(pair: Any, distance: int, head: Head) -> np.ndarray:
     check_shape("rope", sin, cos.shape, "that of its cos")
     for table in cos, sin:
         format_of("rope", table.dtype, FLOAT_FORMATS)
-    if not 0 < 2 * cos.shape[1] <= (most := head.head_dim - head.latent * head.value_dim):
+    most = head.head_dim - head.latent * head.value_dim
+    if not 0 < 2 * cos.shape[1] <= most:
         raise ShapeError(
             "rope", f"rope rotates {2 * cos.shape[1]} channels, but must rotate from 2 to the keys' {most}"
         )
