@@ -280,7 +280,7 @@ def test_a_step_that_is_split_into_runs_checks_its_arguments_too():
     kv.keep("a", [[[0], [0, 1]]])
     with kv.step({"a": [3], "b": [3]}) as step:
         with pytest.raises(numkv.OverlapError, match="value must be None"):
-            step.attend(0, rows, rows, rows[..., :8])
+            step.attend(0, rows, rows, 0.0)
         with pytest.raises(InvalidArgumentError, match="share no columns"):
             step.attend(0, rows, rows, mask=np.ones(1, bool))
         step.attend(0, rows, rows)

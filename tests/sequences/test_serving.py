@@ -3,11 +3,13 @@
 import io
 import re
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 from support import hybrids
 from support.sequences import (
+    FORMATS,
     advance,
     assert_accounted,
     assert_holds,
@@ -199,9 +201,11 @@ class TestSwapping:
             kv.save(1, io.StringIO())
         with pytest.raises(numkv.FormatError, match="ends before its tensors do"):
             kv.load("cut", io.BytesIO((tmp_path / "both").read_bytes()[:1500]))
-        kv.save(1, whole := io.BytesIO())
+
+    def test_a_file_object_that_lacks_one_byte_is_refused(self):
+        whole = (Path(__file__).with_name("data") / "version1-float16.safetensors").read_bytes()
         with pytest.raises(numkv.FormatError, match="ends before its tensors do"):
-            kv.load("cut", io.BytesIO(whole.getvalue()[:-1]))
+            make_cache(**FORMATS["float16"]).load("cut", io.BytesIO(whole[:-1]))
 
     def test_a_fork_finds_the_sibling_that_kept_the_same_tokens(self):
         twin = twin_of(length=40)
@@ -363,7 +367,7 @@ class TestDrop:
 
     def test_the_rotated_channels_must_fit_and_the_flag_be_one(self):
         kv = twin_of(layers=[AttentionLayer(1, 33)]).kv
-        with pytest.raises(ShapeError, match="34 channels"):
+        with pytest.raises(ShapeError, match="rope rotates 34 channels"):
             kv.drop("a", 0, 1, rope=numkv.rope_tables(34, 9))
         with pytest.raises(DTypeError, match="interleaved"):
             kv.drop("a", 0, 1, rope=None, interleaved="no")

@@ -358,11 +358,11 @@ def test_an_index_that_is_locked_or_read_only_is_not_taken_for_damaged(tmp_path,
 @pytest.mark.parametrize(
     ("forgery", "message"),
     [
-        ("INSERT INTO entries SELECT prefix, '../x', nbytes, is_lasting, is_written FROM entries", "a wrong name"),
+        ("INSERT INTO entries SELECT prefix, 'x/y', nbytes, is_lasting, is_written FROM entries", "a wrong name"),
         ("CREATE TRIGGER stays BEFORE DELETE ON prefixes BEGIN SELECT RAISE(IGNORE); END", "not where it should be"),
     ],
 )
-def test_eviction_does_not_believe_a_damaged_index(tmp_path, forgery, message):
+def test_eviction_refuses_to_follow_a_damaged_index(tmp_path, forgery, message):
     fill(tmp_path, A)
     with closing(sqlite3.connect(tmp_path / INDEX)) as connection, connection:
         connection.execute(forgery)
