@@ -19,9 +19,9 @@ from _pytest.runner import runtestprotocol
 
 HERE = Path(__file__).parent
 KERNELS = "write blocks formats rope merge transform attention mass integers replay kernel_edges tiles heads rounded"
-USERS = "dynamic policies onnx onnx_group_query paddle compaction"
+USERS = "dynamic policies onnx onnx_group_query paddle compaction rounding eviction serving everything"
 # What the checker's own bookkeeping would upset: tests of memory use and lifetimes, and of gigabytes.
-_UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31)"
+_UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31 or needs_memory)"
 
 
 class Campaign:
@@ -107,7 +107,10 @@ def main():
     parser.add_argument("-k", default="test", metavar="EXPRESSION", help="choose tests, as pytest does")
     options = parser.parse_args()
     if options.files:
-        prepare, files = lambda seed: None, [HERE.parent / "sequences/test_files.py"]
+        prepare, files = (
+            lambda seed: None,
+            [HERE.parent / f"sequences/test_{name}.py" for name in ("files", "rounded_files")],
+        )
     else:
         prepare, files = _check_bounds(options.lanes), [HERE / "planted.py"]
         files += [path for name in f"{KERNELS} {USERS}".split() for path in HERE.parent.glob(f"*/test_{name}.py")]

@@ -358,7 +358,7 @@ def test_an_index_that_is_locked_or_read_only_is_not_taken_for_damaged(tmp_path,
 @pytest.mark.parametrize(
     ("forgery", "message"),
     [
-        ("INSERT INTO entries SELECT prefix, 'x/y', nbytes, is_lasting, is_written FROM entries", "a wrong name"),
+        ("INSERT INTO entries SELECT prefix, 'x/y', nbytes, is_lasting, 0 FROM entries", "a wrong name"),
         ("CREATE TRIGGER stays BEFORE DELETE ON prefixes BEGIN SELECT RAISE(IGNORE); END", "not where it should be"),
     ],
 )

@@ -79,7 +79,8 @@ class TensorFile:
         except MemoryError:
             raise refusal("the file's tensors", end) from None
         for tensor in tensors.values():
-            if _fill(self._file, tensor.reshape(-1).view(np.uint8).data) < tensor.nbytes:
+            count = _fill(self._file, tensor.reshape(-1).view(np.uint8).data)
+            if count < tensor.nbytes:
                 raise FormatError("it ends before its tensors do, or was shortened while it was read")
         return tensors
 
