@@ -20,8 +20,8 @@ from _pytest.runner import runtestprotocol
 HERE = Path(__file__).parent
 KERNELS = "write blocks formats rope merge transform attention mass integers replay kernel_edges tiles heads rounded"
 USERS = "dynamic policies onnx onnx_group_query paddle compaction rounding eviction serving everything"
-# What the checker's own bookkeeping would upset: tests of memory use and lifetimes, and of gigabytes.
-_UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31 or needs_memory)"
+# What the checker's own bookkeeping would upset: tests of memory use, lifetimes, gigabytes and carried replays.
+_UNSUITED = "not (builds_no_score_matrix or kept_alive or 2_to_the_31 or needs_memory or checked_once)"
 
 
 class Campaign:
