@@ -80,6 +80,7 @@ class Scheduler:
         self._running: list[Request] = []
         self._swapped: dict[Request, bytes] = {}
         self._awaited: dict[int, Request] = {}  # by the hash of a prefix, who was first waited for to compute it
+        self._restarted: Request | None = None
         self._is_crowded = False  # from a preemption until a request finishes
 
     def add(self, prompt_ids: Any, max_new_tokens: int, end_tokens: Any = ()) -> Request:
@@ -98,17 +99,24 @@ class Scheduler:
     def _check_fit(self, prompt: list[int], new_tokens: int) -> None:
         kv, needed = self._kv, self._least_blocks(len(prompt), new_tokens)
         room = self._room = self._room if self._running else kv.free_blocks
-        if needed > room and (shared := kv.match(prompt)):  # which the cache's other sequences may hold already
-            room = min(room + self._least_blocks(shared, 1), kv.num_blocks)
+        if needed > room and kv.compression is None:  # A policy moves what it keeps out of shared blocks.
+            needed = self._least_blocks(len(prompt), new_tokens, self._lent(prompt))
         if needed > room:
             reason = f"with {new_tokens} new ones needs {needed} blocks, but the cache has room for {room}"
             raise BoundsError("prompt_ids", f"prompt_ids has {len(prompt)} tokens, and {reason}")
 
-    def _least_blocks(self, prompt: int, new_tokens: int) -> int:
-        """What a request holds at its peak, in the smallest steps."""
+    def _lent(self, prompt: list[int]) -> int:
+        """The part of a hit that the cache's other sequences hold. What is merely cached takes free blocks."""
+        kv = self._kv
+        others = (kv.tokens(seq).tolist() for seq in kv if seq not in self._running)
+        common = max((_common_length(prompt, tokens) for tokens in others), default=0)
+        return min(common - common % kv.block_size, kv.match(prompt))
+
+    def _least_blocks(self, prompt: int, new_tokens: int, lent: int = 0) -> int:
+        """What a request takes at its peak, in the smallest steps."""
         kv, layout = self._kv, self._layout
         tokens, kept = prompt + new_tokens - 1, _most_kept(kv.compression, prompt, new_tokens - 1, kv.block_size)
-        load = Load(tokens, rollback=kv.rollback, prefilling=0, kept=kept)
+        load = Load(tokens, rollback=kv.rollback, prefilling=0, kept=tokens - lent if lent else kept)
         return (pool_bytes(layout, load) - layout.slack) // self._unit
 
     def schedule(self) -> Chunks:
@@ -125,6 +133,9 @@ class Scheduler:
                 self._preempt()
             elif half := len(chunks[running[0]]) // 2:  # Layers that forget tokens need less for a shorter chunk.
                 del chunks[running[0]][half:]
+            elif kv.compression is not None and running[0] is not self._restarted and not running[0].reply:
+                self._restart()
+                chunks = self._gather()
             else:
                 raise OutOfBlocksError(kv.blocks_needed(chunks), kv.free_blocks)
         return chunks
@@ -212,6 +223,12 @@ class Scheduler:
         kv.free(request)
         request.preemptions += 1
         self._is_crowded = True
+
+    def _restart(self) -> None:
+        """With no hit, since one from a store may fill the pool before the policy has had a step in which to evict."""
+        self._restarted = request = self._running[0]
+        self._kv.free(request)
+        self._kv.add(request, request.prompt, salt=object())
 
     def is_due(self, request: Request) -> bool:
         """Whether all of its tokens are computed, so that its logits in the last step choose its next one."""

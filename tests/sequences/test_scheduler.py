@@ -298,3 +298,24 @@ def test_only_a_due_request_of_its_own_takes_a_token():
         next_tokens(kv, chunks)
         with pytest.raises(numkv.InvalidArgumentError, match="not due"):
             numkv.Scheduler(kv).append(request, 7)
+
+
+def test_a_prefix_that_is_only_cached_makes_no_room():
+    kv, (prompt, longer) = make_cache(12), prompts_sharing(16, 1, 17)
+    serve(kv, [prompt], 1)
+    kv.add("other", [7] * 16)
+    next_tokens(kv, {"other": [7] * 16})
+    assert kv.match(longer) == 16
+    with pytest.raises(BoundsError, match="needs 9 blocks, but the cache has room for 8"):
+        Scheduler(kv).add(longer, 1)
+
+
+@pytest.mark.parametrize("scorer", [KeyDiff(), SnapKV(window=6)])
+def test_a_stored_prefix_that_would_fill_the_pool_does_not_stop_a_policy(tmp_path, scorer):
+    options, prompts = {"compression": Eviction(scorer, 8, slack=4)}, prompts_sharing(60, 9)
+    expected = serve(make_cache(6, **options), prompts, 3)[0][0].reply
+    with numkv.PrefixStore(tmp_path, max_bytes=2**22, model="m") as store:
+        serve(large := make_cache(30, store=store, **options), prompts, 1)
+        large.flush()
+        assert (kv := make_cache(6, store=store, **options)).match(prompts[0]) == 6 * BLOCK
+        assert serve(kv, prompts, 3)[0][0].reply == expected
