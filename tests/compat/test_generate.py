@@ -312,3 +312,11 @@ def test_threads_take_turns_on_a_model():
         replies = pool.map(lambda prompt: generate(llama(), [prompt], max_new_tokens=4)[0], PROMPTS)
     assert [*replies] == stock_replies(llama(), PROMPTS, 4)
     assert llama().config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "opt", "gptj"])
+def test_a_table_of_positions_is_served_to_its_end(kind):
+    model, prompts = small_model(kind, max_position_embeddings=40, num_hidden_layers=1), random_prompts(5, 39)
+    assert_as_stock(model, prompts, 2)
+    with pytest.raises(BoundsError, match=r"prompts\[1\] has 39 tokens, .* table of only 40 positions"):
+        generate(model, prompts, max_new_tokens=3)

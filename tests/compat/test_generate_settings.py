@@ -117,3 +117,17 @@ def test_a_bad_config_is_refused_before_any_work():
         replies([], do_sample=True, temperature=0.0)
     with pytest.raises(DTypeError, match="is a dict, but must be a GenerationConfig"):
         generate(llama(), PROMPTS, max_new_tokens=1, generation_config={"do_sample": True})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bad_words_ids": [[500]]},
+        {"sequence_bias": [[[500], 1.0]]},
+        {"forced_eos_token_id": 500},
+        {"exponential_decay_length_penalty": (1, 2.0)},
+    ],
+)
+def test_tokens_that_the_model_lacks_are_refused_before_any_work(settings):
+    with pytest.raises(InvalidArgumentError, match=r"^generation_config is refused by Transformers"):
+        replies([], **settings)

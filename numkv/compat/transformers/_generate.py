@@ -1,10 +1,13 @@
 """`generate`: the checks of its arguments, and its loop."""
 
+import math
+import re
 import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -14,6 +17,7 @@ from transformers import GenerationConfig, PreTrainedConfig
 from numkv.checks.indices import as_vector, check_range, describe_range
 from numkv.checks.scalars import as_flag, as_size
 from numkv.compat.transformers._internals import attending_with
+from numkv.compat.transformers._layers import OWN_CACHE
 from numkv.compat.transformers._packed import Runner, unserved
 from numkv.compat.transformers._sampling import Sampler
 from numkv.core.errors import BoundsError, DeviceError, DTypeError, InvalidArgumentError
@@ -28,10 +32,9 @@ _RESTARTS = "Transformers starts its scan from zeros in each chunk of a prompt"
 # What no forward pass shows.
 _UNSERVED = {
     **dict.fromkeys(("falcon_mamba", "jamba", "mamba", "zamba"), _RESTARTS),
-    "minimax": "it has a cache class of its own",
-    "openai-gpt": "it has no cache",
-    "recurrent_gemma": "it keeps its states in its modules",
+    **{kind: f"it keeps {what}" for kind, what in OWN_CACHE.items()},
 }
+_POSITION_TABLE = re.compile(r"\.(wpe|embed_positions|position_embeddings|pos_encoding)\b")
 _turns: weakref.WeakKeyDictionary[Any, threading.RLock] = weakref.WeakKeyDictionary()
 
 
@@ -128,12 +131,21 @@ def _rope_limits(rope: Any, context: int) -> Iterator[int]:
             yield from _rope_limits(of_some_layers, context)
 
 
+def _longest(model: Any) -> tuple[float, str]:
+    """The most tokens that a sequence may have, and why."""
+    text = model.config.get_text_config(decoder=True)
+    rope, context = getattr(text, "rope_parameters", None), getattr(text, "max_position_embeddings", 0)
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    if context and not rope and any(_POSITION_TABLE.search(name) for name, _ in tensors):
+        return context, f"this {text.model_type} model has a table of only {context} positions"
+    limit = min(_rope_limits(rope, context), default=math.inf)
+    return limit, f"the rope of this {text.model_type} model changes with the length beyond {limit}"
+
+
 def _as_prompts(given: Any, model: Any, new_tokens: int) -> list[list[int]]:
     if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__"):
         raise DTypeError("prompts", f"prompts is a {type(given).__name__}, but must be a list of lists of token ids")
-    text, size = model.config.get_text_config(decoder=True), len(model.get_input_embeddings().weight)
-    limits = _rope_limits(getattr(text, "rope_parameters", None), getattr(text, "max_position_embeddings", 0))
-    prompts, limit = [], min(limits, default=None)
+    prompts, size, (limit, reason) = [], len(model.get_input_embeddings().weight), _longest(model)
     for index, prompt in enumerate(given):
         try:
             arg = f"prompts[{index}]"
@@ -142,8 +154,7 @@ def _as_prompts(given: Any, model: Any, new_tokens: int) -> list[list[int]]:
             raise type(error)("prompts", error.reason) from None
         if not len(ids):
             raise InvalidArgumentError("prompts", f"{arg} is empty, but must have at least one token")
-        if limit is not None and len(ids) + new_tokens - 1 > limit:
-            reason = f"the rope of this {text.model_type} model changes with the length beyond {limit}"
+        if len(ids) + new_tokens - 1 > limit:
             raise BoundsError("prompts", f"{arg} has {len(ids)} tokens, and {new_tokens} are to follow, but {reason}")
         prompts.append(ids.tolist())
     return prompts

@@ -11,7 +11,7 @@ from numkv.models.config import layers_of
 from numkv.models.families import FAMILIES, UNLIKE
 from numkv.models.layers import AttentionLayer, Layer, SharedLayer
 
-_OWN_CACHE = {
+OWN_CACHE = {
     "minimax": "a cache class of its own",
     "openai-gpt": "no cache",
     "recurrent_gemma": "its states in its modules",
@@ -29,8 +29,8 @@ def described(config: Any, compresses: bool) -> tuple[list[Layer], dict[int, int
     if config.is_encoder_decoder or getattr(config, "add_cross_attention", False):
         _refuse("has cross-attention, but NumKVCache serves decoder-only models")
     text = config.get_text_config(decoder=True)
-    if text.model_type in _OWN_CACHE:
-        _refuse(f"has model_type {text.model_type!r}, which keeps {_OWN_CACHE[text.model_type]}: give it no NumKVCache")
+    if text.model_type in OWN_CACHE:
+        _refuse(f"has model_type {text.model_type!r}, which keeps {OWN_CACHE[text.model_type]}: give it no NumKVCache")
     is_known = text.model_type in FAMILIES or config.model_type in UNLIKE
     layers = layers_of(config if config.model_type in UNLIKE else text) if is_known else _of_stranger(text)
     states = {at: layer.number_of_states for at, layer in enumerate(stock_layers(text)) if type(layer) in RECURRENT}

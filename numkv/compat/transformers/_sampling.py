@@ -58,12 +58,14 @@ class Sampler:
         try:
             config = completed(model, given)
             _check_settings(config, model.generation_config, max_new_tokens)
-            is_plain = not logits_processors(model, config, torch.zeros((1, 1), dtype=torch.long), max_new_tokens)
+            # Processors check their tokens only when they are called. This reply's first token is also its last.
+            processors = logits_processors(model, config, ids := torch.zeros((1, 16), dtype=torch.long), 1)
+            processors(ids, torch.zeros((1, model.config.get_text_config(decoder=True).vocab_size)))
         except InvalidArgumentError:
             raise
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
             _refuse(f"is refused by Transformers: {error}")
-        self._model, self._config, self._is_plain = model, config, is_plain
+        self._model, self._config, self._is_plain = model, config, not processors
         self.end_tokens: list[int] = [] if config.eos_token_id is None else np.ravel(config.eos_token_id).tolist()
         self.chunk_size: int | None = config.prefill_chunk_size
         self._seeds: dict[Request, int] = {}
