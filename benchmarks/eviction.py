@@ -54,8 +54,8 @@ class Keep:
     params = (["float16", "int8", "int4_channel"], ["all but one", "unequal half"])
     param_names = ("format", "kept")
 
-    def setup(self, dtype, kept):
-        self.model = model = Model(SMALL, 2 * 4096, dtype=dtype, prefix_caching=False)
+    def setup(self, dtype, kept, pool_tokens=2 * 4096):
+        self.model = model = Model(SMALL, pool_tokens, dtype=dtype, prefix_caching=False)
         every = np.broadcast_to(np.delete(np.arange(4096), 4), (model.layers, model.kv_heads, 4095))
         self.indices = every if kept == "all but one" else model.unequal(4096, 0.5)
 
@@ -126,11 +126,13 @@ def long_prompt():
 
 
 def keep():
-    for dtype in "float16", "int8", "int4", "int8_channel", "int4_channel":
+    formats = "float16", "int8", "int4", "int8_channel", "int4_channel"
+    for dtype, pool_tokens in [*((each, 2 * 4096) for each in formats), ("float16", 4096 + 16)]:
         for kept in Keep.params[1]:
-            (each := Keep()).setup(dtype, kept)
-            ratio = each.track_over_a_plain_copy(dtype, kept, rounds=5)
-            yield f"{dtype}, {kept}: {1e3 * each.keep():.0f} ms, {ratio:.2f} times a plain copy"
+            (each := Keep()).setup(dtype, kept, pool_tokens)
+            ratio = each.track_over_a_plain_copy(dtype, kept, rounds=9)
+            times = f"{1e3 * each.keep():.0f} ms, {ratio:.2f} times a plain copy"
+            yield f"{dtype}, {kept}, in a pool of {pool_tokens}: {times}"
 
 
 def main(names):

@@ -27,8 +27,19 @@ class Backend(Protocol):
     def from_host(self, array: np.ndarray) -> Array:
         """A private, contiguous host array as one of this device."""
 
-    def scatter(self, key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder | None:
-        """Copy the bits of each token, in slot order, to its slot. Any dtype."""
+    def scatter(
+        self,
+        key: Array,
+        value: Array,
+        key_rows: Array,
+        value_rows: Array,
+        slots: Indices,
+        sources: Indices | None = None,
+    ) -> Recorder | None:
+        """Copy the bits of each token, in slot order, to its slot. Any dtype.
+
+        With `sources`, the tokens are those slots of `key` and `value`, none of which is written.
+        """
 
     def write_kv(self, key: Array, value: Array | None, keys: Plane, values: Plane, slots: Indices) -> Recorder | None:
         """Convert float tokens to the planes' formats, and store them with any dynamic scales."""

@@ -22,7 +22,7 @@ from numkv.sequences.blocks.states import States
 from numkv.sequences.reserving.allocation import Allocation, Append, Planner, as_append
 from numkv.sequences.reserving.reservation import Reservation
 from numkv.sequences.reserving.trees import Tree
-from numkv.sequences.storage.memory import Memory
+from numkv.sequences.storage.memory import Caches, Memory
 from numkv.sequences.storage.tables import Rotation, Table
 
 T = TypeVar("T")
@@ -192,11 +192,14 @@ class Manager:
     def tables(self, layer: int, holdings: Holdings, length: int) -> list[Table]:
         """Where a layer's tokens are now. `holdings` are those of its group."""
         _, group = self.routes[layer]
-        caches = self.memory.caches[layer] if len(holdings) == 1 else self.memory.pages[group.number]
-        return [
-            Table(caches, group.pager(holdings).places(each), length - each.dropped, each.rounded)
-            for each in self.of_layer(layer, holdings)
-        ]
+        first = self.memory.heads(group.number)[layer].start if len(holdings) > 1 else 0
+        return self.tables_in(self.memory.caches[layer], first, group, holdings, length)
+
+    def tables_in(self, span: Caches, first: int, group: Group, holdings: Holdings, length: int) -> list[Table]:
+        """For the heads of `span`, which are the group's from number `first` on."""
+        caches, pager = span if len(holdings) == 1 else self.memory.pages[group.number], group.pager(holdings)
+        own = holdings if len(holdings) == 1 else holdings[first : first + span.heads]
+        return [Table(caches, pager.places(each), length - each.dropped, each.rounded) for each in own]
 
     def rotations(self, record: Record, layer: int) -> list[Rotation]:
         """Those that bring a layer's stored keys to their positions."""

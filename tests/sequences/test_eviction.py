@@ -1,6 +1,7 @@
 """Eviction in a KVCache: unequal heads, slack, and the memory that comes back."""
 
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from numkv import (
     OutOfBlocksError,
     Recent,
 )
+from numkv.sequences.moving import rewrite
 
 TOKENS = list(range(400))
 LAYERS = [AttentionLayer(3, 16)] * 2
@@ -139,6 +141,18 @@ def test_it_works_in_a_full_pool(dtype, by):
         twin.keep("a", [[range(1, 160), range(2, 160), range(159)], None])
     assert len(set(map(len, kv.positions("a", 0)))) > 1
     twin.check()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+@pytest.mark.parametrize(("num_blocks", "copies"), [(10, 0), (20, 3)])
+def test_tokens_move_once_if_there_are_free_blocks(backend, monkeypatch, dtype, num_blocks, copies):
+    monkeypatch.setattr(rewrite, "copy_tokens", copy_tokens := mock.Mock(wraps=rewrite.copy_tokens))
+    twin = started(num_blocks=num_blocks, dtype=dtype, device=backend.device, prefix_caching=False)
+    twin.keep("a", [[np.delete(np.arange(40), 9 + head) for head in range(3)]] * 2)
+    twin.keep("a", [[range(1, 39), range(37), range(3, 39)], None])
+    twin.keep("a", [[range(1, 38), [*range(5), *range(6, 37)], range(35)], [range(1, 39)] * 3])
+    twin.check()
+    assert copy_tokens.call_count == copies
 
 
 def test_shared_blocks_are_never_changed_and_leaving_them_is_reserved():

@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import zlib
+from unittest import mock
 
 import numpy as np
 
@@ -227,17 +228,17 @@ def succeeds(kv, call, interrupt, refusal=None):
 
 @contextlib.contextmanager
 def failing_compaction(error):
-    """The last moment at which it can fail: room is made, and the first tokens have been taken out."""
+    """The last moment at which it can fail: room is made, and the first tokens have been copied."""
 
-    def take_and_fail(*args):
-        take_out(*args)
-        raise error
+    def failing(move):
+        def move_and_fail(*args):
+            move(*args)
+            raise error
 
-    take_out, rewrite.take_out = rewrite.take_out, take_and_fail
-    try:
+        return move_and_fail
+
+    with mock.patch.multiple(rewrite, take_out=failing(rewrite.take_out), copy_tokens=failing(rewrite.copy_tokens)):
         yield
-    finally:
-        rewrite.take_out = take_out
 
 
 def _assert_hands_out(region, numbers):

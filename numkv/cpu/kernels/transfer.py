@@ -166,7 +166,7 @@ def _move_rows(job: Transfer, move: Move, first: int, stop: int) -> None:
             block, row = _place(source, job.source_slots, token)
             read = row_address(source, block, row, 0)
             block, row = _place(target, job.target_slots, token)
-            _copy_bytes(read, row_address(target, block, row, 0), source.dim, 0)
+            _copy_bytes(read, row_address(target, block, row, 0), source.dim, job.streams)
 
 
 @Kernel
@@ -195,8 +195,8 @@ def transfer_tokens(job: Transfer, queue: Queue, scratch: Floats) -> None:
 
 
 def _has_plain_rows(move: Move) -> bool:
-    """Whether it is the bytes of one head, to or from a step's tokens."""
-    if move.widen or move.source is None or {move.source.ndim, move.target.ndim} != {3, 4}:
+    """Whether it is the bytes of one head."""
+    if move.widen or move.source is None or max(move.source.ndim, move.target.ndim) != 4:
         return False
     return all(
         rows.dtype == bool and rows.shape[-2] == 1 and rows.strides[-1] == 1 for rows in (move.source, move.target)

@@ -16,10 +16,18 @@ from numkv.cpu.runtime.replay import Renewal, record
 
 
 def scatter(
-    key: np.ndarray, value: np.ndarray, key_rows: np.ndarray, value_rows: np.ndarray, slots: Indices
+    key: np.ndarray,
+    value: np.ndarray,
+    key_rows: np.ndarray,
+    value_rows: np.ndarray,
+    slots: Indices,
+    sources: Indices | None = None,
 ) -> Recorder:
     keys, values = Move(source=key, target=key_rows), Move(source=value, target=value_rows)
-    launched = transfer(keys, values, None, slots.values, len(slots.values), key.nbytes + value.nbytes)
+    read, tokens, nbytes = None, len(slots.values), key.nbytes + value.nbytes
+    if sources is not None:
+        read, nbytes = sources.values, tokens * (key[0, 0].nbytes + value[0, 0].nbytes)
+    launched = transfer(keys, values, read, slots.values, tokens, nbytes)
     return functools.partial(record, launched, slots)
 
 

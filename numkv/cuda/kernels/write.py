@@ -85,11 +85,16 @@ def _launch(queue: Queue, legs: list[_Leg]) -> None:
     queue.launch(converter(with_groups), grid_for(keys.move, values.move), 0, keys=keys, values=values)
 
 
-def scatter(key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices) -> Recorder:
+def scatter(
+    key: Array, value: Array, key_rows: Array, value_rows: Array, slots: Indices, sources: Indices | None = None
+) -> Recorder:
     with call(key, value, key_rows, value_rows) as queue:
-        address = resident(queue, slots)
-        pairs = (key, key_rows), (value, value_rows)
-        _launch_copies(queue, [_copy(side(tokens, None), side(rows, None, address), tokens) for tokens, rows in pairs])
+        read, written = 0 if sources is None else resident(queue, sources), resident(queue, slots)
+        moves = []
+        for tokens, rows in (key, key_rows), (value, value_rows):
+            (heads, channels), sides = tokens.shape[-2:], (side(tokens, None, read), side(rows, None, written))
+            moves.append(bit_copy(*sides, len(slots.values), heads, channels, tokens.itemsize))
+        _launch_copies(queue, moves)
     return functools.partial(record, queue, slots)
 
 

@@ -1,10 +1,11 @@
 """Keeping some of a sequence's tokens, and giving back the blocks of the others.
 
-Tokens move within the memory that they leave, so this cannot be undone. Instead, all that can fail is done first, and
+Tokens may move within the memory that they leave, which cannot be undone. So all that can fail is done first, and
 the rest is left to the manager as chores, which it finishes even after an interrupt.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from numkv.sequences.blocks.groups import Group, leading
 from numkv.sequences.blocks.record import Holding, Holdings
 from numkv.sequences.manager import Manager
 from numkv.sequences.storage.memory import Caches
-from numkv.sequences.storage.tables import Loose, Rotation, Table, put_back, room_for, take_out, take_tiles
+from numkv.sequences.storage.tables import Loose, Rotation, Table, copy_tokens, put_back, room_for, take_out, take_tiles
 
 Kept = Mapping[int, Sequence[np.ndarray]]  # by layer and head, ascending indices of held tokens
 
@@ -37,6 +38,10 @@ class Job(NamedTuple):
     rotations: Mapping[int, Sequence[Rotation]]
     loose: Mapping[int, Loose] | None = None
     again: bool = True
+
+    @property
+    def is_verbatim(self) -> bool:
+        return not (self.group.is_rounded or self.loose or any(map(self.rotations.get, self.group.layers)))
 
 
 class _Target(NamedTuple):
@@ -101,8 +106,9 @@ class _Move:
 class Rewrite:
     """Make it before anything else in a change: it may evict and move blocks. Its `chores` then do the work.
 
-    With room to spare, layers move one at a time, and the old blocks stay cached. In a full pool, blocks of one size
-    may have to make way for others: then all tokens are taken out first.
+    Tokens whose bits stay the same go straight to free blocks, if there are enough. Otherwise they are taken out and
+    put back, a layer at a time. In a full pool, blocks of one size may have to make way for others: then all tokens
+    are taken out first.
     """
 
     def __init__(self, manager: Manager, jobs: Sequence[Job], *, is_reserved: bool = False) -> None:
@@ -114,6 +120,10 @@ class Rewrite:
             pool.require(net, fixed)
         if has_room := pool.lacking(lacking, fixed) <= 0:
             manager.make_room(lacking, needed)
+        is_free = has_room and all(kind.region.room >= count for kind, count in zip(pool.classes, needed, strict=True))
+        if is_free and all(job.is_verbatim for job in jobs):
+            self.chores: list[Callable[[], None]] = list(map(self._copy, jobs, self._targets))
+            return
         moves = list(map(self._moves, jobs, self._targets))
         self._prepare(moves, at_once=not has_room)
         making_room = [] if has_room else [self._release, functools.partial(manager.make_room, needed)]
@@ -122,7 +132,7 @@ class Rewrite:
             for job, by_layer in zip(jobs, moves, strict=True)
             for layer, move in by_layer.items()
         ]
-        self.chores: list[Callable[[], None]] = [*making_room, self._place, *finishing]  # type: ignore[list-item]
+        self.chores = [*making_room, self._place, *finishing]  # type: ignore[list-item]
 
     def _plan(self, recent: int) -> tuple[list[int], list[int], list[int]]:
         """By size class: the blocks to fill; those beyond what each table gives back; and the net change."""
@@ -143,6 +153,28 @@ class Rewrite:
                     net[kind.number] += count
                     lacking[kind.number] += max(count - (own[number].get(kind.number, 0) if in_place else 0), 0)
         return needed, lacking, net
+
+    def _copy(self, job: Job, targets: list[_Target]) -> Callable[[], None]:
+        """Fill new blocks. The chore that it returns gives them to the sequence, in place of the old ones."""
+        manager, group, size = self._manager, job.group, self._manager.block_size
+        tables = []
+        for number, (held, staying, rounded) in enumerate(targets):
+            blocks = job.before[number if staying else 0].blocks[:staying]
+            tables.append((Holding(blocks, job.new_length - held), blocks_for(held, size), rounded))
+        after = (group.blocks if len(targets) == 1 else group.pages).extended(tables)
+        heads = (own for layer in group.layers for own in job.kept[layer])
+        indices, first = [own[each.staying * size :] for own, each in zip(heads, itertools.cycle(targets))], 0
+        for span in manager.memory.spans(group.number):
+            sources = manager.tables_in(span, first, group, job.before, job.length)
+            written = manager.tables_in(span, first, group, after, job.new_length)
+            copy_tokens(sources, indices[first : (first := first + span.heads)], written)
+
+        def exchange() -> None:
+            for holding, target in zip(job.before, targets, strict=False):
+                group.pager(job.before).release(holding, target.staying)
+            self._put(job, after)
+
+        return exchange
 
     def _moves(self, job: Job, targets: list[_Target]) -> dict[int, _Move]:
         manager, moves = self._manager, {}

@@ -37,11 +37,11 @@ def gather(cache: PagedCache, rows: np.ndarray, into: list[Array] | None = None)
     return copies
 
 
-def scatter(cache: PagedCache, rows: np.ndarray, copies: list[Array]) -> None:
-    """A negative row is skipped."""
+def scatter(cache: PagedCache, rows: np.ndarray, copies: list[Array], sources: Indices | None = None) -> None:
+    """A negative row is skipped. With `sources`, the `copies` are those of other `byte_rows`."""
     numbers = Indices(rows.ravel())
     for into, pair in zip(_in_pairs(byte_rows(cache)), _in_pairs(copies), strict=True) if rows.size else ():
-        cache._backend.scatter(*pair, *into, numbers)
+        cache._backend.scatter(*pair, *into, numbers, sources)
 
 
 def copy_blocks(source: PagedCache, target: PagedCache, sources: np.ndarray, targets: np.ndarray) -> None:

@@ -129,6 +129,24 @@ def _first_rows(tables: Sequence[Table], elsewhere: int) -> list[tuple[np.ndarra
     return found
 
 
+def _rows_at(tables: Sequence[Table], indices: Sequence[np.ndarray]) -> np.ndarray:
+    """Of each head's tokens at these `indices`, one head after the other. Any row stands for a rounded token."""
+    heads = zip(_first_rows(tables, 0), indices, strict=True)
+    return np.concatenate([first[own] + offset for (first, offset), own in heads])
+
+
+def _last_rows(tables: Sequence[Table], counts: Sequence[int]) -> np.ndarray:
+    """Of so many last tokens of each head. That of a rounded token is negative."""
+    heads = zip(_first_rows(tables, -tables[0].caches.heads * tables[0].block_size), counts, strict=True)
+    return np.concatenate([first[len(first) - count :] + offset for (first, offset), count in heads])
+
+
+def copy_tokens(sources: Sequence[Table], indices: Sequence[np.ndarray], targets: Sequence[Table]) -> None:
+    """`take_out` and `put_back` in one pass, for exact tokens that go to other blocks."""
+    read, written = _rows_at(sources, indices), _last_rows(targets, list(map(len, indices)))
+    rows.scatter(targets[0].caches.exact, written, byte_rows(sources[0].caches.exact), Indices(read))
+
+
 def take_out(
     tables: Sequence[Table],
     indices: Sequence[np.ndarray],
@@ -139,9 +157,8 @@ def take_out(
     caches, starts = tables[0].caches, list(itertools.accumulate(map(len, indices), initial=0))
     loose = Loose(room or room_for(caches, starts[-1]), starts)
     cache, backend = loose.cache, loose.cache._backend
-    sources = [first[own] + offset for (first, offset), own in zip(_first_rows(tables, 0), indices, strict=True)]
     if caches.exact.num_blocks:
-        rows.gather(caches.exact, np.concatenate(sources), loose.parts)
+        rows.gather(caches.exact, _rows_at(tables, indices), loose.parts)
     for (table, head), own, start in zip(by_head(tables), indices, starts, strict=False):
         first, last = (
             own.searchsorted([table.rounded_tokens.start, table.rounded_tokens.stop]) if table.rounded else (0, 0)
@@ -175,12 +192,7 @@ def take_tiles(table: Table, head: int, blocks: int) -> PagedCache | None:
 def put_back(loose: Loose, tables: Sequence[Table], again: bool) -> None:
     """Make the loose tokens each head's last ones. They start at the start of a block. See `write_tiles`."""
     caches, counts, cache = tables[0].caches, np.diff(loose.starts).tolist(), loose.cache
-    skipped = -caches.heads * tables[0].block_size
-    targets = [
-        first[len(first) - count :] + offset
-        for (first, offset), count in zip(_first_rows(tables, skipped), counts, strict=True)
-    ]
-    rows.scatter(caches.exact, np.concatenate(targets), loose.parts)
+    rows.scatter(caches.exact, _last_rows(tables, counts), loose.parts)
     for number, table in enumerate(tables if caches.rounded is not None else ()):
         heads, count, size = caches.heads, counts[number], table.block_size
         staying, start = blocks_for(table.held - count, size), loose.starts[number]
