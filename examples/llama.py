@@ -13,6 +13,7 @@ Text goes to stdout; progress and speed go to stderr.
 """
 
 import argparse
+import hashlib
 import json
 import sys
 import time
@@ -313,11 +314,14 @@ def warm_up(model: Model, dtype: str) -> None:
     list(generate(one_layer, kv, scheduler))
 
 
-def open_store(folder: str, weights: Path) -> numkv.PrefixStore:
+def open_store(folder: str, name: str, weights: Path) -> numkv.PrefixStore:
     """Keys and values depend on the weights, so a file that has changed counts as another model."""
     files = sorted(path.resolve() for path in [weights / "config.json", *weights.glob("model*.safetensors")])
-    name = " ".join(f"{path} {path.stat().st_mtime_ns}" for path in files)
-    return numkv.PrefixStore(folder, max_bytes=STORE_BYTES, model=name)
+    version = hashlib.sha256(ascii([(str(path), path.stat().st_mtime_ns) for path in files]).encode()).hexdigest()[:16]
+    try:
+        return numkv.PrefixStore(folder, max_bytes=STORE_BYTES, model=f"{Path(name).resolve().name} {version}")
+    except OSError as error:
+        sys.exit(f"error: --store is {folder}, which cannot be opened: {error.strerror}")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -332,7 +336,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.cache_blocks is not None and args.cache_blocks < max(needs):
         sys.exit(f"error: --cache-blocks is {args.cache_blocks}, but one request alone may need {max(needs)}")
 
-    store = None if args.store is None else open_store(args.store, folder)
+    store = None if args.store is None else open_store(args.store, args.model, folder)
     kv = new_cache(model, args.cache_blocks or sum(needs) + SPARE_BLOCKS, args.cache_dtype, store=store)
     print("Compiling kernels (slow only the first time, and not counted below)...", file=sys.stderr)
     warm_up(model, args.cache_dtype)

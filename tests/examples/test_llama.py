@@ -331,3 +331,10 @@ def test_unusable_folders_are_one_line(tmp_path, config, message):
         (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(SystemExit, match=f"^error: .*{message}.*$"):
         llama.main(["--model", str(tmp_path)])
+
+
+def test_a_store_names_the_model_briefly_and_a_bad_folder_is_one_line(tiny_folder, tmp_path):
+    with llama.open_store(str(tmp_path), "someone/Tiny-1M", tiny_folder) as store:
+        assert re.search(r"model='Tiny-1M [0-9a-f]{16}'", repr(store))
+    with pytest.raises(SystemExit, match="cannot be opened: Not a directory"):
+        llama.open_store(str(tiny_folder / "config.json" / "store"), "Tiny-1M", tiny_folder)
