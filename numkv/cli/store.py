@@ -1,12 +1,11 @@
 """`python -m numkv store`: print what a prefix store holds, or clear it."""
 
-import sqlite3
 import sys
 
 from numkv.core.errors import NumKVError
 from numkv.sequences.store import prefix_store
 from numkv.sequences.store.folder import INDEX
-from numkv.sequences.store.index import Index, Share
+from numkv.sequences.store.index import DAMAGE_ERRORS, Index, Share
 
 
 def _table(shares: list[Share]) -> str:
@@ -25,15 +24,15 @@ def main(folder: str, clear: bool) -> int:
         found = prefix_store.as_folder(folder, create=False)
         if clear:
             prefix_store.clear(found)
-        shares = Index(found).shares()
+        text = _table(shares) if (shares := Index(found).shares()) else f"{folder} holds no prefixes"
     except (NumKVError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, NumKVError) else 1
-    except (sqlite3.Error, ValueError) as error:
+    except DAMAGE_ERRORS as error:
         print(f"error: the index of {folder} cannot be read: {error}; --clear replaces a damaged one", file=sys.stderr)
         return 1
     if not found.has(INDEX) and (files := len(found.entries())):
         print(f"error: {folder} has {files:,} entries, but no index; --clear removes them", file=sys.stderr)
         return 1
-    print(_table(shares) if shares else f"{folder} holds no prefixes")
+    print(text)
     return 0

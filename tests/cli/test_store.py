@@ -1,5 +1,8 @@
 """`python -m numkv store`."""
 
+import sqlite3
+from contextlib import closing
+
 import pytest
 from support import hybrids
 from support.stores import entries, fill, open_store, prompt_of
@@ -48,3 +51,12 @@ def test_it_leaves_what_is_no_store_alone(tmp_path, capsys, name, message):
     assert main(["store", str(tmp_path / name), "--clear"]) == 2
     assert message in capsys.readouterr().err
     assert [each.name for each in tmp_path.iterdir()] == ["notes.txt"]
+
+
+@pytest.mark.parametrize("name", [None, b"bytes"])
+def test_a_damaged_name_in_the_index_is_reported(tmp_path, capsys, name):
+    fill(tmp_path, prompt_of(1))
+    with closing(sqlite3.connect(tmp_path / INDEX)) as connection, connection:
+        connection.execute("UPDATE models SET name = ?", (name,))
+    assert main(["store", str(tmp_path)]) == 1
+    assert "--clear replaces a damaged one" in capsys.readouterr().err

@@ -484,3 +484,21 @@ def test_any_traffic_in_a_small_pool_and_store_gets_only_true_hits(name, tmp_pat
         assert store.nbytes == np.sum([each.stat().st_size - 4 for each in entries(folder)])
 
     check()
+
+
+@pytest.mark.parametrize("others", [[], [AttentionLayer(2, DIM)], [hybrids.RECURRENT]], ids=["alone", "full", "state"])
+def test_a_window_of_one_token_is_loaded_though_it_needs_no_block(store, others):
+    layers = [AttentionLayer(1, DIM, sliding_window=1), *others]
+    hybrids.prefill(kv := hybrids.make_cache(layers, store=store), "a", LONG)
+    kv.flush()
+    kv = hybrids.make_cache(layers, store=store)
+    assert kv.match(LONG) == kv.add("a", LONG) == 40
+
+
+def test_a_live_sequence_that_the_store_lost_is_written_by_the_next_add(store):
+    start(kv := make_cache(store=store), "a", A)
+    store.clear()
+    advance(kv, {"a": A + A})
+    kv.add("b", A + A)
+    kv.flush()
+    assert stored_hit(store, A + A) == 24

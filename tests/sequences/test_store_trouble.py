@@ -1,5 +1,6 @@
 """PrefixStore with damaged files, and with real processes: killed, forked, several at once, and unable to write."""
 
+import functools
 import os
 import random
 import shutil
@@ -369,3 +370,34 @@ def test_eviction_refuses_to_follow_a_damaged_index(tmp_path, forgery, message):
     with pytest.warns(RuntimeWarning, match=message):
         open_store(tmp_path, BLOCK_BYTES).close()
     assert_within(tmp_path, BLOCK_BYTES)
+
+
+def test_many_damaged_entries_do_not_cost_a_search_each(tmp_path, monkeypatch):
+    layers, prompt, searches = [numkv.AttentionLayer(1, 16, sliding_window=3)], list(range(201)), []
+    with open_store(tmp_path) as store:
+        hybrids.prefill(hybrids.make_cache(layers, store=store), "a", prompt[:9])
+    sound = entries(tmp_path)
+    with open_store(tmp_path) as store:
+        hybrids.prefill(hybrids.make_cache(layers, store=store), "a", prompt)
+    for path in set(entries(tmp_path)).difference(sound):
+        os.truncate(path, 0)
+    with one_warning("wrong size"), open_store(tmp_path) as store:
+        search = (kv := hybrids.make_cache(layers, store=store))._manager.search
+        monkeypatch.setattr(kv._manager, "search", lambda *args: searches.append(args) or search(*args))
+        assert hybrids.hit_of(kv, prompt) == 8
+    assert len(searches) <= 5
+
+
+def test_a_smaller_bound_frees_a_disk_that_has_no_room_for_the_journal(tmp_path, monkeypatch):
+    class OnFullDisk(sqlite3.Connection):
+        def execute(self, *args):
+            cursor = super().execute(*args)
+            if self.total_changes and len(entries(tmp_path)) == 6:
+                (error := sqlite3.OperationalError("database or disk is full")).sqlite_errorname = "SQLITE_FULL"
+                raise error
+            return cursor
+
+    fill(tmp_path, A, B)
+    monkeypatch.setattr(sqlite3, "connect", functools.partial(sqlite3.connect, factory=OnFullDisk))
+    with open_store(tmp_path, 3 * BLOCK_BYTES) as store:
+        assert (stored_hit(store, A), stored_hit(store, B)) == (0, 12)

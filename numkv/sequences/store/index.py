@@ -52,6 +52,7 @@ _SHARES = f"""
 """
 _IS_LEAF = "NOT EXISTS (SELECT 1 FROM prefixes WHERE parent = :name)"
 _OUTSIDE_CAUSES = "BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "NOMEM", "PERM"
+DAMAGE_ERRORS = sqlite3.DatabaseError, ArithmeticError, AttributeError, TypeError, ValueError  # a row may hold anything
 _locks: dict[str, Any] = {}  # by folder
 
 
@@ -146,22 +147,22 @@ class Transaction:
 
     def _remove_entries(self, condition: str, prefix: bytes) -> None:
         found = self._execute(f"SELECT part, nbytes FROM entries WHERE {condition}", (prefix,)).fetchall()
-        self._execute(f"DELETE FROM entries WHERE {condition}", (prefix,))
         for part, nbytes in found:
             if not ENTRY.fullmatch(name := entry_name(prefix, part)):
                 raise sqlite3.DatabaseError("an entry has a wrong name")
             self._folder.remove(name)
             self._nbytes -= nbytes
             self._footprint -= _footprint(nbytes)
+        self._execute(f"DELETE FROM entries WHERE {condition}", (prefix,))  # last, so that a full disk has room for it
 
     def evict(self, max_bytes: int) -> None:
         """Until the data fit, and all that they take on disk is within half of what a store may have beyond that."""
         while self._nbytes > max_bytes or self._footprint > max_bytes + max_bytes // 100 + 2**19:
             oldest = "SELECT name, parent, used FROM prefixes WHERE is_leaf ORDER BY used LIMIT 1"
             [(name, parent, used)] = self._execute(oldest)
+            self._remove_entries("prefix = ?", name)
             if not self._execute("DELETE FROM prefixes WHERE name = ?", (name,)).rowcount:
                 raise sqlite3.DatabaseError("a prefix is not where it should be")
-            self._remove_entries("prefix = ?", name)
             self._footprint -= _ROW_BYTES
             inherit = f"UPDATE prefixes SET used = max(used, :used), is_leaf = {_IS_LEAF} WHERE name = :name"
             self._execute(inherit, {"name": parent, "used": used})
@@ -206,7 +207,7 @@ class Index:
         with self._lock:
             try:
                 return self._change(change, patience)
-            except (sqlite3.DatabaseError, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+            except DAMAGE_ERRORS as error:
                 is_writable = os.access(self._path, os.W_OK) and os.access(self._folder.path, os.W_OK)
                 if _code_of(error) in _OUTSIDE_CAUSES or not is_writable:
                     raise

@@ -152,12 +152,13 @@ class Link:
         self, manager: Manager, record: Record, fetch: Callable[[Search, list[_Need]], str | None]
     ) -> tuple[int, int]:
         """`fetch` returns the name of an entry that turned out a miss, and then a shorter hit is tried."""
-        has: dict[str, bool] = {}
+        misses: set[str] = set()
 
         def find(kind: SizeClass, digest: bytes) -> int | None:
-            if (name := self._name(kind, digest)) not in has:
-                has[name] = self._folder.has(name)
-            return _STORED if has[name] else None
+            if (name := self._name(kind, digest)) in misses or not self._folder.has(name):
+                return None
+            # After several misses every file is checked, since a search for each damaged one would take quadratic time.
+            return _STORED if len(misses) < 2 or self._folder.is_whole(name, self._codecs[kind.number].nbytes) else None
 
         while self._serves(record):
             search = manager.search(record, find)
@@ -165,7 +166,7 @@ class Link:
             if not any(need.block == _STORED for need in needs) or (missed := fetch(search, needs)) is None:
                 self._folder.trouble.report()
                 return count * self._block_size, search.attended * self._block_size
-            has[missed] = False
+            misses.add(missed)
         return 0, 0
 
     def _check(self, search: Search, needs: list[_Need]) -> str | None:
@@ -216,7 +217,9 @@ def _longest_that_fits(manager: Manager, search: Search, least: int) -> tuple[in
         for group, found in zip(manager.groups, search.found, strict=True)
     ]
     for count, state in itertools.takewhile(lambda end: end[0] > least, reversed(search.ends)):
-        counts, firsts = [0] * len(pool.classes), [each.first_needed(count * size) // size for each in manager.groups]
+        counts = [0] * len(pool.classes)
+        # A hit is found by its last block, even under a window of one token, which does not read it.
+        firsts = [min(each.first_needed(count * size) // size, count - 1) for each in manager.groups]
         for group, own, first in zip(manager.groups, free, firsts, strict=True):
             second = max(first, 1)
             counts[group.serving(0).number] += own[second] - own[first]
