@@ -393,6 +393,12 @@ class KVCache:
         return self._common("dtype")
 
     @property
+    def dtypes(self) -> list[Any]:
+        """Each layer's `dtype`, or None if it stores no keys."""
+        known = {layer: (each.rounded or each.exact).dtype for layer, each in self._manager.memory.caches.items()}
+        return list(map(known.get, range(self.num_layers)))
+
+    @property
     def device(self) -> str:
         return self._manager.memory.device
 

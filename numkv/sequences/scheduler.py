@@ -2,7 +2,7 @@
 
 import io
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -13,6 +13,7 @@ from numkv.compression.eviction import Eviction
 from numkv.compression.snapkv import SnapKV
 from numkv.core.errors import BoundsError, DTypeError, InvalidArgumentError, OutOfBlocksError
 from numkv.models.footprint import Load, layout_of, pool_bytes
+from numkv.models.layers import AttentionLayer
 from numkv.sequences.blocks.record import as_tokens
 from numkv.sequences.kvcache import KVCache
 
@@ -73,9 +74,11 @@ class Scheduler:
             raise DTypeError("kv", f"kv is a {type(kv).__name__}, but must be a KVCache")
         self._chunk_size, self._max_running = as_size("chunk_size", chunk_size), as_size("max_running", max_running)
         self._kv, self._room = kv, kv.free_blocks
-        # Where the layers' formats differ, the cache does not tell its own, and the size of a request is an estimate.
-        self._layout = layout_of(kv.layers, "float16" if kv.dtype is None else kv.dtype, kv.block_size)
-        self._unit = kv.nbytes // kv.num_blocks if kv.dtype is None else self._layout.unit
+        layers = [
+            replace(layer, dtype=dtype) if isinstance(layer, AttentionLayer) else layer
+            for layer, dtype in zip(kv.layers, kv.dtypes, strict=True)
+        ]
+        self._layout = layout_of(layers, None, kv.block_size)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._swapped: dict[Request, bytes] = {}
@@ -117,7 +120,7 @@ class Scheduler:
         kv, layout = self._kv, self._layout
         tokens, kept = prompt + new_tokens - 1, _most_kept(kv.compression, prompt, new_tokens - 1, kv.block_size)
         load = Load(tokens, rollback=kv.rollback, prefilling=0, kept=tokens - lent if lent else kept)
-        return (pool_bytes(layout, load) - layout.slack) // self._unit
+        return (pool_bytes(layout, load) - layout.slack) // layout.unit
 
     def schedule(self) -> Chunks:
         """The tokens for the next `kv.step`, by request; none once every request is finished.

@@ -319,3 +319,13 @@ def test_a_stored_prefix_that_would_fill_the_pool_does_not_stop_a_policy(tmp_pat
         large.flush()
         assert (kv := make_cache(6, store=store, **options)).match(prompts[0]) == 6 * BLOCK
         assert serve(kv, prompts, 3)[0][0].reply == expected
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8", ("int8", "int4")])
+def test_layers_in_different_formats_take_a_prompt_exactly_when_it_fits(dtype):
+    kv = make_cache(40, [AttentionLayer(1, DIM, dtype="float16"), FULL, FULL], dtype=dtype)
+    kv.add(0, [1] * 999)
+    most = bisect.bisect(range(1, 999), kv.free_blocks, key=lambda count: kv.blocks_needed({0: [1] * count}))
+    with pytest.raises(BoundsError):
+        Scheduler(kv).add([1] * (most + 1), 1)
+    assert serve(kv, [[1] * most], 1)[0][0].finished
