@@ -219,3 +219,20 @@ def test_tensors_that_the_system_will_not_grant_are_refused_by_type(path, monkey
     kv = saved(path)
     monkeypatch.setattr(tensor_file, "np", types.SimpleNamespace(empty=empty))
     assert_refused(kv, path, "the file's tensors", numkv.OutOfMemoryError)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int4_channel"])
+@pytest.mark.parametrize("ahead", [4, 200])
+def test_a_loaded_window_shares_the_blocks_of_a_fork_that_is_behind_it(tmp_path, dtype, ahead):
+    kv = make_cache([numkv.AttentionLayer(1, 16, sliding_window=64)], dtype=dtype, prefix_caching=False)
+    prefill(kv, "a", list(range(100)))
+    kv.fork("a", "b")
+    advance(kv, {"b": list(range(100 + ahead))})
+    kv.save("b", tmp_path / "b")
+    kv.free("b")
+    used = kv.used_bytes
+    kv.load("b", tmp_path / "b")
+    (alone := make_cache(kv.layers, dtype=dtype)).load("b", tmp_path / "b")
+    assert np.array_equal(kv.read("b", 0), alone.read("b", 0))
+    shared = alone.used_bytes - (kv.used_bytes - used)
+    assert shared > alone.used_bytes // 2 if ahead < 64 else shared == 0

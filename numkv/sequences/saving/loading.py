@@ -56,9 +56,14 @@ def _candidates(manager: Manager, record: Record, group: Group, relative: Record
         found = (group.serving(at).index.find(key) for at, (key, _) in itertools.islice(keys, gone, None))
         blocks = np.array(list(itertools.takewhile(lambda block: block is not None, found)), np.int64)
         yield (Holding(blocks, 0, group.ripe(group.first_rounded(gone), len(blocks) * size, 0)),)
-    theirs = () if relative is None else relative.holdings[group.number]
-    if relative and len(theirs) == len(own) and (group.window is None or theirs[0].dropped == own[0].dropped):
-        yield tuple(leading(each, (relative.length - each.dropped) // size) for each in theirs)
+    if relative is None or len(theirs := relative.holdings[group.number]) != len(own):
+        return
+    if group.window is not None and (ahead := own[0].dropped - theirs[0].dropped):
+        if ahead < 0 or ahead % size:
+            return
+        passed, (blocks, _, rounded) = ahead // size, theirs[0]
+        theirs = (Holding(blocks[passed:], own[0].dropped, range(max(rounded.stop - passed, 0))),)
+    yield tuple(leading(each, (relative.length - each.dropped) // size) for each in theirs)
 
 
 def _equal_blocks(table: Table, parts: Parts) -> int:
