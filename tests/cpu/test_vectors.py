@@ -79,7 +79,8 @@ KERNEL_TESTS = (
     "(matches_the_reference and (float16 or int4 or rope)) or (every_group and (float16 or int8))"
     " or test_integers or 16_bit or tanh or every_float16 or every_byte or test_rounded"
 )
-SETS = {"AVX-512 BF16": 16, "AVX2": 8, "NEON sdot": 4}  # between them, they use every micro-kernel of their vectors
+# Between them, they use every micro-kernel of their vectors.
+SETS = {"AVX-512 BF16": 16, "AVX-512 VNNI": 16, "AVX2": 8, "NEON sdot": 4}
 
 
 @pytest.mark.parametrize(
@@ -133,6 +134,13 @@ def test_the_dot_instructions_are_used_where_there_are_some(tmp_path):
     for function in code.split("\t.file")[1:]:
         assert len(re.findall(r"vpdpwssd\s.*%zmm", function)) >= 16
     assert len(re.findall(r"vdpbf16ps\s.*%zmm", code)) >= 48
+
+
+@x86_only
+def test_intel_multiplies_4_bit_codes_as_bytes(tmp_path):
+    name, code = assembly(tmp_path, "cascadelake", "key_sweeps[INTEGERS][INT4]")
+    assert name == "AVX-512 VNNI"
+    assert len(re.findall(r"vpdpbusd\s.*%zmm", code)) >= 16
 
 
 FOR_ARM = """

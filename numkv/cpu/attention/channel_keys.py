@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numkv.core.formats import TILE
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO
-from numkv.cpu.attention.factors import CHANNELS, DOT, add_products, field_of, terms_of
+from numkv.cpu.attention.factors import CHANNELS, add_products, dot_for, field_of, terms_of
 from numkv.cpu.attention.integer_keys import largest_factor, too_coarse
 from numkv.cpu.attention.job import SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
@@ -25,7 +25,7 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.channels import load_halves, steps_address, wider_halves
 from numkv.cpu.formats.codecs import Codec, CodecType, is_grouped
 from numkv.cpu.formats.rows import fill
-from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.dots import ROUNDER, Dot, from_sums
 from numkv.cpu.simd.lanewise import fma, maximum, where
 from numkv.cpu.simd.tiles import (
     Tile,
@@ -50,45 +50,49 @@ _LEAST = np.float32(2.0**-60)  # dividing by less could overflow
 _LARGEST_NIBBLE = np.float32(15 / 127)  # as a part of the largest byte
 _VECTORS = CHANNELS // LANES
 _ROW_BYTES = 2 * CHANNELS  # of factors
-# The channel of each factor. A lane of int16 meets every other byte of an item; shuffles stay within 128 bits.
-_ORDER = [*range(CHANNELS)]
-if DOT.depth == 2:
-    _ORDER = [first + vector + at for first in range(0, LANES, 4) for vector in (0, LANES) for at in (0, 2, 1, 3)]
+
+
+def _order(dot: Dot) -> list[int]:
+    """The channel of each factor. A lane of int16 meets every other byte of an item; shuffles stay within 128 bits."""
+    if dot.depth != 2:
+        return [*range(CHANNELS)]
+    return [first + vector + at for first in range(0, LANES, 4) for vector in (0, LANES) for at in (0, 2, 1, 3)]
 
 
 @intrinsic
-def _store_rows(typing: Any, address: Any, tile: TileType) -> Any:
-    """`store_factors` in `_ORDER`, for each row of `CHANNELS`."""
+def _store_rows(typing: Any, codec: CodecType, address: Any, tile: TileType) -> Any:
+    """`store_factors` in `_order`, for each row of `CHANNELS`."""
+    dot = dot_for(codec)
 
-    def emit(builder: Any, address: Any, vectors: Any) -> None:
+    def emit(builder: Any, _: Any, address: Any, vectors: Any) -> None:
         for at in range(0, len(vectors), tile.cols):
-            for term in terms_of(builder, vectors[at : at + tile.cols]):
-                parts = builder.bitcast(term, ir.VectorType(DOT.integers.element, DOT.depth * CHANNELS))
-                lowest = shuffle(builder, parts, parts, [DOT.depth * channel for channel in _ORDER])
+            for term in terms_of(builder, dot.depth, vectors[at : at + tile.cols]):
+                parts = builder.bitcast(term, ir.VectorType(dot.integers.element, dot.depth * CHANNELS))
+                lowest = shuffle(builder, parts, parts, [dot.depth * channel for channel in _order(dot)])
                 builder.store(lowest, builder.inttoptr(address, lowest.type.as_pointer()), align=1)
-                address = builder.add(address, I64(CHANNELS * DOT.bits // 8))
+                address = builder.add(address, I64(CHANNELS * dot.bits // 8))
 
-    return types.none(types.int64, tile), emitter(emit)
+    return types.none(codec, types.int64, tile), emitter(emit)
 
 
 @intrinsic
 def _add_channels(typing: Any, codec: CodecType, sums: TileType, factors: Any, items: Any, stride: Any, at: Any) -> Any:
     """sums[r] + the dots of row r of `factors` with `CHANNELS` of the keys. It prefetches as many bytes from `at`."""
-    bits = codec.conversions.code_bits
+    dot, bits = dot_for(codec), codec.conversions.code_bits
     places = {codec.conversions.channel_at(place): divmod(place, 32 // bits) for place in range(CHANNELS)}
 
     def emit(builder: Any, _: Any, totals: Any, factors: Any, items: Any, stride: Any, fetched: Any) -> Any:
         unfetched = [builder.add(fetched, I64(line)) for line in range(0, sums.cols * LANES * CHANNELS * bits // 8, 64)]
 
         def codes() -> Iterator[Any]:
-            for item, field in map(places.__getitem__, _ORDER[:: DOT.depth]):
+            for item, field in map(places.__getitem__, _order(dot)[:: dot.depth]):
                 if unfetched and (bits == 8 or field % 2 == 0):
                     emit_prefetch(builder, unfetched.pop(0))
                 address = builder.add(items, builder.mul(stride, I64(item)))
                 starts = (builder.add(address, I64(4 * n * LANES)) for n in range(sums.cols))
-                yield [field_of(builder, bits, start, field) for start in starts]
+                yield [field_of(builder, codec, start, field) for start in starts]
 
-        return add_products(builder, totals, codes, factors, I64(_ROW_BYTES), CHANNELS)
+        return add_products(builder, dot, totals, codes, factors, I64(_ROW_BYTES), CHANNELS)
 
     return sums(codec, sums, *[types.int64] * 4), emitter(emit)
 
@@ -126,7 +130,7 @@ def scale_queries(codec: Codec, keys: Side, tile: Sweep) -> None:
 
 
 @inlined
-def _fold(blank: Tile, keys: Side, steps: int, scaled: Floats, factors: int, offsets: Floats) -> None:
+def _fold(codec: Codec, blank: Tile, keys: Side, steps: int, scaled: Floats, factors: int, offsets: Floats) -> None:
     """Leave the rows' products with the steps in `factors`, `[CHANNELS, row, channel]`, and their dots with the zeros.
 
     Those are NaN unless the query is finite.
@@ -136,18 +140,18 @@ def _fold(blank: Tile, keys: Side, steps: int, scaled: Floats, factors: int, off
     for at in range(0, dim, CHANNELS):
         dots = add_dots(dots, scaled + at, dim, load_halves(row, zeros_at + 2 * at))
         rounded = fma(load_tile(dots + row, scaled + at, dim), abs(load_halves(row, steps + 2 * at)), ROUNDER)
-        _store_rows(factors + 2 * blank.rows * at, rounded)
+        _store_rows(codec, factors + 2 * blank.rows * at, rounded)
     store_lane_sums(offsets, 1, dots)
 
 
 @inlined
-def _fold_finely(blank: Tile, keys: Side, steps: int, scaled: Floats, factors: int) -> None:
+def _fold_finely(codec: Codec, blank: Tile, keys: Side, steps: int, scaled: Floats, factors: int) -> None:
     """The factors of what `_fold`'s miss."""
     dim, row = keys.rows.dim, zeros(1, _VECTORS)
     for at in range(0, dim, CHANNELS):
         queries, step = load_tile(one_vector_wide(blank) + row, scaled + at, dim), abs(load_halves(row, steps + 2 * at))
         missed = fma(queries, step, ROUNDER - fma(queries, step, ROUNDER))
-        _store_rows(factors + 2 * blank.rows * at, fma(missed, largest_factor(dim), ROUNDER))
+        _store_rows(codec, factors + 2 * blank.rows * at, fma(missed, largest_factor(dim), ROUNDER))
 
 
 @inlined
@@ -171,10 +175,10 @@ def score_channel_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries
     whole = scores if run.keys == TILE else offsets + (CHUNK + 2 * dim)  # a part is scored as its whole tile
     row_bytes = dim // 2 if is_grouped(codec) else dim
     upcoming = advance(run.ahead, TILE * row_bytes, run.address)
-    _fold(blank, keys, steps, scaled, factors, offsets)
+    _fold(codec, blank, keys, steps, scaled, factors, offsets)
     for finer in range(tile.passes):
         if finer:
-            _fold_finely(blank, keys, steps, scaled, factors)
+            _fold_finely(codec, blank, keys, steps, scaled, factors)
         for key in range(0, TILE, blank.cols * LANES):
             sums = _multiply(codec, blank, keys, run.address + 4 * (key - skipped), factors, upcoming + key * row_bytes)
             if finer:

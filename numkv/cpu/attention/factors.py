@@ -14,47 +14,65 @@ from numkv.core.operands import CHUNK
 from numkv.cpu.attention.micro_kernels import INTEGERS, micro_kernel
 from numkv.cpu.compiler.structs import I64
 from numkv.cpu.compiler.target import LANES
+from numkv.cpu.formats.codecs import CodecType
 from numkv.cpu.formats.minifloats import bits_of, floats_of
-from numkv.cpu.simd.dots import INT16_DOT
+from numkv.cpu.simd.dots import INT16_DOT, Dot
 from numkv.cpu.simd.tiles import F32, TileType, constant, emit_splat, emitter, joined, load_as, retyped
 
-DOT = micro_kernel(INTEGERS).dot or INT16_DOT
-TERM_BYTES = DOT.bits // 8
 CHANNELS = max(CHUNK, 2 * LANES)  # that are taken at a time
 LARGEST_FACTOR = 127 * 256 + 127  # that two signed bytes can hold
 SCORE_ERROR = 2e-3  # a quarter of the accuracy that is promised for a quantised cache
 
 
-def terms_of(builder: Any, vectors: Sequence[Any]) -> list[Any]:
+def dot_for(codec: CodecType) -> Dot:
+    kernel = micro_kernel(INTEGERS)
+    return (kernel.nibble_dot if codec.conversions.code_bits == 4 else None) or kernel.dot or INT16_DOT
+
+
+@intrinsic
+def depth_of(typing: Any, codec: CodecType) -> Any:
+    """Of its dot, as a constant. A lane of four bytes holds so many terms."""
+    depth = dot_for(codec).depth
+    return types.IntegerLiteral(depth)(codec), emitter(lambda builder, _: I64(depth))
+
+
+def terms_of(builder: Any, depth: int, vectors: Sequence[Any]) -> list[Any]:
     """Of whole numbers to which `ROUNDER` was added. Each term is in the low bits of a vector's lanes."""
     whole = bits_of(builder, joined(builder, vectors))
     high = builder.lshr(builder.add(whole, constant(whole, 128)), constant(whole, 8))  # the low byte is signed
-    return [whole, high][: 2 // TERM_BYTES]
+    return [whole, high][: depth // 2]
 
 
-def field_of(builder: Any, bits: int, address: Any, field: int) -> Any:
+def field_of(builder: Any, codec: CodecType, address: Any, field: int) -> Any:
     """Code number `field` of each of the dot's numbers at `address`, counting from its lowest bits."""
-    packed, spare = load_as(builder, DOT.integers, address), DOT.bits - bits
+    dot, bits = dot_for(codec), codec.conversions.code_bits
+    packed, spare = load_as(builder, dot.integers, address), dot.bits - bits
     if bits == 4:
         return builder.and_(builder.lshr(packed, constant(packed, 4 * field)), constant(packed, 15))
     return builder.ashr(builder.shl(packed, constant(packed, spare - 8 * field)), constant(packed, spare))
 
 
-@intrinsic
-def store_factors(typing: Any, address: Any, term_stride: Any, tile: TileType) -> Any:
-    """Store, in order, whole numbers to which `ROUNDER` was added."""
+@intrinsic(prefer_literal=True)
+def store_factors(typing: Any, depth: Any, address: Any, term_stride: Any, tile: TileType) -> Any:
+    """Store, in order, whole numbers to which `ROUNDER` was added, for a dot of this `depth` (a constant)."""
 
-    def emit(builder: Any, address: Any, term_stride: Any, vectors: Any) -> None:
-        for term in terms_of(builder, vectors):
-            narrow = builder.trunc(term, retyped(term, ir.IntType(DOT.bits)))
+    def emit(builder: Any, _: Any, address: Any, term_stride: Any, vectors: Any) -> None:
+        for term in terms_of(builder, depth.literal_value, vectors):
+            narrow = builder.trunc(term, retyped(term, ir.IntType(32 // depth.literal_value)))
             builder.store(narrow, builder.inttoptr(address, narrow.type.as_pointer()), align=1)
             address = builder.add(address, term_stride)
 
-    return types.none(types.int64, types.int64, tile), emitter(emit)
+    return types.none(depth, types.int64, types.int64, tile), emitter(emit)
 
 
 def add_products(
-    builder: Any, totals: Any, codes: Callable[[], Iterator[Sequence[Any]]], factors: Any, pitch: Any, term_stride: int
+    builder: Any,
+    dot: Dot,
+    totals: Any,
+    codes: Callable[[], Iterator[Sequence[Any]]],
+    factors: Any,
+    pitch: Any,
+    term_stride: int,
 ) -> list[Any]:
     """totals[r, n] plus, for each i, the dot of codes[i][n] with the i-th lane of row r of `factors`, an address.
 
@@ -67,10 +85,10 @@ def add_products(
                 address = builder.add(builder.add(factors, builder.mul(pitch, I64(r))), I64(term + 4 * index))
                 lane = emit_splat(builder, load_as(builder, F32, address))
                 for at, vector in enumerate(vectors, r * len(vectors)):
-                    sums[at] = DOT.add(builder, sums[at], vector, lane)
+                    sums[at] = dot.add(builder, sums[at], vector, lane)
         return sums
 
-    if TERM_BYTES == 2:
+    if dot.bits == 16:
         return add_term(list(totals), 0)
     highs = [bits_of(builder, each) for each in add_term([each.type(None) for each in totals], term_stride)]
     shifted = (builder.shl(high, constant(high, 8)) for high in highs)

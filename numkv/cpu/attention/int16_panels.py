@@ -22,7 +22,7 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.formats.rows import fill
 from numkv.cpu.formats.scales import largest_magnitude
-from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.dots import INT16_DOT, ROUNDER, from_sums
 from numkv.cpu.simd.lanewise import fma, lanewise, maximum, minimum, sqrt, where
 from numkv.cpu.simd.tiles import (
     CHUNK_VECTORS,
@@ -37,7 +37,7 @@ from numkv.cpu.simd.tiles import (
     zeros,
 )
 
-_HEIGHT = micro_kernel(INTEGERS).panel
+_HEIGHT, _DEPTH = micro_kernel(INTEGERS).panel, INT16_DOT.depth
 _INT16_MAX = 2**15 - 1
 _LENGTH = np.float32(_INT16_MAX - 7)  # with room for the rounding of a norm
 _LARGEST_VALUE = np.float32(127 * 32)  # int8 stays exact
@@ -90,9 +90,8 @@ def round_keys(keys: Floats, pitch: int, count: int, int16s: Floats, units: Floa
             squares = fma(part, part, squares)
         units[key] = unit = np.float32(math.sqrt(sum_lanes(squares) + np.float32(1 / 4096))) / _LENGTH * largest
         for at in range(0, width, CHUNK):
-            store_factors(
-                address_of(int16s) + 2 * (key * pitch + at), 0, fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER)
-            )
+            rounded = fma(load_tile(blank, row + at, 0), ONE / unit, ROUNDER)
+            store_factors(_DEPTH, address_of(int16s) + 2 * (key * pitch + at), 0, rounded)
 
 
 @inlined

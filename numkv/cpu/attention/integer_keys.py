@@ -18,11 +18,11 @@ from numba.extending import intrinsic
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.factors import (
-    DOT,
     LARGEST_FACTOR,
     SCORE_ERROR,
-    TERM_BYTES,
     add_products,
+    depth_of,
+    dot_for,
     field_of,
     store_factors,
 )
@@ -71,12 +71,13 @@ def _blank_span(typing: Any, codec: CodecType) -> Any:
 @intrinsic
 def _in_dot_order(typing: Any, codec: CodecType, span: TileType) -> Any:
     """A span of a query's channels, in the order in which `_add_row` meets their codes."""
-    fields = DOT.bits // codec.conversions.code_bits
+    dot = dot_for(codec)
+    fields = dot.bits // codec.conversions.code_bits
     places = [
-        (lane * DOT.depth + at) * fields + field
+        (lane * dot.depth + at) * fields + field
         for lane in range(4)
         for field in range(fields)
-        for at in range(DOT.depth)
+        for at in range(dot.depth)
     ]
 
     def emit(builder: Any, _: Any, vectors: Any) -> Any:
@@ -108,11 +109,12 @@ def round_queries(codec: Codec, queries: Floats, rows: int, dim: int, units: Flo
             units[row] = largest / most
             for at in range(first, first + width, span):
                 exact = _in_dot_order(codec, load_tile(blank, spare + at, 0)) / largest * most if largest > 0 else blank
-                store_factors(address_of(query) + 2 * at, span, exact + ROUNDER)
+                store_factors(depth_of(codec), address_of(query) + 2 * at, span, exact + ROUNDER)
                 if is_grouped(codec):
                     total += rint(exact)
                 else:
-                    store_factors(address_of(query) + 2 * (dim + at), span, (exact - rint(exact)) * most + ROUNDER)
+                    missed = (exact - rint(exact)) * most + ROUNDER
+                    store_factors(depth_of(codec), address_of(query) + 2 * (dim + at), span, missed)
             if is_grouped(codec):
                 kept = query + (dim // 2 + 2 * first // GROUP)
                 kept[0], kept[1] = units[row], sum_lanes(total) * units[row]  # NaN if the query is not finite
@@ -127,14 +129,15 @@ def too_coarse(query_unit: Float32, key_scale: Float32, dim: int) -> bool:
 @intrinsic
 def _add_row(typing: Any, codec: CodecType, sums: TileType, factors: Any, pitch: Any, staged: Any) -> Any:
     """sums[r] + the dots of row r of `factors` with a row of an interleaved span."""
-    bits = codec.conversions.code_bits
+    dot = dot_for(codec)
+    fields = range(dot.bits // codec.conversions.code_bits)
 
     def emit(builder: Any, _: Any, totals: Any, factors: Any, pitch: Any, staged: Any) -> Any:
         def codes() -> Iterator[Any]:
             starts = [builder.add(staged, I64(4 * n * LANES)) for n in range(sums.cols)]
-            return ([field_of(builder, bits, start, field) for start in starts] for field in range(DOT.bits // bits))
+            return ([field_of(builder, codec, start, field) for start in starts] for field in fields)
 
-        return add_products(builder, totals, codes, factors, builder.mul(pitch, I64(4)), _span_channels(codec))
+        return add_products(builder, dot, totals, codes, factors, builder.mul(pitch, I64(4)), _span_channels(codec))
 
     return sums(codec, sums, *[types.int64] * 3), emitter(emit)
 
@@ -175,7 +178,7 @@ def score_codes(codec: Codec, blank: Tile, keys: Side, run: Run, queries: Floats
             fetched = _prefetch_spans(blank, fetched)
             dots = blank if is_grouped(codec) or blank.cols == 1 else sums  # one chain a row would wait on itself
             for row in range(4):
-                lanes = factors + row * span.cols * LANES * TERM_BYTES // 4
+                lanes = factors + row * span.cols * LANES // depth_of(codec)
                 dots = _add_row(codec, dots, lanes, dim, address_of(staged + row * RUN_KEYS))
             if is_grouped(codec):
                 groups = load_tile(blank, staged + _GROUPS, 0)

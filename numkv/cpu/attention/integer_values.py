@@ -15,7 +15,7 @@ from numba.extending import intrinsic
 from numkv.core.formats import GROUP
 from numkv.core.operands import CHUNK
 from numkv.cpu.attention.common import ONE, ZERO, load_scales
-from numkv.cpu.attention.factors import CHANNELS, DOT, LARGEST_FACTOR, TERM_BYTES, add_products, store_factors
+from numkv.cpu.attention.factors import CHANNELS, LARGEST_FACTOR, add_products, depth_of, dot_for, store_factors
 from numkv.cpu.attention.job import DECODE_KEYS, SCORE_PITCH, Run, Side, Sweep
 from numkv.cpu.attention.lookahead import advance
 from numkv.cpu.compiler.jit import helper, inlined
@@ -24,7 +24,7 @@ from numkv.cpu.compiler.target import LANES
 from numkv.cpu.formats.codecs import Codec, CodecType, prefetch_chunks, steps_of, zeros_of
 from numkv.cpu.formats.minifloats import bits_of, floats_of
 from numkv.cpu.formats.rows import fill
-from numkv.cpu.simd.dots import ROUNDER, from_sums
+from numkv.cpu.simd.dots import ROUNDER, Dot, from_sums
 from numkv.cpu.simd.gathers import lane_addresses
 from numkv.cpu.simd.lanewise import fma, maximum
 from numkv.cpu.simd.tiles import (
@@ -51,17 +51,21 @@ WEIGHT_FLOATS = SCORE_PITCH // 2
 _UNIT, _OFFSET = DECODE_KEYS // 2, DECODE_KEYS // 2 + 1
 _MIDDLE_CODE = np.float32(8)  # rounding a weight errs by a value's distance from this code, which is least
 _LEAST_PEAK = np.float32(2.0**-112)  # dividing by less would overflow
-_DEPTH, _KEYS = DOT.depth, 4 * DOT.depth
-# In int16, int4's high codes are weighed as whole bytes, whose sums just fit, and the low ones are subtracted later.
-_SUMS_BYTES = DOT.bits == 16
 _CHUNKS, _VECTORS = CHANNELS // CHUNK, CHANNELS // LANES
+_LANES_AT_ONCE = 4  # of factors
+_CHUNKS_AT_ONCE = _LANES_AT_ONCE * _CHUNKS  # for each key in a lane
+
+
+def _sums_bytes(codec: CodecType) -> bool:
+    """In int16, int4's high codes are weighed as whole bytes, whose sums just fit. The low ones come off later."""
+    return (codec.conversions.code_bits, dot_for(codec).bits) == (4, 16)
 
 
 def _summed_order(codec: CodecType) -> list[int]:
     """The channel in each lane of the sums. It is the cheapest to interleave: shuffles then stay within 128 bits."""
     if codec.conversions.code_bits == 4:
         return sorted(range(CHANNELS), key=lambda channel: channel // 8 % 2)
-    return sorted(range(CHANNELS), key=lambda channel: channel // 4 % 2 if _DEPTH == 2 else 0)
+    return sorted(range(CHANNELS), key=lambda channel: channel // 4 % 2 if dot_for(codec).depth == 2 else 0)
 
 
 @intrinsic
@@ -69,7 +73,7 @@ def _in_order(typing: Any, codec: CodecType, sums: TileType) -> Any:
     """From the sums of `_add_keys`, those of each channel's codes."""
 
     def emit(builder: Any, _: Any, vectors: Any) -> Any:
-        if codec.conversions.code_bits == 4 and _SUMS_BYTES:
+        if _sums_bytes(codec):
             low, both = (bits_of(builder, each) for each in vectors)
             vectors = vectors[0], floats_of(builder, builder.ashr(builder.sub(both, low), constant(both, 4)))
         channels = joined(builder, vectors)
@@ -110,7 +114,9 @@ def _load_groups(values: Side, tile: Sweep, head: int, widest: Floats) -> None:
 
 
 @inlined
-def _round_row(values: Side, weights: Floats, count: int, widest: Floats, factors: Floats, group_pitch: int) -> None:
+def _round_row(
+    codec: Codec, values: Side, weights: Floats, count: int, widest: Floats, factors: Floats, group_pitch: int
+) -> None:
     blank, grouped = zeros(1, _VECTORS), values.scaling.groups.address != 0
     peaks = blank + _LEAST_PEAK
     for key in range(0, count, CHANNELS):
@@ -122,7 +128,7 @@ def _round_row(values: Side, weights: Floats, count: int, widest: Floats, factor
         for key in range(0, count, CHANNELS):
             weight = _wide(weights + key)
             rounded = fma(weight * factor, _wide(steps + key), ROUNDER)
-            store_factors(address_of(factors) + key * TERM_BYTES, DECODE_KEYS, rounded)
+            store_factors(depth_of(codec), address_of(factors) + 4 * key // depth_of(codec), DECODE_KEYS, rounded)
             offsets = fma(weight, _wide(steps + (SCORE_PITCH + key)), offsets)  # NaN if a weight or a step is
             totals += rounded - ROUNDER
         factors[_UNIT], factors[_OFFSET] = (
@@ -145,7 +151,7 @@ def round_weights(codec: Codec, values: Side, tile: Sweep) -> None:
             _load_groups(values, tile, tile.first_head + head, spare)
         for row in range(head * tile.rows, (head + 1) * tile.rows):
             _round_row(
-                values, tile.scores + row * SCORE_PITCH, count, spare, factors + row * WEIGHT_FLOATS, group_pitch
+                codec, values, tile.scores + row * SCORE_PITCH, count, spare, factors + row * WEIGHT_FLOATS, group_pitch
             )
     tile.scores = factors
 
@@ -163,51 +169,53 @@ def restore_sums(codec: Codec, values: Side, tile: Sweep) -> None:
             store(sums + channel, fma(codes, factors[_UNIT], factors[_OFFSET]))
 
 
-def _interleaved_bytes(builder: Any, chunks: list[Any]) -> Any:
+def _interleaved_bytes(builder: Any, dot: Dot, chunks: list[Any]) -> Any:
     """Each of the chunks' bytes, widened, and beside the same byte of the others."""
     width = chunks[0].type.count
-    if (LANES, _DEPTH) != (8, 2):
+    if (LANES, dot.depth) != (8, 2):
         rows = joined(builder, chunks)
-        both = shuffle(builder, rows, rows, [key * width + byte for byte in range(width) for key in range(_DEPTH)])
-        return builder.zext(both, retyped(both, DOT.integers.element))
+        both = shuffle(builder, rows, rows, [key * width + byte for byte in range(width) for key in range(dot.depth)])
+        return builder.zext(both, retyped(both, dot.integers.element))
     # With a copy of both chunks in each 128 bits, one cheap shuffle does it.
     first, second = (opaque(builder, joined(builder, [each] * 4)) for each in chunks)
     rows = opaque(builder, shuffle(builder, first, second, [at + at // 8 % 2 * 32 for at in range(32)]))
     lanes = [lane for byte in range(8) for key in (0, 8) for lane in (byte // 4 * 16 + key + byte, 32)]
-    return opaque(builder, builder.bitcast(shuffle(builder, rows, rows.type(None), lanes), DOT.integers))
+    return opaque(builder, builder.bitcast(shuffle(builder, rows, rows.type(None), lanes), dot.integers))
 
 
 def _interleaved(builder: Any, codec: CodecType, chunks: list[Any]) -> list[Any]:
     """The vectors of some keys' chunks, in which each lane has one channel of every key."""
+    dot, depth = dot_for(codec), len(chunks)
     if codec.conversions.code_bits == 4:
-        both = _interleaved_bytes(builder, chunks)
-        halves = builder.and_(both, constant(both, 15)), both if _SUMS_BYTES else builder.lshr(both, constant(both, 4))
-        return split(builder, joined(builder, halves), _DEPTH * LANES)
-    rows = [opaque(builder, builder.sext(each, retyped(each, DOT.integers.element))) for each in chunks]
-    halves = joined(builder, rows[: _DEPTH // 2]), joined(builder, rows[_DEPTH // 2 :])
-    lanes = [key * CHANNELS + channel for channel in _summed_order(codec) for key in range(_DEPTH)]
-    return [shuffle(builder, *halves, lanes[at : at + _DEPTH * LANES]) for at in range(0, len(lanes), _DEPTH * LANES)]
+        both = _interleaved_bytes(builder, dot, chunks)
+        low, high = builder.and_(both, constant(both, 15)), builder.lshr(both, constant(both, 4))
+        return split(builder, joined(builder, (low, both if _sums_bytes(codec) else high)), depth * LANES)
+    rows = [opaque(builder, builder.sext(each, retyped(each, dot.integers.element))) for each in chunks]
+    halves = joined(builder, rows[: depth // 2]), joined(builder, rows[depth // 2 :])
+    lanes = [key * CHANNELS + channel for channel in _summed_order(codec) for key in range(depth)]
+    return [shuffle(builder, *halves, lanes[at : at + depth * LANES]) for at in range(0, len(lanes), depth * LANES)]
 
 
 @intrinsic(prefer_literal=True)
 def _add_keys(
     typing: Any, codec: CodecType, sums: TileType, factors: Any, address: Any, stride: Any, last: Any, count: Any
 ) -> Any:
-    """sums[r] + `count` (a constant) chunks times row r of `factors`. Those after number `last` are left out."""
+    """sums[r] + the chunks up to number `last` times `count` (a constant) lanes of row r of `factors`."""
+    dot = dot_for(codec)
 
     def emit(builder: Any, _: Any, totals: Any, factors: Any, address: Any, stride: Any, last: Any, __: Any) -> Any:
         kind = ir.VectorType(I8, _CHUNKS * codec.conversions.elements)
-        addresses = lane_addresses(builder, address, stride, last, count.literal_value)
+        addresses = lane_addresses(builder, address, stride, last, count.literal_value * dot.depth)
 
         def chunk(key: int) -> Any:
-            is_there = builder.icmp_signed(">=", last, I64(key)) if key % _DEPTH else ir.IntType(1)(True)
+            is_there = builder.icmp_signed(">=", last, I64(key)) if key % dot.depth else ir.IntType(1)(True)
             return builder.select(is_there, load_as(builder, kind, addresses[key]), kind(None))
 
         def codes() -> Iterator[Any]:
-            for first in range(0, len(addresses), _DEPTH):
-                yield _interleaved(builder, codec, [chunk(first + key) for key in range(_DEPTH)])
+            for first in range(0, len(addresses), dot.depth):
+                yield _interleaved(builder, codec, [chunk(first + key) for key in range(dot.depth)])
 
-        return add_products(builder, totals, codes, factors, I64(4 * WEIGHT_FLOATS), DECODE_KEYS)
+        return add_products(builder, dot, totals, codes, factors, I64(4 * WEIGHT_FLOATS), DECODE_KEYS)
 
     return sums(codec, sums, *[types.int64] * 4, count), emitter(emit)
 
@@ -216,20 +224,21 @@ def _add_keys(
 def weigh_codes(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats, weights: Floats) -> None:
     """sums[r] += weights[r, j] * values[j], for blank.rows rows and `CHANNELS` channels at a time."""
     dim, stride, chunk_stride = values.rows.dim, values.rows.token_stride, values.rows.chunk_stride
-    tile, keys, address = run.tile, run.keys, run.address
+    tile, keys, address, depth = run.tile, run.keys, run.address, depth_of(codec)
+    at_once = _LANES_AT_ONCE * depth
     # A row of factors is half as far from their start as one of floats would be.
-    row = (address_of(weights + -run.first) + address_of(tile.scores)) // 2 + run.first * TERM_BYTES
+    row = (address_of(weights + -run.first) + address_of(tile.scores)) // 2 + 4 * run.first // depth
     group_bytes = 4 * WEIGHT_FLOATS * tile.heads * tile.rows if values.scaling.groups.channel_stride else 0
     fetched = advance(run.ahead, keys * (dim // CHUNK) * values.rows.chunk_bytes, address)
     for channel in range(0, dim, CHANNELS):
         chunk, factors, left = address, row + channel // GROUP * group_bytes, keys
         totals = load_tile(blank, sums + channel, dim)
-        while left >= _KEYS:
-            fetched = prefetch_chunks(codec, fetched, _CHUNKS, _KEYS)
-            totals = _add_keys(codec, totals, factors, chunk, stride, _KEYS, _KEYS)
-            chunk, factors, left = chunk + _KEYS * stride, factors + _KEYS * TERM_BYTES, left - _KEYS
+        while left >= at_once:
+            fetched = prefetch_chunks(codec, fetched, _CHUNKS_AT_ONCE, depth_of(codec))
+            totals = _add_keys(codec, totals, factors, chunk, stride, at_once, _LANES_AT_ONCE)
+            chunk, factors, left = chunk + at_once * stride, factors + 4 * _LANES_AT_ONCE, left - at_once
         while left > 0:
-            totals = _add_keys(codec, totals, factors, chunk, stride, left - 1, _DEPTH)
-            chunk, factors, left = chunk + _DEPTH * stride, factors + _DEPTH * TERM_BYTES, left - _DEPTH
+            totals = _add_keys(codec, totals, factors, chunk, stride, left - 1, 1)
+            chunk, factors, left = chunk + depth * stride, factors + 4, left - depth
         store_tile(sums + channel, dim, totals)
         address += _CHUNKS * chunk_stride

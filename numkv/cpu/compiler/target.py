@@ -61,14 +61,14 @@ def _instruction_set() -> str:
         return "NEON sdot" if "sdot" in INSTRUCTIONS else VECTOR_UNIT.replace("512", "512F")
     if "vdpbf16ps" in INSTRUCTIONS and IS_ZEN:  # Intel's is no quicker than its float32
         return "AVX-512 BF16"
-    return "AVX-512 VNNI" if "vpdpwssd" in INSTRUCTIONS else "AVX-512"
+    return "AVX-512 VNNI" if "vpdpbusd" in INSTRUCTIONS else "AVX-512"
 
 
 # Each instruction, and what the probe compiles to on a processor that has it.
 _SIGNS = {
     "vpmaddwd 256": r"vpmullw.*[yz]mm",
     "vpmaddwd 512": r"vpmullw.*zmm",
-    "vpdpwssd": "vpdpbusd",
+    "vpdpbusd": "vpdpbusd",
     "vdpbf16ps": r"vcvtneps2bf16.*ymm\d+\n",
     "sdot": "sdot",
 }

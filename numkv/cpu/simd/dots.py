@@ -59,6 +59,14 @@ def _add_integers(bits: int, builder: Any, total: Any, *factors: Any) -> Any:
     return builder.bitcast(opaque(builder, builder.add(total, functools.reduce(builder.add, parts))), VECTOR)
 
 
+def _add_nibbles(builder: Any, total: Any, *factors: Any) -> Any:
+    """Bytes, of which the first vector's are not negative: x86's instruction takes those for unsigned."""
+    if LANES != 16 or "vpdpbusd" not in INSTRUCTIONS:
+        return _add_integers(8, builder, total, *factors)
+    lanes = (builder.bitcast(each, INT32S) for each in (total, *factors))
+    return builder.bitcast(_call(builder, "llvm.x86.avx512.vpdpbusd.512", INT32S, *lanes), VECTOR)
+
+
 def _add_bfloat16(builder: Any, total: Any, *factors: Any) -> Any:
     pairs = [builder.bitcast(each, INT32S) for each in factors]
     if LANES == 16 and "vdpbf16ps" in INSTRUCTIONS:
@@ -71,6 +79,7 @@ def _add_bfloat16(builder: Any, total: Any, *factors: Any) -> Any:
 
 INT16_DOT = Dot(16, functools.partial(_add_integers, 16))
 INT8_DOT = Dot(8, functools.partial(_add_integers, 8))
+NIBBLE_DOT = Dot(8, _add_nibbles)
 BFLOAT16_DOT = Dot(16, _add_bfloat16)  # the instruction takes subnormal numbers for 0
 
 from_sums = lanewise(1, lambda builder, sums: builder.sitofp(builder.bitcast(sums, INT32S), VECTOR))
