@@ -238,6 +238,7 @@ def weigh_codes(codec: Codec, blank: Tile, values: Side, run: Run, sums: Floats,
             totals = _add_keys(codec, totals, factors, chunk, stride, at_once, _LANES_AT_ONCE)
             chunk, factors, left = chunk + at_once * stride, factors + 4 * _LANES_AT_ONCE, left - at_once
         while left > 0:
+            fetched = prefetch_chunks(codec, fetched, _CHUNKS, depth_of(codec))
             totals = _add_keys(codec, totals, factors, chunk, stride, left - 1, 1)
             chunk, factors, left = chunk + depth * stride, factors + 4, left - depth
         store_tile(sums + channel, dim, totals)
