@@ -242,6 +242,7 @@ def test_each_large_array_asks_before_it_is_made(tmp_path, monkeypatch):
         step.attend(0, rows, rows, rows)
     kv.save("a", tmp_path / "saved")
     (long := numkv.KVCache(1, 1, 16, num_blocks=1)).add("a", range(100))
+    (full := numkv.KVCache(1, 1, 16, num_blocks=1)).load("a", tmp_path / "saved")
     cache, out = numkv.PagedCache.allocate(2, 16, 1, 16), np.empty_like(rows)
     first, second, ragged = (numkv.Batch([[0, 1], [0]], [length, 1], [2, 1], block_size=16) for length in (18, 19, 20))
     numkv.paged_attention(rows, cache, first, out=out)  # so that the next step's call may be replayed
@@ -250,7 +251,8 @@ def test_each_large_array_asks_before_it_is_made(tmp_path, monkeypatch):
         ("a copy of sequence 'a'", 0, lambda: kv.save("a", tmp_path / "other")),
         ("the file's tensors", 0, lambda: kv.load("b", tmp_path / "saved")),
         ("the file's bytes", 2 * 16 * 16 * 2, lambda: long.save("a", io.BytesIO())),
-        ("the tokens that move", 0, lambda: kv.keep("a", [[[1, 2]]])),
+        ("the rows that move", 0, lambda: kv.keep("a", [[[1, 2]]])),
+        ("the tokens that move", 0, lambda: full.keep("a", [[[1, 2]]])),
         ("a tree of 100 tokens", 9999, lambda: kv.step({"a": [0] * 100}, {"a": [-1] * 100})),
         ("native byte order", 0, lambda: numkv.attention(*[rows[None].astype(rows.dtype.newbyteorder())] * 3)),
         ("block_tables", 0, lambda: ragged.block_tables),

@@ -215,8 +215,9 @@ def test_a_scorer_may_call_the_cache_in_a_tree_s_step():
     assert positions(twin.kv, 0) == [TOKENS[1:11]] * 3
 
 
-def test_keep_needs_memory_for_no_more_than_the_tokens_that_move():
-    kv, rows = KVCache(8, 2, 128, num_blocks=64), np.ones((1024, 2, 128), np.float16)
+@pytest.mark.parametrize("pools", [1, 2])
+def test_keep_needs_memory_for_no_more_than_the_tokens_that_move(pools):
+    kv, rows = KVCache(8, 2, 128, num_blocks=64 * pools), np.ones((1024, 2, 128), np.float16)
     for seq in "warm", "a":
         kv.add(seq, [0])
         with kv.step({seq: [0] * 1024}) as step:
@@ -228,7 +229,7 @@ def test_keep_needs_memory_for_no_more_than_the_tokens_that_move():
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         kv.free(seq)
-    assert peak < kv.nbytes / 2 / 3
+    assert peak < kv.nbytes / pools / 2 / 3
 
 
 def test_a_long_prompt_runs_in_a_small_pool():

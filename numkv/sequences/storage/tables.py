@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from numkv.checks.indices import INDEX_BYTES
+from numkv.core.headroom import require
 from numkv.core.operands import Array, Indices
 from numkv.dispatch import backends
 from numkv.models.footprint import blocks_for
@@ -119,14 +121,12 @@ def room_for(caches: Caches, count: int) -> PagedCache:
     return caches.scratch(1, max(count, 1), 1).exact
 
 
-def _first_rows(tables: Sequence[Table], elsewhere: int) -> list[tuple[np.ndarray, int]]:
+def _first_rows(tables: Sequence[Table], elsewhere: int) -> Iterator[tuple[np.ndarray, int]]:
     """For each head, the exact row of each token less an offset, and that offset. A rounded token has `elsewhere`."""
-    found = []
     for table in tables:
         first = table.slots(0, table.held, table.caches.heads)
         first[table.rounded_tokens] = elsewhere
-        found += [(first, head * table.block_size) for head in range(table.caches.heads)]
-    return found
+        yield from ((first, head * table.block_size) for head in range(table.caches.heads))
 
 
 def _rows_at(tables: Sequence[Table], indices: Sequence[np.ndarray]) -> np.ndarray:
@@ -143,7 +143,9 @@ def _last_rows(tables: Sequence[Table], counts: Sequence[int]) -> np.ndarray:
 
 def copy_tokens(sources: Sequence[Table], indices: Sequence[np.ndarray], targets: Sequence[Table]) -> None:
     """`take_out` and `put_back` in one pass, for exact tokens that go to other blocks."""
-    read, written = _rows_at(sources, indices), _last_rows(targets, list(map(len, indices)))
+    counts = list(map(len, indices))
+    require("the numbers of the rows that move", INDEX_BYTES * sum(counts))
+    read, written = _rows_at(sources, indices), _last_rows(targets, counts)
     rows.scatter(targets[0].caches.exact, written, byte_rows(sources[0].caches.exact), Indices(read))
 
 
