@@ -181,3 +181,14 @@ class Workout:
 @hypothesis.given(seed=st.integers(0, 2**32))
 def test_contents_and_attention_agree_with_an_account_and_no_block_is_lost(layers, dtype, policy, grows, seed):
     Workout(np.random.default_rng(seed), LAYERS[layers], dtype, POLICIES[policy], grows).run(40)
+
+
+def test_a_sequence_is_served_again_once_all_that_moved_is_dropped():
+    twin = Twin(numkv.KVCache.from_layers(LAYERS["full"], max_bytes=2**18, dtype="float32", block_size=SIZE), "float32")
+    twin.add("a", [0] * 6)
+    twin.step({"a": [0] * 6})
+    for _ in range(2):
+        twin.drop("a", 4, 5)
+    twin.step({"a": [0] * 12})
+    assert twin.add("b", [0] * 17) == 16
+    twin.check()

@@ -44,7 +44,7 @@ def test_files_of_version_3_always_open(backend, name, block_size):
     """Never write these files again."""
     twin, original = empty(name, backend.device, block_size=block_size), made(name)
     twin.kv.load("a", DATA / f"version3-{name}.safetensors")
-    twin.marks, twin.private = original.marks, original.private
+    twin.marks, twin.moved = original.marks, original.moved
     assert [each.tolist() for each in twin.kv.positions("a", 0)] == [
         each.tolist() for each in original.kv.positions("a", 0)
     ]

@@ -332,7 +332,6 @@ class TestDrop:
         twin.kv.clear_prefixes()
         assert twin.kv.match(twin.kv.tokens("b")) == 8
         twin.truncate("b", 10)
-        twin.private["b"] = False
         twin.step({"b": TOKENS[10:40]})
         assert twin.add("c", TOKENS[:60]) >= 24
         twin.check()
@@ -360,7 +359,6 @@ class TestDrop:
         twin.kv.load("b", twin.saved("a"))
         twin.copy("a", "b")
         twin.truncate("a", 0)
-        twin.private["a"] = False
         twin.step({"a": [7] * 60})
         assert twin.add("c", [7] * 60) == 32
         twin.check()

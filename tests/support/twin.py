@@ -48,7 +48,8 @@ def attention(query, key, value, visible, sinks=None):
 class Twin:
     def __init__(self, kv, dtype, layers=None, device="cpu"):
         self.kv, self.dtype, self.layers, self.put = kv, dtype, layers or kv.layers, backends[device].from_host
-        self.marks, self.private, self._secrets = {}, {}, 0
+        self.marks, self._secrets = {}, 0
+        self.moved = {}  # for each sequence, the positions from which a drop moved tokens that it still has
         self.storing = [at for at, layer in enumerate(self.layers) if isinstance(layer, AttentionLayer)]
 
     def _after(self, mark, token, is_private):
@@ -57,7 +58,7 @@ class Twin:
         return zlib.crc32(b"%d,%d" % (token, is_private and self._secrets), mark)
 
     def add(self, seq, prompt):
-        self.marks[seq], self.private[seq] = [], False
+        self.marks[seq], self.moved[seq] = [], []
         expected = self.kv.match(prompt)
         for token in prompt[: (hit := self.kv.add(seq, prompt))]:
             self.marks[seq].append(self._after([0, *self.marks[seq]][-1], token, False))
@@ -65,7 +66,7 @@ class Twin:
         return hit
 
     def copy(self, seq, new_seq):
-        self.marks[new_seq], self.private[new_seq] = self.marks[seq][:], self.private[seq]
+        self.marks[new_seq], self.moved[new_seq] = self.marks[seq][:], self.moved[seq][:]
 
     def fork(self, seq, new_seq):
         self.kv.fork(seq, new_seq)
@@ -78,6 +79,7 @@ class Twin:
     def truncate(self, seq, length):
         self.kv.truncate(seq, length)
         del self.marks[seq][length:]
+        self.moved[seq] = [at for at in self.moved[seq] if at < length]
 
     def keep(self, seq, indices):
         before = {at: self.kv.positions(seq, at) for at, each in enumerate(indices) if each is not None}
@@ -89,7 +91,7 @@ class Twin:
     def drop(self, seq, start, stop):
         self.kv.drop(seq, start, stop, rope=ROPE)
         del self.marks[seq][start:stop]
-        self.private[seq] |= start < stop and start < len(self.marks[seq])
+        self.moved[seq] = [at for at in self.moved[seq] + [start] * (start < stop) if at < len(self.marks[seq])]
 
     def saved(self, seq):
         self.kv.save(seq, file := io.BytesIO())
@@ -109,7 +111,7 @@ class Twin:
         kv, parents, marked, positions = self.kv, parents or {}, {}, []
         trees = {seq: parents.get(seq, range(-1, len(own) - 1)) for seq, own in tokens.items()}
         for seq, own in tokens.items():
-            is_private = self.private[seq] or any(len(each) < kv.length(seq) for each in self._full_positions(seq))
+            is_private = bool(self.moved[seq]) or any(len(each) < kv.length(seq) for each in self._full_positions(seq))
             marked[seq] = []
             for token, parent in zip(own, trees[seq], strict=True):
                 last = marked[seq][parent] if parent >= 0 else [0, *self.marks[seq]][-1]
