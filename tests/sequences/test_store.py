@@ -495,10 +495,16 @@ def test_a_window_of_one_token_is_loaded_though_it_needs_no_block(store, others)
     assert kv.match(LONG) == kv.add("a", LONG) == 40
 
 
-def test_a_live_sequence_that_the_store_lost_is_written_by_the_next_add(store):
+@pytest.mark.parametrize("is_queued", [False, True])
+def test_a_live_sequence_that_the_store_lost_is_written_by_the_next_add(store, monkeypatch, is_queued):
     start(kv := make_cache(store=store), "a", A)
     store.clear()
-    advance(kv, {"a": A + A})
-    kv.add("b", A + A)
+    with monkeypatch.context() as patch:
+        patch.setattr(kv._manager.link.writer, "wake", lambda: None)
+        advance(kv, {"a": A + A})
+        if not is_queued:
+            patch.undo()
+            kv.flush()
+        kv.add("b", A + A)
     kv.flush()
     assert stored_hit(store, A + A) == 24
