@@ -496,7 +496,7 @@ def test_a_window_of_one_token_is_loaded_though_it_needs_no_block(store, others)
 
 
 @pytest.mark.parametrize("is_queued", [False, True])
-def test_a_live_sequence_that_the_store_lost_is_written_by_the_next_add(store, monkeypatch, is_queued):
+def test_a_live_sequence_that_the_store_lost_is_written_by_a_later_add(store, monkeypatch, is_queued):
     start(kv := make_cache(store=store), "a", A)
     store.clear()
     with monkeypatch.context() as patch:
@@ -507,4 +507,8 @@ def test_a_live_sequence_that_the_store_lost_is_written_by_the_next_add(store, m
             kv.flush()
         kv.add("b", A + A)
     kv.flush()
+    if is_queued:  # Those blocks came before their prefix, and were left out.
+        assert stored_hit(store, A + A) == 12
+        kv.add("c", A + A)
+        kv.flush()
     assert stored_hit(store, A + A) == 24

@@ -68,15 +68,10 @@ class Link:
 
     def offer(self, record: Record, blocks: Iterable[tuple[SizeClass, int, int]], is_lasting: bool) -> None:
         """Have these written: each is a size class, a block's number in the sequence, and the published block."""
-        is_behind = False  # An entry that is queued before its prefix would be left out, so it must queue again.
         for kind, number, block in sorted(blocks, key=lambda each: each[1]) if self._serves(record) else ():
             codec, key = self._codecs[kind.number], kind.index.keys[block]
             lasts = is_lasting and codec.part == STATE
-            if (earlier := self._waiting(kind, key)) is None or is_behind:
-                if earlier is not None:
-                    lasts |= earlier.is_lasting
-                    self.writer.finish(earlier)
-                is_behind = True
+            if (earlier := self._waiting(kind, key)) is None:
                 write = Write(codec, Source(block, kind.places.item(block)), record.digests, number + 1, lasts)
                 self._submit(write)
                 self._writes[codec.part, key] = write
